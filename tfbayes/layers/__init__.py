@@ -1,0 +1,20 @@
+"""Variational layers and likelihood losses for Keras 3 models trained with `model.fit`.
+
+The layers add their KL divergence, divided by `num_rows`, to the model's losses. With one of the
+likelihood losses, the loss that Keras reports is the negative ELBO per row at any batch size.
+"""
+
+from tfbayes.layers.convolution import Conv2D
+from tfbayes.layers.dense import Dense
+from tfbayes.layers.losses import BernoulliNLL, CategoricalNLL, GaussianNLL, HeteroscedasticNLL
+from tfbayes.layers.noise import LearnedNoise
+
+__all__ = [
+    "BernoulliNLL",
+    "CategoricalNLL",
+    "Conv2D",
+    "Dense",
+    "GaussianNLL",
+    "HeteroscedasticNLL",
+    "LearnedNoise",
+]

@@ -1,0 +1,196 @@
+"""What the variational layers share: Gaussian weights, their KL divergence and their draws."""
+
+import math
+from typing import Any
+
+import keras
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from tfbayes.errors import ModelError
+from tfbayes.layers import _checks
+
+_POINT_WEIGHT_OPTIONS = (
+    "kernel_regularizer",
+    "bias_regularizer",
+    "kernel_constraint",
+    "bias_constraint",
+)
+
+
+# The KL divergence is a term in the means plus a term in the scales, so it can be two regularisers.
+# Keras counts those once a variable; `add_loss` would count a shared layer once a call.
+class _KLTerm(keras.regularizers.Regularizer):
+    def __init__(self, prior_scale: float, num_rows: int) -> None:
+        self.prior_scale = prior_scale
+        self.num_rows = num_rows
+
+    def _per_row(self, terms: tf.Tensor) -> tf.Tensor:
+        # Keras adds up a model's losses in its default dtype, and refuses any other.
+        return tf.cast(tf.reduce_sum(terms) / self.num_rows, keras.config.floatx())
+
+
+class _MeanKL(_KLTerm):
+    def __call__(self, mean: Any) -> tf.Tensor:
+        standardized = tf.convert_to_tensor(mean) / self.prior_scale
+        return self._per_row(0.5 * tf.square(standardized))
+
+
+class _ScaleKL(_KLTerm):
+    def __call__(self, log_scale: Any) -> tf.Tensor:
+        log_ratio = tf.convert_to_tensor(log_scale) - math.log(self.prior_scale)
+        return self._per_row(0.5 * tf.math.expm1(2 * log_ratio) - log_ratio)
+
+
+class VariationalLayer(keras.layers.Layer):
+    """A linear map with independent Gaussian weights, then an activation.
+
+    A subclass calls `_add_posterior` in `build` and defines `_apply_kernel`.
+    """
+
+    _channel_axis = -1
+
+    def __init__(
+        self,
+        *,
+        num_rows: int | None,
+        prior_scale: float,
+        estimator: str,
+        activation: Any,
+        use_bias: bool,
+        kernel_initializer: Any,
+        bias_initializer: Any,
+        seed: int | None,
+        **kwargs: Any,
+    ) -> None:
+        if num_rows is None:
+            raise ModelError(
+                f"{type(self).__name__} needs `num_rows` to weigh its prior against the data. Pass "
+                "the number of rows in the whole training set (not the batch size), as in "
+                "`num_rows=len(x_train)`."
+            )
+        for option in _POINT_WEIGHT_OPTIONS:
+            if kwargs.pop(option, None) is not None:
+                raise ModelError(
+                    f"`{option}` does not apply to random weights, which their prior regularises. "
+                    "Remove it, and lower `prior_scale` to shrink the weights more."
+                )
+        super().__init__(**kwargs)
+        self._num_rows = _checks.positive_int("num_rows", num_rows)
+        self._prior_scale = _checks.positive_float("prior_scale", prior_scale)
+        self.estimator = _checks.one_of("estimator", estimator, ("flipout", "reparameterization"))
+        self.activation = keras.activations.get(activation)
+        self.use_bias = bool(use_bias)
+        self.kernel_initializer = keras.initializers.get(kernel_initializer)
+        self.bias_initializer = keras.initializers.get(bias_initializer)
+        self.seed = _checks.seed(seed)
+        self.seed_generator = keras.random.SeedGenerator(self.seed)
+
+    # Read-only, because a new value would not reach a compiled training step.
+    @property
+    def num_rows(self) -> int:
+        return self._num_rows
+
+    @property
+    def prior_scale(self) -> float:
+        return self._prior_scale
+
+    def posterior(self) -> dict[str, tfp.distributions.Normal]:
+        """The present distributions of `"kernel"` and, where there is one, `"bias"`."""
+        if not self.built:
+            raise ModelError(f"Layer {self.name!r} has no weights yet. Call or build it first.")
+        pairs = {"kernel": (self.kernel_mean, self.kernel_log_scale)}
+        if self.use_bias:
+            pairs["bias"] = (self.bias_mean, self.bias_log_scale)
+        return {
+            name: tfp.distributions.Normal(tf.identity(mean), tf.exp(log_scale))
+            for name, (mean, log_scale) in pairs.items()
+        }
+
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        # Keras keeps its seeds as int64, and XLA takes only int32.
+        seed = tf.cast(self.seed_generator.next(), tf.int32)
+        seeds = tf.unstack(tf.random.split(seed, 4, alg="philox"))
+        kernel_noise = _noise(self.kernel_log_scale, seeds[0])
+        bias_mean = bias_noise = None
+        if self.use_bias:
+            bias_mean, bias_noise = self.bias_mean, _noise(self.bias_log_scale, seeds[1])
+
+        # Flipout only steadies gradients. Outside training one draw serves every row, so that a
+        # call is one network, whatever the rows beside it.
+        if training and self.estimator == "flipout":
+            flipped = inputs * self._signs(inputs, seeds[2])
+            noise = self._affine(flipped, kernel_noise, bias_noise)
+            outputs = self._affine(inputs, self.kernel_mean, bias_mean)
+            outputs += noise * self._signs(noise, seeds[3])
+        else:
+            bias = None if bias_mean is None else bias_mean + bias_noise
+            outputs = self._affine(inputs, self.kernel_mean + kernel_noise, bias)
+        return self.activation(outputs)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "num_rows": self.num_rows,
+            "prior_scale": self.prior_scale,
+            "estimator": self.estimator,
+            "activation": keras.activations.serialize(self.activation),
+            "use_bias": self.use_bias,
+            "kernel_initializer": keras.initializers.serialize(self.kernel_initializer),
+            "bias_initializer": keras.initializers.serialize(self.bias_initializer),
+            "seed": self.seed,
+        }
+
+    def _apply_kernel(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        raise NotImplementedError
+
+    def _add_posterior(self, kernel_shape: tuple[int, ...]) -> None:
+        # The first draws move the outputs by a tenth of the inputs' size at most, however wide the
+        # layer, so that training starts as a plain network's does.
+        scale = min(0.01, 0.1 / math.sqrt(math.prod(kernel_shape[:-1])))
+        # `.keras` files store weights by position: keep this order.
+        self.kernel_mean, self.kernel_log_scale = self._add_gaussian(
+            "kernel", kernel_shape, self.kernel_initializer, scale
+        )
+        if self.use_bias:
+            self.bias_mean, self.bias_log_scale = self._add_gaussian(
+                "bias", kernel_shape[-1:], self.bias_initializer, scale
+            )
+
+    def _add_gaussian(
+        self, name: str, shape: tuple[int, ...], initializer: Any, scale: float
+    ) -> tuple[keras.Variable, keras.Variable]:
+        mean = self.add_weight(
+            name=f"{name}_mean",
+            shape=shape,
+            initializer=initializer,
+            regularizer=_MeanKL(self.prior_scale, self.num_rows),
+        )
+        log_scale = self.add_weight(
+            name=f"{name}_log_scale",
+            shape=shape,
+            initializer=keras.initializers.Constant(math.log(scale)),
+            regularizer=_ScaleKL(self.prior_scale, self.num_rows),
+        )
+        return mean, log_scale
+
+    def _affine(self, inputs: tf.Tensor, kernel: Any, bias: Any) -> tf.Tensor:
+        outputs = self._apply_kernel(inputs, tf.convert_to_tensor(kernel))
+        if bias is None:
+            return outputs
+        shape = [1] * outputs.shape.rank
+        shape[self._channel_axis] = -1
+        return outputs + tf.reshape(bias, shape)
+
+    def _signs(self, like: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+        """One sign for each row and channel: all positions in a row must see the same weights."""
+        shape = [tf.shape(like)[0]] + [1] * (like.shape.rank - 1)
+        shape[self._channel_axis] = like.shape[self._channel_axis]
+        heads = tf.random.stateless_uniform(shape, seed, alg="philox") < 0.5
+        return 2 * tf.cast(heads, like.dtype) - 1
+
+
+def _noise(log_scale: keras.Variable, seed: tf.Tensor) -> tf.Tensor:
+    scale = tf.exp(log_scale)
+    # XLA's default generator is several times slower than a named one.
+    return scale * tf.random.stateless_normal(scale.shape, seed, dtype=scale.dtype, alg="philox")
