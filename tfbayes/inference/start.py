@@ -1,0 +1,109 @@
+"""The starting point: checking it, spreading chains around it, and measuring scales at it."""
+
+from typing import Any
+
+import numpy as np
+
+from tfbayes.errors import ModelError
+
+_SUPPORT_REMEDY = "Start inside the support with init, and declare the support with constraints."
+
+
+def check_start(run: Any, needs_gradient: bool) -> dict[str, np.ndarray]:
+    """Demand a finite density, and a gradient if needed. Returns the problem's probe."""
+    points = run.cast([run.start, run.start + 0.1 * np.cos(np.arange(run.dim))])
+    missing = "it runs NumPy or SciPy code" if run.density.in_python else None
+    if run.has_gradient and not missing:
+        try:
+            log_prob, gradients = run.evaluate_with_gradients(points)
+        except LookupError as error:
+            missing = f"TensorFlow cannot differentiate it ({error})"
+    if missing and needs_gradient:
+        raise ModelError(
+            f"{run.method} needs the gradient of the log density, but {missing}. Write it in "
+            "TensorFlow ops, or use metropolis_hastings or smc_sample, which need no gradient."
+        )
+    if missing or not run.has_gradient:
+        run.has_gradient = False
+        log_prob = run.evaluate(points)
+    if not np.isfinite(log_prob[0]):
+        raise ModelError(
+            f"The log density is {log_prob[0]} at the starting point, where {_culprits(run)}. "
+            + _SUPPORT_REMEDY
+        )
+    if run.has_gradient and not np.isfinite(gradients[0]).all():
+        names = [run.layout.free.label(i) for i in np.flatnonzero(~np.isfinite(gradients[0]))[:5]]
+        if needs_gradient:
+            raise ModelError(
+                f"The gradient of the log density is not finite at the starting point, for "
+                f"{', '.join(map(repr, names))}. Start elsewhere with init, away from a kink or a "
+                "boundary, and check both branches of any tf.where."
+            )
+        run.has_gradient = False
+    return {"points": points, "log_prob": log_prob}
+
+
+def _culprits(run: Any) -> str:
+    """The parameters that can each mend the density by moving alone, or else all of them."""
+    free, values = run.layout.free, run.constrain(run.start[None])
+    blamed = []
+    for name in list(free.shapes)[:20]:
+        trials = np.tile(run.start, (6, 1))
+        part = free.from_columns(trials)[name]
+        part[:] = [
+            np.abs(part[0]) + 1,
+            part[0] + 0.5,
+            part[0] - 1,
+            *np.multiply.outer([0.5, 10, -10], np.ones_like(part[0])),
+        ]
+        if np.isfinite(run.evaluate(trials)).any():
+            blamed.append(name)
+    return ", ".join(
+        f"'{name}' is {np.array2string(values[name][0], threshold=6, precision=4)}"
+        for name in blamed or list(free.shapes)[:20]
+    )
+
+
+def spread_starts(run: Any, count: int, radius: Any) -> dict[str, np.ndarray]:
+    """A chain state with `count` points around the start. The first is the start itself."""
+    offsets = run.rng.uniform(-1, 1, (count, run.dim)) * radius
+    offsets[0] = 0
+    floor = run.probe["log_prob"][0] - 50 - 2 * run.dim
+    for attempt in range(12):
+        state = state_at(run, run.start + offsets)
+        bad = ~(np.isfinite(state["log_prob"]) & (state["log_prob"] >= floor))
+        if run.has_gradient:
+            bad |= ~np.isfinite(state["gradient"]).all(axis=1)
+        if not bad.any():
+            break
+        offsets[bad] *= 0.2 if attempt < 10 else 0.0
+    return state
+
+
+def state_at(run: Any, points: np.ndarray) -> dict[str, np.ndarray]:
+    points = run.cast(points)
+    if not run.has_gradient:
+        return {"position": points, "log_prob": run.evaluate(points)}
+    log_prob, gradient = run.evaluate_with_gradients(points)
+    return {"position": points, "log_prob": log_prob, "gradient": gradient}
+
+
+def axis_scales(run: Any, point: np.ndarray) -> np.ndarray:
+    """For each axis, about the distance over which the log density bends by one unit."""
+    scales, centre = np.ones(run.dim), float(run.evaluate(point[None])[0])
+    if run.dim > 2000:
+        return scales
+    unit = max(1.0, 100 * np.finfo(run.start.dtype).eps * abs(centre))
+    for attempt in range(12):
+        steps = np.diag(scales)
+        changes = run.evaluate(np.concatenate([point + steps, point - steps])).reshape(2, -1)
+        changes = changes.astype(np.float64) - centre
+        finite = np.isfinite(changes)
+        bend = np.abs(np.where(finite, changes, 0).sum(axis=0)) / unit
+        factor = np.where(finite.any(axis=0), np.maximum(bend, 1e-4) ** -0.5, 0.1)
+        factor = np.where(finite.all(axis=0), factor, np.minimum(factor, 1.0))
+        if np.all(np.abs(np.log(factor)) < 0.7):
+            break
+        # Damped, since a wall that is steeper than a parabola would make this swing.
+        scales *= np.clip(factor, 0.03, 30) ** (1 if attempt < 5 else 0.5)
+    return scales

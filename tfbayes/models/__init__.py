@@ -1,0 +1,1 @@
+"""Problems: what users describe, and its flat, unconstrained view. Private."""

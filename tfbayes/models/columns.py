@@ -1,0 +1,99 @@
+"""Reading one column of a table, with errors that name the column and the row."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tfbayes.errors import ModelError
+
+# Text with more distinct values than this, most of them seen once, is no category.
+_FEW_LEVELS = 20
+
+
+def reject_rows(column: pd.Series, bad: Any, fault: str, remedy: str) -> None:
+    rows = np.flatnonzero(bad)
+    if rows.size:
+        more = f" and in {rows.size - 1:,} more" if rows.size > 1 else ""
+        value = column.iloc[rows[0]]
+        shown = repr(value) if isinstance(value, str) else value
+        raise ModelError(
+            f"Column '{column.name}' has {fault} ({shown}) in row {column.index[rows[0]]}{more}. "
+            f"{remedy}"
+        )
+
+
+def _reject_missing(column: pd.Series, bad: Any) -> None:
+    remedy = "Drop such rows, as with frame.dropna(), or fill them in."
+    reject_rows(column, bad, "a missing or infinite value", remedy)
+
+
+def _looks_numeric(column: pd.Series) -> pd.Series:
+    """Numbers in any common spelling: 1,5 and 1 234.5 and $12 and 3%."""
+    digits = column.astype(str).str.replace(r"[\s,.'%$€£−]", "", regex=True)
+    return np.isfinite(pd.to_numeric(digits, errors="coerce").astype(float))
+
+
+def numbers(column: pd.Series) -> np.ndarray:
+    """A numeric or boolean column, nullable or not, as a NumPy array."""
+    column = column.infer_objects()
+    if not pd.api.types.is_numeric_dtype(column) or pd.api.types.is_complex_dtype(column):
+        _reject_missing(column, column.isna())
+        if pd.api.types.infer_dtype(column) not in ("decimal", "mixed-integer-float"):
+            _reject_text(column)
+        column = column.astype(float)
+    _reject_missing(column, ~np.isfinite(column.to_numpy(float, na_value=np.nan)))
+    return column.to_numpy(getattr(column.dtype, "numpy_dtype", None))
+
+
+def _reject_text(column: pd.Series) -> None:
+    words = ~_looks_numeric(column)
+    unparsed = pd.to_numeric(column.astype(str), errors="coerce").isna()
+    reject_rows(
+        column,
+        next(rows for rows in (words, unparsed, ~words) if rows.any()),
+        "text where numbers are expected",
+        "Read the file with the right sep, decimal, thousands and na_values, or convert the column "
+        "with pd.to_numeric. If its values are labels, use astype('category').",
+    )
+
+
+def _labels(column: pd.Series) -> pd.Series:
+    _reject_missing(column, column.isna())
+    labels = column.astype(object).map(lambda v: v.strip() if isinstance(v, str) else v)
+    _reject_missing(column, labels == "")
+    return labels
+
+
+def find_levels(column: pd.Series) -> list[Any] | None:
+    """The categories of a column, or None if it should hold numbers."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        used = column.cat.remove_unused_categories().cat.categories
+        return _labels(pd.Series(used, name=column.name)).unique().tolist()
+    if column.dtype.kind in "mM":
+        raise ModelError(
+            f"Column '{column.name}' holds dates or times. Turn it into numbers, such as days "
+            "since a start, or leave it out."
+        )
+    if pd.api.types.is_numeric_dtype(column.infer_objects()):
+        return None
+    labels = _labels(column)
+    distinct = labels.drop_duplicates()
+    if _looks_numeric(labels).mean() >= 0.5 or _looks_numeric(distinct).mean() > 0.5:
+        return None
+    if len(distinct) > max(_FEW_LEVELS, len(column) / 4):
+        raise ModelError(
+            f"Column '{column.name}' is text with {len(distinct):,} different values in "
+            f"{len(column):,} rows, such as {distinct.iloc[0]!r}. If it holds numbers or dates, "
+            "read the file with the right sep and decimal, or convert it. If it names the rows, "
+            "leave it out. If these are categories, use astype('category')."
+        )
+    return sorted(distinct, key=str)
+
+
+def codes(column: pd.Series, levels: list[Any]) -> np.ndarray:
+    found = pd.Index(levels, dtype=object).get_indexer(_labels(column))
+    known = ", ".join(map(repr, levels[:8])) + (", ..." if len(levels) > 8 else "")
+    remedy = f"The categories in the training data are {known}."
+    reject_rows(column, found < 0, "an unseen category", remedy)
+    return found.astype(np.int32)

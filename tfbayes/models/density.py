@@ -1,0 +1,102 @@
+"""A problem's log density on batches of flat, unconstrained points."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfbayes.errors import ModelError
+from tfbayes.models.layout import Layout
+from tfbayes.runtime.batching import PointFunction, UserFunction
+
+
+class Density:
+    """`log_prob(params, data)` with its constraints' Jacobian, checked for shape as it is built.
+
+    `values` and `values_and_gradients` are graph code on `(points, data)`.
+    """
+
+    def __init__(
+        self,
+        log_prob: Callable[[Any, Any], Any],
+        layout: Layout,
+        start: np.ndarray,
+        data: Any,
+        batched: bool = False,
+    ) -> None:
+        self._layout = layout
+        point = layout.schema.pack(layout.constrain(tf.constant(start, layout.dtype)))
+        self._user = UserFunction(log_prob, point, data, name="log_prob", batched=batched)
+        self.cost = self._user.cost + 4 * layout.size
+        self.in_python = self._user.in_python
+        if batched:
+            self._check_batched(start, data)
+        elif not isinstance(self._user.outputs, tf.TensorSpec):
+            raise ModelError("log_prob must return one number, not a dict.")
+        elif self._user.outputs.shape.num_elements() not in (1, None):
+            raise ModelError(
+                f"log_prob returned shape {self._user.outputs.shape} for one point. It must "
+                "return one number: add its terms up with tf.reduce_sum. If it takes a batch of "
+                "points, pass batched=True."
+            )
+
+    @cached_property
+    def values(self) -> Callable[[tf.Tensor, Any], tf.Tensor]:
+        return self._value if self._user.batched else PointFunction(self._value)
+
+    @cached_property
+    def values_and_gradients(self) -> Callable[[tf.Tensor, Any], tuple[tf.Tensor, tf.Tensor]]:
+        # The tape goes inside the map. Around it, XLA compiles again at every call.
+        both = with_gradient(self._value)
+        return both if self._user.batched else PointFunction(both)
+
+    def _value(self, flat: tf.Tensor, data: Any) -> tf.Tensor:
+        layout = self._layout
+        value = self._user.fn(layout.schema.pack(layout.constrain(flat)), data)
+        value = tf.reshape(tf.cast(value, layout.dtype), flat.shape[:-1])
+        return value + layout.log_det(flat) if layout.is_constrained() else value
+
+    def _check_batched(self, start: np.ndarray, data: Any) -> None:
+        """Rows must not mix. The batch size matches no other axis, so that none can pass for it."""
+        layout = self._layout
+        shapes = [*layout.schema.shapes.values(), *(part.shape for part in tf.nest.flatten(data))]
+        taken = {size for shape in shapes for size in shape}
+        count = next(size for size in range(5, 6 + len(taken)) if size not in taken)
+        points = start + 1e-2 * np.arange(count)[:, None]
+
+        def call(rows: np.ndarray) -> np.ndarray:
+            params = layout.schema.pack(layout.constrain(tf.constant(rows, layout.dtype)))
+            return np.asarray(self._user.fn(params, data))
+
+        remedy = "Sum over the other axes only, or write it for one point and leave batched out."
+        try:
+            together = call(points)
+            shifted = call(np.concatenate([points[:1], points[1:] + 0.3]))
+        except Exception as error:
+            raise ModelError(
+                f"With batched=True, log_prob failed on a batch of {count} points: {error}\n"
+                + remedy
+            ) from error
+        if together.shape not in ((count,), (count, 1)):
+            raise ModelError(
+                f"With batched=True, log_prob must return one value for each point, but a batch of "
+                f"{count} gave shape {together.shape}. {remedy}"
+            )
+        if not np.allclose(together[0], shifted[0], 1e-5, 1e-6, equal_nan=True):
+            raise ModelError(
+                "With batched=True, the value of log_prob for one point changes with the other "
+                f"points in the batch. {remedy}"
+            )
+
+
+def with_gradient(fn: Callable[..., tf.Tensor]) -> Callable[..., tuple[tf.Tensor, tf.Tensor]]:
+    def value_and_gradient(point: tf.Tensor, *shared: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(point)
+            value = fn(point, *shared)
+        gradient = tape.gradient(value, point, unconnected_gradients="zero")
+        return value, tf.ensure_shape(tf.convert_to_tensor(gradient), point.shape)
+
+    return value_and_gradient

@@ -1,0 +1,271 @@
+"""TFP distributions, and dicts of them, seen as one density over named values."""
+
+import math
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from tfbayes.errors import ModelError
+from tfbayes.models.layout import LONE_NAME, Layout, Schema, Values, float_dtype, simplex_offset
+from tfbayes.ops import random
+
+tfb, tfd = tfp.bijectors, tfp.distributions
+Pinned = tfp.experimental.distributions.JointDistributionPinned
+
+_EXAMPLE_SEED = (0, 0)
+
+
+def is_distribution(value: Any) -> bool:
+    return isinstance(value, tfd.Distribution | Pinned | Mapping)
+
+
+def as_named(distribution: Any, role: str) -> "Independent | Joint":
+    if not is_distribution(distribution):
+        raise ModelError(
+            f"The {role} must be a TFP distribution or a dict of them, not "
+            f"{type(distribution).__name__}."
+        )
+    if not isinstance(distribution, Mapping):
+        if isinstance(distribution, Pinned) or tf.nest.is_nested(distribution.dtype):
+            return Joint(distribution, role)
+        return Independent({LONE_NAME: distribution}, lone=True)
+    for name, part in distribution.items():
+        if not (isinstance(part, tfd.Distribution) or callable(part)):
+            raise ModelError(f"The {role} for '{name}' must be a TFP distribution, not {part!r}.")
+    if any(map(callable, distribution.values())):
+        return Joint(tfd.JointDistributionNamedAutoBatched(dict(distribution)), role)
+    return Independent(dict(distribution), lone=False)
+
+
+class Independent:
+    """Independent parts. A part's batch axes count as axes of its value."""
+
+    def __init__(self, parts: dict[str, Any], lone: bool) -> None:
+        self.parts = parts
+        shapes = {k: (*part.batch_shape, *part.event_shape) for k, part in parts.items()}
+        self.schema = Schema(shapes, lone)
+        self.dtypes = {name: part.dtype for name, part in parts.items()}
+
+    def log_prob(self, values: Values) -> tf.Tensor:
+        """The log density of one point."""
+        return sum(tf.reduce_sum(part.log_prob(values[k])) for k, part in self.parts.items())
+
+    def sample(self, count: int | None, seed: Any) -> Values:
+        seeds = random.split(seed, len(self.parts)) if len(self.parts) > 1 else [seed]
+        return {
+            name: part.sample(() if count is None else count, seed=seed)
+            for (name, part), seed in zip(self.parts.items(), seeds, strict=True)
+        }
+
+    def layout(self) -> Layout:
+        dtype = common_dtype(self.dtypes)
+        bijectors = {name: _support(name, part) for name, part in self.parts.items()}
+        return Layout(self.schema, bijectors, dtype)
+
+    def key(self) -> Hashable:
+        return self.schema.lone, tuple((k, value_key(part)) for k, part in self.parts.items())
+
+
+class Joint:
+    """A joint distribution, pinned or not. Users see its parts as a dict by name."""
+
+    def __init__(self, joint: Any, role: str) -> None:
+        self.joint = joint
+        self._pinned = isinstance(joint, Pinned)
+        structure = joint.dtype
+        if isinstance(structure, Mapping):
+            self._names = list(structure)
+        elif hasattr(joint, "_flat_resolve_names"):  # TFP has no public way to these names.
+            self._names = list(joint._flat_resolve_names())
+        else:
+            self._names = [f"var{index}" for index in range(len(structure))]
+        example = self.sample(None, _EXAMPLE_SEED)
+        self.schema = Schema({name: tuple(part.shape) for name, part in example.items()}, False)
+        self.dtypes = {name: part.dtype for name, part in example.items()}
+        if tf.executing_eagerly() and (shape := self.log_prob(example).shape) != ():
+            raise ModelError(
+                f"The {role} gives log densities of shape {shape} for one point: some part has "
+                "batch axes. Wrap that part in tfd.Sample or tfd.Independent."
+            )
+
+    def structured(self, values: Values) -> Any:
+        structure = self.joint.dtype
+        if isinstance(structure, Mapping):
+            return type(structure)((name, values[name]) for name in structure)
+        return tf.nest.pack_sequence_as(structure, [values[name] for name in self._names])
+
+    def named(self, structure: Any) -> Values:
+        if isinstance(structure, Mapping):
+            return {name: structure[name] for name in self._names}
+        return dict(zip(self._names, structure, strict=True))
+
+    def log_prob(self, values: Values) -> tf.Tensor:
+        method = self.joint.unnormalized_log_prob if self._pinned else self.joint.log_prob
+        return method(self.structured(values))
+
+    def sample(self, count: int | None, seed: Any) -> Values:
+        method = self.joint.sample_unpinned if self._pinned else self.joint.sample
+        if count is None:
+            return self.named(method(seed=tf.convert_to_tensor(seed, tf.int32)))
+        if not isinstance(self.joint, tfd.JointDistribution | Pinned):
+            return self.named(method(count, seed=seed))
+        # Point by point, since a joint written for one point can broadcast a batch wrongly.
+        seeds = tf.random.split(seed, count, alg="philox")
+        return tf.map_fn(lambda one: self.sample(None, one), seeds, fn_output_signature=self.dtypes)
+
+    def layout(self) -> Layout:
+        """Fixed constraints where the parts' supports are fixed, else the joint's own."""
+        dtype = common_dtype(self.dtypes)
+        general = JointLayout(self, dtype)
+        trials = [tf.constant(np.sin(np.arange(general.size) + k), dtype) for k in (1, 3)]
+        fixed = self._fixed_layout(general.constrain(trials[0]), dtype)
+        if fixed is not None and fixed.free.shapes == general.free.shapes:
+            columns = [
+                self.schema.to_columns(layout.constrain(trials[1])) for layout in (general, fixed)
+            ]
+            if np.allclose(*columns):
+                return fixed
+        return general
+
+    def _fixed_layout(self, values: Values, dtype: tf.DType) -> Layout | None:
+        if self._pinned and isinstance(self.joint.distribution, tfd.JointDistribution):
+            whole = Joint(self.joint.distribution, "joint distribution")
+            values = {**values, **self.joint.pins}
+        elif isinstance(self.joint, tfd.JointDistribution):
+            whole = self
+        else:
+            return None
+        parts, _ = whole.joint.sample_distributions(
+            value=whole.structured(values), seed=tf.constant(_EXAMPLE_SEED)
+        )
+        supports = {name: _support(name, whole.named(parts)[name]) for name in self._names}
+        return Layout(self.schema, supports, dtype)
+
+    def key(self) -> Hashable:
+        return _Identity(self.joint)
+
+
+class JointLayout(Layout):
+    """Constraints that depend on other parameters, as in b ~ Uniform(0, a)."""
+
+    def __init__(self, joint: Joint, dtype: tf.DType) -> None:
+        self._joint = joint
+        try:
+            self._bijector = joint.joint.experimental_default_event_space_bijector()
+            example = joint.structured(joint.sample(None, _EXAMPLE_SEED))
+            free = joint.named(self._bijector.inverse(example))
+        except (NotImplementedError, AttributeError, TypeError) as error:
+            raise ModelError(
+                "Every free part of a joint distribution must be continuous. Pin the observed "
+                "parts with experimental_pin, and sum discrete parameters out."
+            ) from error
+        shapes = {name: tuple(part.shape) for name, part in free.items()}
+        super().__init__(joint.schema, dict.fromkeys(shapes, self._bijector), dtype, shapes)
+
+    def constrain(self, flat: tf.Tensor) -> Values:
+        if flat.shape.rank > 1:
+            return tf.vectorized_map(self.constrain, flat, warn=False)
+        return self._joint.named(self._bijector.forward(self._joint.structured(self.split(flat))))
+
+    def unconstrain(self, values: Values) -> tf.Tensor:
+        name, shape = next(iter(self.schema.shapes.items()))
+        if values[name].shape.rank > len(shape):
+            return tf.vectorized_map(self.unconstrain, values, warn=False)
+        values = {name: tf.identity(value) for name, value in values.items()}
+        return self.join(self._joint.named(self._bijector.inverse(self._joint.structured(values))))
+
+    def log_det(self, flat: tf.Tensor) -> tf.Tensor:
+        if flat.shape.rank > 1:
+            return tf.vectorized_map(self.log_det, flat, warn=False)
+        ranks = self._joint.structured({k: len(shape) for k, shape in self.free.shapes.items()})
+        free = self._joint.structured(self.split(flat))
+        log_det = tf.cast(self._bijector.forward_log_det_jacobian(free, ranks), self.dtype)
+        return log_det - sum(
+            simplex_offset(tfb.SoftmaxCentered(), shape)
+            for name, shape in self.free.shapes.items()
+            if math.prod(shape) and self.schema.shapes[name] == (*shape[:-1], sum(shape[-1:]) + 1)
+        )
+
+    def bijector(self) -> Any:
+        named = tfb.Restructure({name: name for name in self.schema.shapes}, self._template())
+        to_joint = tfb.Invert(named)
+        plain = Layout(self.free, {}, self.dtype).bijector()
+        return tfb.Chain([named, self._bijector, to_joint, plain])
+
+    def _template(self) -> Any:
+        return self._joint.structured({name: name for name in self.schema.shapes})
+
+
+def typical_start(named: Independent | Joint, layout: Layout) -> np.ndarray:
+    """Zero for each coordinate where that is plausible, else the median of some draws."""
+    draws = layout.unconstrain(named.sample(21, tf.constant(_EXAMPLE_SEED))).numpy()
+    low, median, high = np.sort(draws, axis=0)[[1, 10, -2]]
+    usable = np.isfinite(low) & np.isfinite(high) & ((low > 0) | (high < 0))
+    return np.where(usable, median, np.zeros_like(median))
+
+
+def common_dtype(dtypes: dict[str, tf.DType]) -> tf.DType:
+    if not dtypes:
+        raise ModelError("The problem has no parameters. Give at least one distribution.")
+    if len({float_dtype(dtype) for dtype in dtypes.values()}) > 1:
+        found = ", ".join(f"'{name}' is {dtype.name}" for name, dtype in dtypes.items())
+        raise ModelError(
+            f"All parameters must have one dtype, but {found}. Python floats make a float32 "
+            "distribution, and np.float64 values a float64 one."
+        )
+    return next(iter(dtypes.values()))
+
+
+def _support(name: str, distribution: Any) -> Any:
+    # These wrappers only repeat a part, whose own bijector broadcasts and is easier to store.
+    while isinstance(distribution, tfd.Independent) or (
+        isinstance(distribution, tfd.Sample) and distribution.batch_shape == ()
+    ):
+        distribution = distribution.distribution
+    try:
+        bijector = distribution.experimental_default_event_space_bijector()
+    except NotImplementedError:
+        bijector = None
+    if bijector is None:
+        raise ModelError(
+            f"'{name}' has a {type(distribution).__name__} distribution, which is discrete or does "
+            "not state its support. Sum a discrete parameter out, or write a Target with "
+            "constraints."
+        )
+    return bijector
+
+
+class _Identity:
+    """A key that is equal for the very same object, which it keeps alive."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+
+def value_key(distribution: Any) -> Hashable:
+    """Equal for distributions of equal kind and parameters, so that they share programs."""
+
+    def describe(value: Any) -> Hashable:
+        if isinstance(value, tfd.Distribution | tfb.Bijector | tf.linalg.LinearOperator):
+            return type(value), describe(dict(value.parameters))
+        if isinstance(value, Mapping):
+            return tuple((name, describe(part)) for name, part in value.items() if name != "name")
+        if isinstance(value, list | tuple):
+            return tuple(map(describe, value))
+        if isinstance(value, np.ndarray | np.generic | tf.Tensor):
+            array = np.asarray(value)
+            return array.shape, array.dtype.str, array.tobytes()
+        if value is None or isinstance(value, str | int | float | tf.DType):
+            return type(value), value
+        return _Identity(distribution)
+
+    return describe(distribution)

@@ -1,0 +1,113 @@
+"""Variational families on [batch, dim] points. A family's parameters are one flat vector."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import tensorflow as tf
+
+
+class Family(Protocol):
+    def initial(self, rng: np.random.Generator) -> np.ndarray:
+        """Parameters that give about a standard normal."""
+
+    def draw(self, parameters: tf.Tensor, noise: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Points made from standard normal `noise`, and weights for them that sum to 1."""
+
+    def log_prob(self, parameters: tf.Tensor, points: tf.Tensor) -> tf.Tensor: ...
+
+
+def standard_log_prob(noise: tf.Tensor) -> tf.Tensor:
+    return -0.5 * tf.reduce_sum(tf.square(noise) + math.log(2 * math.pi), -1)
+
+
+def equal_weights(noise: tf.Tensor) -> tf.Tensor:
+    return tf.constant(1 / noise.shape[0], noise.dtype, noise.shape[:1])
+
+
+@dataclass(frozen=True)
+class MeanField:
+    """Parameters: the means, then the log standard deviations."""
+
+    dim: int
+
+    def initial(self, rng: np.random.Generator) -> np.ndarray:
+        return np.zeros(2 * self.dim)
+
+    def loc_and_scale(self, parameters: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return parameters[: self.dim], tf.exp(parameters[self.dim :])
+
+    def draw(self, parameters: tf.Tensor, noise: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        loc, scale = self.loc_and_scale(parameters)
+        return loc + scale * noise, equal_weights(noise)
+
+    def log_prob(self, parameters: tf.Tensor, points: tf.Tensor) -> tf.Tensor:
+        loc, scale = self.loc_and_scale(parameters)
+        return standard_log_prob((points - loc) / scale) - tf.reduce_sum(parameters[self.dim :])
+
+
+@dataclass(frozen=True)
+class FullRank:
+    """Parameters: those of `MeanField`, then a square whose strict lower triangle mixes them."""
+
+    dim: int
+
+    @property
+    def size(self) -> int:
+        return self.dim * (self.dim + 2)
+
+    def initial(self, rng: np.random.Generator) -> np.ndarray:
+        return np.zeros(self.size)
+
+    def loc_and_scale(self, parameters: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The mean and the Cholesky factor. `parameters` may have leading axes."""
+        dim = self.dim
+        loc, log_scale, mixing = tf.split(parameters, [dim, dim, dim * dim], -1)
+        # Damped by dimension, so that the optimiser's noise leaves the factor well conditioned.
+        mask = np.tril(np.ones((dim, dim)), -1) / math.sqrt(dim)
+        mixing = tf.reshape(mixing, [*loc.shape, dim]) * mask + np.eye(dim)
+        return loc, tf.exp(log_scale)[..., None] * mixing
+
+    def draw(self, parameters: tf.Tensor, noise: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        loc, factor = self.loc_and_scale(parameters)
+        return loc[..., None, :] + tf.matmul(noise, factor, transpose_b=True), equal_weights(noise)
+
+    def log_prob(self, parameters: tf.Tensor, points: tf.Tensor) -> tf.Tensor:
+        loc, factor = self.loc_and_scale(parameters)
+        centred = tf.linalg.matrix_transpose(points - loc[..., None, :])
+        noise = tf.linalg.matrix_transpose(tf.linalg.triangular_solve(factor, centred))
+        log_scale = parameters[..., self.dim : 2 * self.dim]
+        return standard_log_prob(noise) - tf.reduce_sum(log_scale, -1, keepdims=True)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Full-rank Gaussians. Parameters, for each in turn: those of `FullRank`, then a logit."""
+
+    dim: int
+    num_components: int = 4
+
+    def initial(self, rng: np.random.Generator) -> np.ndarray:
+        parameters = np.zeros((self.num_components, FullRank(self.dim).size + 1))
+        offsets = rng.normal(size=(self.num_components // 2, self.dim))
+        offsets /= np.linalg.norm(offsets, axis=1, keepdims=True)
+        offsets *= np.linspace(0.5, 1.5, len(offsets))[:, None]
+        parameters[:, : self.dim] = np.concatenate([offsets, -offsets])
+        return parameters.ravel()
+
+    def components(self, parameters: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        rows = tf.reshape(parameters, [self.num_components, -1])
+        return rows[:, :-1], tf.nn.log_softmax(rows[:, -1])
+
+    def draw(self, parameters: tf.Tensor, noise: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        # Drawing from every component keeps the mixing weights differentiable.
+        components, log_shares = self.components(parameters)
+        points, weights = FullRank(self.dim).draw(components, noise)
+        weights = tf.exp(log_shares)[:, None] * weights
+        return tf.reshape(points, [-1, self.dim]), tf.reshape(weights, [-1])
+
+    def log_prob(self, parameters: tf.Tensor, points: tf.Tensor) -> tf.Tensor:
+        components, log_shares = self.components(parameters)
+        each = FullRank(self.dim).log_prob(components, points)
+        return tf.reduce_logsumexp(each + log_shares[:, None], 0)

@@ -1,0 +1,34 @@
+"""A Keras optimiser as a pure function, so that its state can be checkpointed and replicated."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.src.backend.tensorflow.optimizer import TFOptimizer
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+
+# On TensorFlow, Keras overrides these to write to variables, and so disables `stateless_apply`.
+_STATELESS_METHODS = {
+    name: vars(BaseOptimizer)[name]
+    for name, member in vars(TFOptimizer).items()
+    if callable(member) and name in vars(BaseOptimizer) and not name.startswith(("__", "add_"))
+}
+
+
+class PureOptimizer:
+    """Updates one flat vector with a private copy of `optimizer`, which is left untouched."""
+
+    def __init__(self, optimizer: keras.optimizers.Optimizer, size: int, dtype: tf.DType) -> None:
+        kind: Any = type(type(optimizer).__name__, (type(optimizer),), dict(_STATELESS_METHODS))
+        self._optimizer = kind.from_config(optimizer.get_config())
+        self._optimizer.build([keras.Variable(np.zeros(size), dtype=dtype.name, name="flat")])
+
+    def initial_state(self) -> list[np.ndarray]:
+        return [np.asarray(variable.numpy()) for variable in self._optimizer.variables]
+
+    def apply(
+        self, state: list[tf.Tensor], gradient: tf.Tensor, parameters: tf.Tensor
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        (parameters,), state = self._optimizer.stateless_apply(state, [gradient], [parameters])
+        return parameters, state

@@ -1,0 +1,30 @@
+"""Stateless noise.
+
+The generator is always named, because XLA's default is several times slower. Noise is drawn in
+float32, which is faster still and finer than any Monte Carlo error.
+"""
+
+from typing import Any
+
+import tensorflow as tf
+
+
+def split(seed: Any, count: int = 2) -> list[tf.Tensor]:
+    """Independent seeds from a pair. An int becomes a pair, since TFP's int seeds are stateful."""
+    seed = tf.cast(seed, tf.int32)
+    if seed.shape.rank == 0:
+        seed = tf.stack([0, seed])
+    return tf.unstack(tf.random.split(seed, count, alg="philox"), count)
+
+
+def normal(shape: Any, seed: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return tf.cast(tf.random.stateless_normal(shape, seed, alg="philox"), dtype)
+
+
+def uniform(shape: Any, seed: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Uniform on (0, 1]: an exact 0 would accept a point of no density."""
+    return tf.cast(1.0 - tf.random.stateless_uniform(shape, seed, alg="philox"), dtype)
+
+
+def log_uniform(shape: Any, seed: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return tf.cast(tf.math.log(uniform(shape, seed, tf.float32)), dtype)

@@ -1,0 +1,1 @@
+"""Result types, diagnostics, plots, storage and export. Private; see `tfbayes` for names."""

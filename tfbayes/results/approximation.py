@@ -1,0 +1,166 @@
+"""`Approximation`: a fitted distribution."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.special
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from tfbayes.errors import ModelError
+from tfbayes.models.layout import LONE_NAME, Layout
+from tfbayes.models.model import Model
+from tfbayes.models.values import constrain
+from tfbayes.results import statistics
+from tfbayes.results.base import QUANTILES, Report, Result
+from tfbayes.results.constraints import describe_layout
+from tfbayes.results.forecast import Forecast
+from tfbayes.results.posterior import Posterior
+from tfbayes.results.surrogates import Gaussian, GaussianMixture, Surrogate
+from tfbayes.runtime import options, seeds
+from tfbayes.runtime.memory import require_memory
+from tfbayes.runtime.program import ProgramCache
+
+tfb, tfd = tfp.bijectors, tfp.distributions
+
+_PREDICTION_DRAWS = 4000
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Approximation(Result):
+    """A distribution fitted to a posterior. Methods make it; users do not.
+
+    Moments are exact where they have a closed form, and otherwise come from up to 20,000 draws.
+    """
+
+    _report: Report
+    _surrogate: Surrogate
+    # A result that was loaded without its model may lack its layout, and then holds draws.
+    _known_layout: Layout | None
+    _stored_draws: dict[str, np.ndarray] | None = None
+
+    @cached_property
+    def distribution(self) -> Any:
+        """The fit as a `tfd.Distribution` over the constrained values."""
+        layout, surrogate = self._layout, self._surrogate
+        with tf.init_scope():  # It is kept, so it must not belong to a caller's graph.
+            shape = layout.free.shapes.get(LONE_NAME) if layout.schema.lone else None
+            if shape == () and isinstance(surrogate, Gaussian):
+                loc, sd = (tf.constant(v[0], layout.dtype) for v in (surrogate.loc, surrogate.sd))
+                normal, bijector = tfd.Normal(loc, sd), layout.bijectors.get(LONE_NAME)
+                return normal if bijector is None else tfd.TransformedDistribution(normal, bijector)
+            flat = surrogate.distribution(layout.dtype)
+            if shape == (layout.size,) and not layout.is_constrained():
+                return flat
+            return tfd.TransformedDistribution(flat, layout.bijector())
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """By step: the `loss` and, for a Gaussian, each coordinate's `loc` and `scale`."""
+        return pd.DataFrame(self._report.history).rename_axis("step")
+
+    def sample(self, num_draws: int = 4000, *, seed: Any = None) -> Posterior:
+        """Independent draws, as a `Posterior` that carries this fit's verdict."""
+        count = options.count("num_draws", num_draws)
+        size = 24.0 * count * self._report.schema.size
+        require_memory(size, f"{count:,} draws", "Lower num_draws.")
+        return self._posterior(self._surrogate.sample(count, seeds.generator(seed)))
+
+    @property
+    def _layout(self) -> Layout:
+        if self._known_layout is None:
+            raise ModelError(
+                "This approximation's constraints are code, which a file does not hold. To draw "
+                "from it, load it with its problem: load(path, model=...)."
+            )
+        return self._known_layout
+
+    @cached_property
+    def _cache(self) -> ProgramCache:
+        return self._report.target._cache if self._report.target else ProgramCache()
+
+    def _posterior(self, flat: np.ndarray) -> Posterior:
+        flat = flat[None].astype(self._layout.dtype.as_numpy_dtype)
+        return Posterior(
+            replace(self._report, history={}), constrain(self._layout, self._cache, flat)
+        )
+
+    @cached_property
+    def _reference(self) -> Posterior:
+        """Fixed draws, for what has no closed form."""
+        if self._stored_draws is not None:
+            return Posterior(self._report, self._stored_draws)
+        count = int(np.clip(2**23 // self._layout.size, 32, 20_000))
+        flat = self._surrogate.sample(count, seeds.generator(0))
+        if (moments := self._surrogate.moments()) is not None:
+            flat = moments[0] + (flat - flat.mean(0)) * np.sqrt(moments[1] / flat.var(0))
+        return self._posterior(flat)
+
+    @cached_property
+    def _normal_marginals(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The flat means and sds, if each value is a monotone function of one normal variable."""
+        layout, moments = self._known_layout, self._surrogate.moments()
+        if layout is None or moments is None or isinstance(self._surrogate, GaussianMixture):
+            return None
+        elementwise = all(each.forward_min_event_ndims == 0 for each in layout.bijectors.values())
+        return (moments[0], np.sqrt(moments[1])) if elementwise else None
+
+    def _at_scores(self, name: str, scores: np.ndarray) -> np.ndarray:
+        """A parameter's constrained values at standard normal `scores` of its marginals."""
+        layout = self._layout
+        loc, sd = (layout.free.from_columns(each)[name] for each in self._normal_marginals or ())
+        free = loc + np.multiply.outer(scores, sd)
+        if not layout.is_constrained(name):
+            return free
+        return layout.bijectors[name].forward(tf.constant(free, layout.dtype)).numpy()
+
+    @cached_property
+    def _moments(self) -> tuple[np.ndarray, np.ndarray]:
+        layout, exact = self._known_layout, self._surrogate.moments()
+        if layout is None or exact is None or (layout.bijectors and not self._normal_marginals):
+            return self._reference._moments
+        means, variances = (layout.free.from_columns(each) for each in exact)
+        nodes, weights = scipy.special.roots_hermitenorm(48)
+        for name in layout.bijectors:
+            values = self._at_scores(name, nodes)[None]
+            means[name], variances[name] = statistics.moments(values, weights[None] / weights.sum())
+        return layout.schema.to_columns(means), layout.schema.to_columns(variances)
+
+    @cached_property
+    def _summary_columns(self) -> dict[str, np.ndarray]:
+        levels, schema = np.array(list(QUANTILES.values())), self._report.schema
+        if self._normal_marginals:
+            scores = scipy.special.ndtri(levels)
+            values = schema.to_columns({k: self._at_scores(k, scores) for k in schema.shapes})
+            values = np.sort(values, axis=0)  # A constraint may reverse the order.
+        else:
+            values = statistics.quantile(self._reference._columns, None, levels)
+        return dict(zip(QUANTILES, values, strict=True))
+
+    def _forecast(self, model: Model, inputs: Any) -> Forecast:
+        return self._surrogate.forecast(model, inputs) or self._for_prediction._forecast(
+            model, inputs
+        )
+
+    @cached_property
+    def _for_prediction(self) -> Posterior:
+        count = int(np.clip(2**24 // self._layout.size, 32, _PREDICTION_DRAWS))
+        flat = self._surrogate.sample(count // 2, seeds.generator(0))
+        if isinstance(self._surrogate, Gaussian):  # Mirrored draws make a linear mean exact.
+            return self._posterior(np.concatenate([flat, 2 * self._surrogate.loc - flat]))
+        return self._posterior(flat)
+
+    def _content(self) -> dict[str, Any]:
+        layout = self._known_layout and describe_layout(self._known_layout)
+        return {
+            "family": self._surrogate.kind,
+            "fit": self._surrogate.content(),
+            "layout": layout,
+            "draws": None if layout else self._reference._values,
+        }
+
+    def _describe(self) -> str:
+        return str(self._report.info.get("family", self._surrogate.kind))

@@ -1,0 +1,52 @@
+"""Export to ArviZ."""
+
+from typing import Any
+
+import numpy as np
+
+from tfbayes.models.model import Model
+from tfbayes.results import statistics
+from tfbayes.results.forecast import DrawsForecast
+from tfbayes.runtime.memory import require_memory
+
+
+def to_arviz(posterior: Any) -> Any:
+    try:
+        import arviz
+        import xarray
+    except ImportError as error:
+        raise ImportError(
+            "to_arviz needs ArviZ. Run `pip install arviz`, or install tfbayes with its [arviz] "
+            "extra."
+        ) from error
+    report, (chains, draws) = posterior._report, posterior._shape
+    values, stats = posterior._values, posterior._sample_stats
+    if posterior._weights is not None:  # ArviZ takes all draws to count equally.
+        chosen = statistics.resample(posterior._weights.ravel(), draws)
+        chosen = np.random.default_rng(0).permutation(chosen)
+        values, stats = ({k: v[:, chosen] for k, v in each.items()} for each in (values, stats))
+    sample_coordinates = {"chain": np.arange(chains), "draw": np.arange(draws)}
+
+    def group(arrays: dict, labels: dict, leading: dict = sample_coordinates) -> Any:
+        variables, coordinates = {}, dict(leading)
+        for name, array in arrays.items():
+            axes = [f"{name}_dim_{axis}" for axis in range(array.ndim - len(leading))]
+            coordinates |= dict(zip(axes, map(np.arange, array.shape[len(leading) :]), strict=True))
+            coordinates |= {axes[0]: labels[name]} if name in labels else {}
+            variables[name] = ([*leading, *axes], np.array(array))
+        return xarray.Dataset(variables, coordinates, {"inference_library": "tfbayes"})
+
+    groups = {"posterior": group(values, report.schema.coordinates)}
+    if stats:
+        groups["sample_stats"] = group(stats, {})
+    if isinstance(model := report.target, Model):
+        size = 16.0 * chains * draws * model._num_rows
+        require_memory(size, "The pointwise log likelihood", "Keep fewer draws, with thin.")
+        flat = {name: value.reshape(-1, *value.shape[2:]) for name, value in values.items()}
+        y, rows = model._data["y"].numpy(), {"y": model._index.to_numpy()}
+        pointwise = DrawsForecast(model, flat, None, model._data["x"]).pointwise_log_likelihood(y)
+        groups["log_likelihood"] = group({"y": pointwise.reshape(chains, draws, -1)}, rows)
+        groups["observed_data"] = group({"y": y}, rows, {})
+    tree = xarray.DataTree.from_dict(groups)
+    # `from_dict` differs between ArviZ 0.x and 1.x; a DataTree is common ground.
+    return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree

@@ -1,0 +1,88 @@
+"""Statistics of draws. arviz-stats is slow to import, and is used in this file only."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+
+def _arviz() -> Any:
+    from arviz_stats.base import array_stats
+
+    return array_stats
+
+
+def chain_statistics(columns: np.ndarray) -> dict[str, np.ndarray]:
+    """A summary's Markov chain columns, for draws of shape [chain, draw, column]."""
+    values = np.moveaxis(columns, -1, 0).astype(np.float64)
+    half = values.shape[-1] // 2
+    # ArviZ gives NaN for one chain, though its halves can be compared.
+    pair = values if values.shape[1] > 1 else values[..., : 2 * half].reshape(len(values), 2, half)
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        return {
+            "mcse_mean": _arviz().mcse(values, method="mean"),
+            "ess_bulk": _arviz().ess(values, method="bulk"),
+            "ess_tail": _arviz().ess(values, method="tail", prob=(0.05, 0.95)),
+            "r_hat": _arviz().rhat(pair),
+        }
+
+
+def normalise(log_weights: np.ndarray) -> np.ndarray:
+    weights = np.exp(log_weights.astype(np.float64) - log_weights.max())
+    return weights / weights.sum()
+
+
+def weights_ess(log_weights: np.ndarray) -> float:
+    return float(1 / np.square(normalise(log_weights)).sum())
+
+
+def pareto_k(log_weights: np.ndarray, num_draws: int | None = None) -> float:
+    """The shape of the weights' upper tail. `log_weights` may be the largest of `num_draws`."""
+    num_draws = num_draws or log_weights.size
+    size = min(int(min(0.2 * num_draws, 3 * num_draws**0.5)), log_weights.size - 1)
+    if size < 5:
+        return np.inf
+    tail = np.sort(np.partition(log_weights.ravel(), -size - 1)[-size - 1 :]).astype(np.float64)
+    if not np.isfinite(tail[0]):
+        return np.inf
+    # Weights that are nearly equal, or tied at a bound, have no tail to fit.
+    if tail[-1] - tail[0] < 0.05:
+        return 0.0
+    if tail[1 + size // 4] == tail[0]:
+        return 0.0 if tail[-1] - tail[0] < np.log(10) else np.inf
+    # `psislw` takes the top fifth, or 3 sqrt(n), of what it is given, and negates its input.
+    padding = np.full(max(5 * size, size * size // 9 + 1) - size, tail[0])
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        k = float(_arviz().psislw(-np.concatenate([padding, tail[1:]]))[1])
+    return k if np.isfinite(k) else np.inf
+
+
+def moments(values: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and variance over the two leading axes, [chain, draw], in float64."""
+    if weights is None:
+        return values.mean((0, 1), np.float64), values.var((0, 1), np.float64)
+    values, weights = values[weights > 0], weights[weights > 0]
+    mean = np.tensordot(weights, values, 1)
+    return mean, np.tensordot(weights, np.square(values - mean), 1)
+
+
+def quantile(values: np.ndarray, weights: np.ndarray | None, q: Any) -> np.ndarray:
+    if weights is None:
+        return np.quantile(values, q, axis=(0, 1))
+    kept = weights > 0
+    return np.quantile(values[kept], q, axis=0, weights=weights[kept], method="inverted_cdf")
+
+
+def resample(weights: np.ndarray, count: int, offset: float = 0.5) -> np.ndarray:
+    """Systematic resampling: `count` indices, in order. `offset` is uniform on [0, 1)."""
+    edges = np.cumsum(weights)
+    return np.searchsorted(edges, (np.arange(count) + offset) / count * edges[-1], side="right")
+
+
+def kde(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        grid, density, _ = _arviz().kde(values.astype(np.float64), bw="silverman")
+    return grid, density

@@ -1,0 +1,142 @@
+"""Fitted densities over the flat, unconstrained vector."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+import numpy as np
+import scipy.linalg
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from tfbayes.models.model import Model
+from tfbayes.ops.flow import Flow
+from tfbayes.results.forecast import Forecast
+
+tfb, tfd = tfp.bijectors, tfp.distributions
+
+
+class Surrogate(ABC):
+    """A subclass is a dataclass of arrays and plain values, stored under its `kind`."""
+
+    kind: ClassVar[str]
+    KINDS: ClassVar[dict[str, type["Surrogate"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        Surrogate.KINDS[cls.kind] = cls
+
+    @abstractmethod
+    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Points of shape [count, dim]."""
+
+    @abstractmethod
+    def distribution(self, dtype: tf.DType) -> Any:
+        """A TFP distribution with event shape [dim]."""
+
+    def log_prob(self, points: np.ndarray) -> np.ndarray:
+        return self.distribution(tf.float64).log_prob(points.astype(np.float64)).numpy()
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Each coordinate's mean and variance, if known exactly."""
+        return None
+
+    def forecast(self, model: Model, inputs: Any) -> Forecast | None:
+        """A better way to predict than by draws, if there is one."""
+        return None
+
+    def content(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, eq=False)
+class Gaussian(Surrogate):
+    """`scale` holds standard deviations, [dim], or is a lower Cholesky factor, [dim, dim]."""
+
+    kind = "gaussian"
+    loc: np.ndarray
+    scale: np.ndarray
+
+    @property
+    def sd(self) -> np.ndarray:
+        return self.scale if self.scale.ndim == 1 else np.linalg.norm(self.scale, axis=1)
+
+    def stretch(self, noise: np.ndarray) -> np.ndarray:
+        return noise * self.scale if self.scale.ndim == 1 else noise @ self.scale.T
+
+    def whiten(self, points: np.ndarray) -> np.ndarray:
+        if self.scale.ndim == 1:
+            return (points - self.loc) / self.scale
+        centred = (points - self.loc).T
+        return scipy.linalg.solve_triangular(self.scale, centred, lower=True, check_finite=False).T
+
+    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return self.loc + self.stretch(rng.standard_normal((count, len(self.loc))))
+
+    def log_prob(self, points: np.ndarray) -> np.ndarray:
+        log_det = np.log(self.scale if self.scale.ndim == 1 else np.diag(self.scale)).sum()
+        return -0.5 * (np.square(self.whiten(points)) + np.log(2 * np.pi)).sum(-1) - log_det
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.loc, np.square(self.sd)
+
+    def distribution(self, dtype: tf.DType) -> Any:
+        kind = tfd.MultivariateNormalDiag if self.scale.ndim == 1 else tfd.MultivariateNormalTriL
+        return kind(tf.constant(self.loc, dtype), tf.constant(self.scale, dtype))
+
+
+@dataclass(frozen=True, eq=False)
+class GaussianMixture(Surrogate):
+    kind = "mixture"
+    shares: np.ndarray
+    locs: np.ndarray
+    factors: np.ndarray
+
+    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        sizes = rng.multinomial(count, self.shares)
+        parts = zip(self.locs, self.factors, sizes, strict=True)
+        return rng.permutation(np.concatenate([Gaussian(m, s).sample(n, rng) for m, s, n in parts]))
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        mean = self.shares @ self.locs
+        return mean, self.shares @ (np.square(self.factors).sum(-1) + np.square(self.locs - mean))
+
+    def distribution(self, dtype: tf.DType) -> Any:
+        shares, locs, factors = (tf.constant(v, dtype) for v in self.content().values())
+        return tfd.MixtureSameFamily(
+            tfd.Categorical(probs=shares), tfd.MultivariateNormalTriL(locs, factors)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class FlowSurrogate(Surrogate):
+    """Standard normal noise, through a flow, and then through `loc + factor @ z`."""
+
+    kind = "flow"
+    loc: np.ndarray
+    factor: np.ndarray
+    parameters: np.ndarray
+    num_layers: int
+    width: int
+
+    @property
+    def _flow(self) -> Flow:
+        return Flow(len(self.loc), self.num_layers, self.width)
+
+    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        noise = tf.constant(rng.standard_normal((count, len(self.loc))))
+        bent = self._flow.forward(tf.constant(self.parameters, tf.float64), noise).numpy()
+        return self.loc + bent @ self.factor.T
+
+    def distribution(self, dtype: tf.DType) -> Any:
+        flow = self._flow
+        loc, factor, parameters = (
+            tf.constant(value, dtype) for value in (self.loc, self.factor, self.parameters)
+        )
+        bend = tfb.Inline(
+            forward_fn=lambda noise: flow.forward(parameters, noise),
+            inverse_fn=lambda points: flow.inverse(parameters, points)[0],
+            inverse_log_det_jacobian_fn=lambda points: flow.inverse(parameters, points)[1],
+            forward_min_event_ndims=1,
+        )
+        chain = tfb.Chain([tfb.Shift(loc), tfb.ScaleMatvecTriL(factor), bend])
+        return tfd.TransformedDistribution(tfd.MultivariateNormalDiag(tf.zeros_like(loc)), chain)

@@ -1,0 +1,120 @@
+"""The file format: an uncompressed `.npz` whose `header` member is JSON.
+
+The header holds `format`, `version`, `kind` and `content`. In the content, `{"$array": key}`
+stands for the member of that name. Nothing in a file is executed or used as a path.
+"""
+
+import json
+import math
+import os
+import uuid
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfbayes.errors import ModelError
+from tfbayes.runtime.memory import require_memory
+
+FORMAT = "tfbayes"
+VERSION = 1
+MAX_BYTES = 2**36
+TEMPORARY_SUFFIX = ".tfbayes-tmp"
+
+
+def write(path: str | os.PathLike, kind: str, content: dict[str, Any]) -> None:
+    """Write atomically: a failure leaves any earlier file at `path` whole."""
+    arrays: dict[str, Any] = {}
+
+    def set_arrays_aside(value: Any, key: str) -> Any:
+        if isinstance(value, dict):
+            return {name: set_arrays_aside(part, f"{key}.{name}") for name, part in value.items()}
+        if isinstance(value, list | tuple):
+            return [set_arrays_aside(part, f"{key}.{index}") for index, part in enumerate(value)]
+        if isinstance(value, np.ndarray):
+            member = "".join(c if c.isalnum() or c in "._" else "_" for c in key[1:])
+            member += f"_{len(arrays)}" if member in (*arrays, "header") else ""
+            arrays[member] = value
+            return {"$array": member}
+        return value.item() if isinstance(value, np.generic) else value
+
+    header = {"format": FORMAT, "version": VERSION, "kind": kind}
+    text = json.dumps({**header, "content": set_arrays_aside(content, "")})
+    path = Path(path)
+    temporary = path.with_name(f".{uuid.uuid4().hex}{TEMPORARY_SUFFIX}")
+    try:
+        with open(temporary, "wb") as file:
+            np.savez(file, allow_pickle=False, header=np.array(text.encode()), **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    except OSError as error:
+        reason = f"Could not write ({error.strerror or error}); any earlier file is unchanged"
+        raise OSError(error.errno, reason, str(path)) from error
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike, max_bytes: int = MAX_BYTES) -> tuple[str, dict[str, Any]]:
+    """The kind and the content of a file."""
+    try:
+        with open(path, "rb") as file:
+            _check_sizes(file, path, max_bytes)
+            file.seek(0)
+            with np.load(file, allow_pickle=False) as arrays:
+                return _parse(arrays, path)
+    except ModelError:
+        raise
+    except (zipfile.BadZipFile, ValueError, KeyError, TypeError, EOFError, RuntimeError) as error:
+        raise damaged(path, error) from error
+
+
+def damaged(path: str | os.PathLike, error: Exception) -> ModelError:
+    return ModelError(
+        f"{path} is truncated, damaged or not a tfbayes file ({error}). Restore it from a copy, "
+        "or run the method again."
+    )
+
+
+def _check_sizes(file: Any, path: str | os.PathLike, max_bytes: int) -> None:
+    """Check what the members declare before any memory is set aside for them."""
+    total = 0
+    with zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            with archive.open(member) as stream:
+                if np.lib.format.read_magic(stream) != (1, 0):
+                    raise ValueError("unknown array format")
+                shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+            declared = math.prod(shape) * dtype.itemsize
+            total += declared
+            if total > max_bytes:
+                raise ModelError(
+                    f"{path} declares a size of at least {total / 1e9:,.3g} GB, past the limit of "
+                    f"{max_bytes / 1e9:,.3g} GB. If you trust the file, raise max_bytes."
+                )
+            if not 0 <= declared <= member.file_size:
+                raise ValueError("an array is shorter than it declares")
+    require_memory(total, f"Loading {path}", "Load it on a machine with more memory.")
+
+
+def _parse(arrays: Any, path: str | os.PathLike) -> tuple[str, dict[str, Any]]:
+    text = arrays["header"].item()
+    header = json.loads(text)
+    if header["format"] != FORMAT:
+        raise ValueError("unknown format")
+    if header["version"] > VERSION:
+        raise ModelError(
+            f"{path} has format version {header['version']}, newer than the version {VERSION} "
+            "that this release reads. Upgrade tfbayes."
+        )
+    loaded: dict[str, np.ndarray] = {}
+
+    def fetch(node: dict[str, Any]) -> Any:
+        if set(node) != {"$array"}:
+            return node
+        if node["$array"] not in loaded:
+            loaded[node["$array"]] = arrays[node["$array"]]
+        return loaded[node["$array"]]
+
+    return header["kind"], json.loads(text, object_hook=fetch)["content"]

@@ -1,0 +1,79 @@
+"""A kernel, and the loop that makes a block of its steps into one program."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from tfbayes.runtime.program import Program, ProgramCache
+
+State = dict[str, Any]
+Records = dict[str, Any]
+
+# Enough numbers to hide the cost of a call, and few enough to stay in the processor's cache.
+BLOCK_NUMBERS = 2**18
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What a method hands to the runner.
+
+    The leading axis of every array in the state, and in a step's record, is split over replicas.
+    Everything else that a step needs, such as data and tuning, comes in `shared`.
+
+    Attributes:
+        key: Names the program. It starts with a word, and holds all that the functions close over.
+        noise: `(seed, shared, block_index)` to a nest of randomness with `capacity` rows.
+        step: The pure `(state, shared, noise_row)` to `(state, record)`.
+        capacity: The most steps in a block.
+        cost: About how many numbers a step computes on one replica.
+        replicas: The number of parts that run side by side.
+    """
+
+    key: tuple
+    noise: Callable[[tf.Tensor, Any, tf.Tensor], Any]
+    step: Callable[[State, Any, Any], tuple[State, Records]]
+    capacity: int
+    cost: float
+    replicas: int = 1
+
+
+def capacity_for(numbers_per_step: int, most: int) -> int:
+    return max(1, min(most, BLOCK_NUMBERS // numbers_per_step))
+
+
+def block_program(kernel: Kernel, cache: ProgramCache, jit_compile: bool | None) -> Program:
+    """A program of `(state, shared, control)`: the seed pair, block index, start and stop.
+
+    A block's noise depends on its seed alone, so running it in several parts changes no draw.
+    """
+
+    def draw_noise(state: State, shared: Any, control: tf.Tensor) -> tuple:
+        return state, shared, kernel.noise(control[:2], shared, control[2]), control[3:]
+
+    def loop(state: State, shared: Any, noise: Any, span: tf.Tensor) -> tuple[State, Records]:
+        def row(index: Any) -> Any:
+            return tf.nest.map_structure(lambda part: part[index], noise)
+
+        if kernel.capacity == 1:
+            state, record = kernel.step(state, shared, row(0))
+            return state, {name: value[None] for name, value in record.items()}
+        step = tf.function(kernel.step, autograph=False)
+        record = step.get_concrete_function(state, shared, row(0)).structured_outputs[1]
+        arrays = {
+            name: tf.TensorArray(value.dtype, kernel.capacity, element_shape=value.shape)
+            for name, value in record.items()
+        }
+
+        def advance(index: tf.Tensor, state: State, arrays: Records) -> tuple:
+            state, record = step(state, shared, row(index))
+            return index + 1, state, {k: arrays[k].write(index, v) for k, v in record.items()}
+
+        stop = span[1]
+        _, state, arrays = tf.while_loop(
+            lambda index, *_: index < stop, advance, (span[0], state, arrays)
+        )
+        return state, {name: array.stack() for name, array in arrays.items()}
+
+    return cache.program((kernel.key, kernel.capacity), loop, jit_compile, draw_noise)

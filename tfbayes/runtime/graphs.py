@@ -1,0 +1,63 @@
+"""Reading traced graphs: which ops they hold, and roughly what they cost."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
+LOOP_OPS = frozenset({"While", "StatelessWhile"})
+BRANCH_OPS = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+
+_FREE_OPS = frozenset(
+    {"Const", "Identity", "Placeholder", "Reshape", "ExpandDims", "Squeeze", "ReadVariableOp"}
+)
+_ASSUMED_LOOP_COST = 100_000
+
+
+def trace(fn: Any, *args: Any, autograph: bool = False) -> Any:
+    """`fn` as a concrete function of tensors shaped like `args`."""
+    specs = tf.nest.map_structure(lambda arg: tf.TensorSpec(arg.shape, arg.dtype), args)
+    # The lambda hides `fn`'s signature, and lets any callable be traced.
+    return tf.function(lambda *inner: fn(*inner), autograph=autograph).get_concrete_function(*specs)
+
+
+def _nodes(concrete: Any) -> Iterator[Any]:
+    definition = concrete.graph.as_graph_def()
+    yield from definition.node
+    for function in definition.library.function:
+        yield from function.node_def
+
+
+def op_types(concrete: Any) -> frozenset[str]:
+    return frozenset(node.op for node in _nodes(concrete))
+
+
+def cost(concrete: Any) -> int:
+    """About how many numbers one call computes. Sizes are chosen from this, never from a clock."""
+    total = 0
+    for op in concrete.graph.get_operations():
+        sizes = [tensor.shape.num_elements() or 1 for tensor in op.outputs]
+        if op.type in LOOP_OPS:
+            total += _ASSUMED_LOOP_COST
+        elif "MatMul" in op.type or "Conv" in op.type or op.type == "Einsum":
+            left, right = (tensor.shape.num_elements() or 1 for tensor in op.inputs[-2:])
+            total += sizes[0] + int((left * right * sizes[0]) ** 0.5) // 4
+        elif op.type.endswith("PartitionedCall"):
+            total += sum(tensor.shape.num_elements() or 1 for tensor in op.inputs) * 8 + sum(sizes)
+        elif op.type not in _FREE_OPS:
+            total += sum(sizes)
+    return max(total, 1)
+
+
+def digest(concrete: Any) -> str:
+    """Equal for two traces only if they compute the same thing."""
+    state = hashlib.sha256()
+    for node in _nodes(concrete):
+        state.update(node.SerializeToString(deterministic=True))
+    for captured in concrete.captured_inputs:
+        is_variable = captured.dtype == tf.resource
+        state.update(str(id(captured)).encode() if is_variable else np.asarray(captured).tobytes())
+    return state.hexdigest()

@@ -1,0 +1,48 @@
+"""Checks of the options that users pass."""
+
+import math
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tfbayes.errors import ModelError
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    """A whole number. A float such as 1e6 is one too."""
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (real and least <= value < math.inf and value == int(value)):
+        raise ModelError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def optional_count(name: str, value: Any, least: int = 1) -> int | None:
+    return None if value is None else count(name, value, least)
+
+
+def finite_number(name: str, value: Any) -> float:
+    array = np.asarray(value)
+    if array.dtype.kind not in "iuf" or array.size != 1 or not np.isfinite(array).all():
+        raise ModelError(f"{name} must be a finite number, not {value!r}.")
+    return float(array.item())
+
+
+def positive_number(name: str, value: Any) -> float | None:
+    """A positive number, or None for one that was left out."""
+    if value is not None and finite_number(name, value) <= 0:
+        raise ModelError(f"{name} must be positive, not {value!r}.")
+    return None if value is None else finite_number(name, value)
+
+
+def choice(name: str, value: Any, allowed: Iterable[str]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise ModelError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
+    return value
+
+
+def flag(name: str, value: Any) -> bool | None:
+    if value is not None and not isinstance(value, bool | np.bool_):
+        raise ModelError(f"{name} must be True, False or None, not {value!r}.")
+    return None if value is None else bool(value)
