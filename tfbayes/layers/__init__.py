@@ -8,6 +8,7 @@ from tfbayes.layers.convolution import Conv2D
 from tfbayes.layers.dense import Dense
 from tfbayes.layers.losses import BernoulliNLL, CategoricalNLL, GaussianNLL, HeteroscedasticNLL
 from tfbayes.layers.noise import LearnedNoise
+from tfbayes.layers.serving import PosteriorPredictive  # noqa: F401  Registered for load_model.
 
 __all__ = [
     "BernoulliNLL",

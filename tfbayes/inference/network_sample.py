@@ -1,0 +1,147 @@
+"""HMC over a network's weights, within a budget of gradients, judged by its predictions."""
+
+import math
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfbayes.inference import chains as mcmc
+from tfbayes.inference.gradient_chains import MAX_STEPS, GradientChains, SampleOptions
+from tfbayes.inference.gradient_sampling import facts
+from tfbayes.inference.metric_fit import diagonal_metric
+from tfbayes.inference.run import Run
+from tfbayes.models.network import NetworkModel, some_rows
+from tfbayes.results import verdicts
+from tfbayes.results.posterior import Posterior
+from tfbayes.runtime.batching import PointFunction
+from tfbayes.runtime.block import Records
+from tfbayes.runtime.program import map_rows
+
+# The budget for four chains: this many gradients, or this many numbers computed if that is less.
+_MAX_GRADIENTS, _MAX_NUMBERS = 600_000, 1.3e11
+_NUM_WARMUP, _NUM_DRAWS = 150, 350
+_WINDOW_SHARES = np.array([1, 1, 2, 3, 4, 4]) / 15
+_MONITORED = 128
+MAX_R_HAT, MIN_ESS = 1.1, 100
+
+
+def network_sample(run: Run, options: SampleOptions) -> Posterior:
+    model: Any = run.target
+    count = options.num_chains or mcmc.default_num_chains(run, 4)
+    mcmc.require_room(run, count, options.num_draws or _NUM_DRAWS)
+    budget = min(_MAX_GRADIENTS, _MAX_NUMBERS / run.density.cost) / 4
+    longest = float(np.clip(budget / (_NUM_WARMUP + _NUM_DRAWS), 4, MAX_STEPS / 1.5))
+    chains = _chains(run, options, count)
+    _warm_up(chains, _NUM_WARMUP if options.num_warmup is None else options.num_warmup, longest)
+    # Short trajectories leave room in the budget for more draws.
+    most = int(_NUM_DRAWS * min(longest * chains.step_size / chains.length, 30) / options.thin)
+    first = max(most // 4, 8) if most > 2 * _NUM_DRAWS else max(most, 8)
+    goal = mcmc.Goal(
+        options.num_draws, options.thin, options.target_ess, first, max(most, 8), _monitor(model)
+    )
+    draws = mcmc.draw(chains, goal)
+    problems, info = _judge(draws)
+    problems += verdicts.invalid_density(chains.total("invalid"))
+    squares = np.mean(np.square(draws.records["position"]), (0, 1))
+    info |= model._facts | facts(chains, draws.count * options.thin * count)
+    return mcmc.posterior(
+        run, draws, problems, info | {"prior_scale": model._learned_scales(squares)}
+    )
+
+
+def _chains(run: Run, options: SampleOptions, count: int) -> GradientChains:
+    """All start at the given weights. Their first momenta part them."""
+    model: Any = run.target
+    chains = GradientChains(run, "nuts" if options.method == "nuts" else "chees", count, 0.0, 0)
+    if chains.replicas > run.strategy_replicas and count <= 8:
+        # XLA's batched matrix products are slow on a CPU, so give each chain a thread.
+        chains.replicas = count
+        chains.use(chains.method)
+    chains.target_accept = options.target_accept or 0.8
+    chains.set_metric(diagonal_metric(0.01 * model._flat_scales(), 0))
+    chains.set_step_size(0.1)
+    chains.set_length(1.0)
+    return chains
+
+
+def _warm_up(chains: GradientChains, num_warmup: int, longest: float) -> None:
+    """Tune a scale for each tensor, a step for each chain, and at most `longest` steps on average.
+
+    Units swap roles as a chain moves, so a metric fitted weight by weight soon goes stale.
+    """
+    run = chains.run
+    run.progress.begin("warm-up", num_warmup)
+    chains.max_steps = math.ceil(1.5 * longest)
+    windows = [n for n in np.diff(np.round(np.cumsum([0, *_WINDOW_SHARES]) * num_warmup)) if n]
+    for index, steps in enumerate(windows):
+        last = index == len(windows) - 1
+        chains.turn(step_rate=0.15 if last else 0.8 if index < 2 else 0.4, pooled=0.0)
+        records = chains.advance(int(steps))
+        later = {name: value[len(value) // 3 :] for name, value in records.items()}
+        chains.state["log_step"] = np.log(later["step_size"]).mean(0)
+        scale, widest = _scales(run, later)
+        if not last and np.isfinite(scale).all():
+            chains.set_metric(diagonal_metric(scale, 0))
+            if index == 0:
+                chains.set_step_size(0.5 * run.dim**-0.5)
+        steps_wanted = np.pi / 2 * np.nan_to_num(widest, nan=1.0) / chains.step_size
+        chains.set_length(chains.step_size * np.clip(steps_wanted * (1 if last else 3), 2, longest))
+    chains.turn()
+
+
+def _scales(run: Run, records: Records) -> tuple[np.ndarray, float]:
+    """Each tensor's conditional sd, from its gradients, and the widest marginal sd in those units."""
+    sizes = [math.prod(shape) for shape in run.layout.free.shapes.values()]
+
+    def by_tensor(name: str) -> np.ndarray:
+        variances = records[name].var((0, 1), dtype=np.float64)
+        return np.add.reduceat(variances, np.cumsum([0, *sizes[:-1]])) / sizes
+
+    with np.errstate(all="ignore"):
+        scales = by_tensor("gradient") ** -0.5
+        return np.repeat(scales, sizes), float(np.max(np.sqrt(by_tensor("position")) / scales))
+
+
+def _monitor(model: NetworkModel) -> mcmc.Monitor:
+    """The outputs at some training rows. Chains can disagree on weights and agree on those."""
+    x = some_rows(model._data["x"], max(_MONITORED // model._head.width, 16))
+
+    def outputs(values: Any, x: Any, constants: Any) -> tf.Tensor:
+        found = model._outputs(values, x, constants)
+        found = tf.nn.log_softmax(found) if model._head.name == "categorical" else found
+        return some_rows(tf.reshape(found, [-1]), 2 * _MONITORED + 1)
+
+    program = model._cache.program("monitor", PointFunction(outputs), False)
+    size = int(np.clip(2**18 // model._weights.row_cost, 1, 64))
+
+    def monitor(values: dict[str, np.ndarray]) -> tuple[np.ndarray, verdicts.Label]:
+        shape = next(iter(values.values())).shape[:2]
+        flat = {name: value.reshape(-1, *value.shape[2:]) for name, value in values.items()}
+        columns = map_rows(program, flat, size, x, model._data["constants"]).reshape(*shape, -1)
+        # A row of zeros can give the same output under all weights.
+        moving = np.ptp(columns, axis=(0, 1)) > 0
+        return columns[..., moving] if moving.any() else columns, "prediction {}".format
+
+    return monitor
+
+
+def _judge(draws: mcmc.Draws) -> tuple[list[str], dict[str, Any]]:
+    """By the median prediction: no budget of minutes settles every one of a network's."""
+    found, remedy = draws.found, "Raise num_draws and num_warmup"
+    if found is None:
+        return [f"{draws.count} draws a chain are too few to judge. {remedy}."], {}
+    r_hat, ess = float(np.median(found.r_hat)), float(np.median(found.ess_bulk))
+    info = {
+        "r_hat": r_hat,
+        "ess": ess,
+        "worst_r_hat": found.r_hat.max(),
+        "worst_ess": found.ess_bulk.min(),
+    }
+    if r_hat <= MAX_R_HAT and ess >= MIN_ESS:
+        return [], info
+    return [
+        f"The chains have not converged: the median prediction has R-hat {r_hat:.3f} (at most "
+        f"{MAX_R_HAT} is wanted) and an effective sample size (ESS) of {ess:.0f} (at least "
+        f'{MIN_ESS}). {remedy}, or use weights="last_layer" or fit_laplace.'
+    ], info

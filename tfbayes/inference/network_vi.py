@@ -1,0 +1,52 @@
+"""Variational inference over a network's weights, on mini-batches."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tfbayes.inference.run import Run
+from tfbayes.inference.vi_fit import VIOptions, optimise
+from tfbayes.models.network import NetworkModel, some_rows
+from tfbayes.results.approximation import Approximation
+from tfbayes.results.surrogates import Gaussian
+
+_BATCH_SIZE = 128
+_JUDGED_ROWS, _JUDGED_DRAWS = 1000, 16
+
+
+def network_vi(run: Run, options: VIOptions) -> Approximation:
+    model: Any = run.target
+    options = replace(
+        options,
+        batch_size=options.batch_size or (_BATCH_SIZE if model._num_rows > _BATCH_SIZE else None),
+        num_draws=options.num_draws or (16 if run.dim <= 20 else 2 if run.dim < 10_000 else 1),
+    )
+    before = _explained(model, run.start[None])
+    # Steps are measured in these sds. Narrow ones keep what a trained network has learned.
+    scale = options.init_scale or model._flat_scales() * (0.01 if before > 0.2 else 0.1)
+    start = Gaussian(run.start.astype(np.float64), np.zeros(run.dim) + scale)
+    fit = optimise(run, options, start)
+    after = _explained(model, fit.surrogate.sample(_JUDGED_DRAWS, run.rng))
+    problems = list(fit.problems)
+    # Importance weights over many dimensions always degenerate, so they cannot judge this fit.
+    if after < max(0.01, 0.5 * min(before, 1)) and not model._is_linear():
+        problems.append(
+            f"The fit has collapsed towards its prior: it explains {max(after, 0):.0%} of the "
+            f"variance of y, and the given network {max(before, 0):.0%}. Either x says little about "
+            "y, or the rows are too few for VI: train the network first, and use fit_laplace, "
+            'sample or weights="last_layer".'
+        )
+    moments = fit.surrogate.moments()
+    info = model._facts | fit.info | {"batch_size": options.batch_size or model._num_rows}
+    if moments is not None:
+        info["prior_scale"] = model._learned_scales(np.square(moments[0]) + moments[1])
+    return Approximation(run.report(problems, info, None, fit.history), fit.surrogate, run.layout)
+
+
+def _explained(model: NetworkModel, points: np.ndarray) -> float:
+    """The share of the variance of `y` that the mean outputs of flat `points` explain."""
+    x, y = some_rows((model._data["x"], model._data["y"]), _JUDGED_ROWS)
+    values = map(model._layout.free.from_columns, points)
+    outputs = np.mean([model._all_outputs(v, x, model._data["constants"]) for v in values], 0)
+    return model._head.explained(outputs, y.numpy())
