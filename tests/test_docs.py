@@ -1,0 +1,81 @@
+"""The manual: its examples run, its links lead somewhere, and its reference is complete."""
+
+import json
+import re
+import runpy
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+
+import tfbayes as tb
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+# A block under a comment such as <!-- not run: the reason --> is only compiled.
+BLOCK = re.compile(r"^(<!-- not run: .*? -->\n)?```python\n((?s:.*?))^```$", re.MULTILINE)
+
+
+def read(path):
+    return path.read_text(encoding="utf-8")
+
+
+def each(name, paths):
+    return pytest.mark.parametrize(name, paths, ids=[path.name for path in paths])
+
+
+@each("page", [page for page in PAGES if BLOCK.search(read(page))])
+def test_examples_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, namespace = read(page), {"__name__": "__main__"}
+    try:
+        for block in BLOCK.finditer(text):
+            # Padded, so that a traceback shows the page's own line numbers.
+            padding = "\n" * text.count("\n", 0, block.start(2))
+            code = compile(padding + block[2], str(page), "exec")
+            if not block[1]:
+                exec(code, namespace)
+    finally:
+        plt.close("all")
+
+
+@each("page", PAGES + NOTEBOOKS)
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)(?:#([\w-]+))?\)", read(page)):
+        linked = page.parent / path if path else page
+        assert linked.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", read(linked).lower(), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+            assert anchor in anchors, f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in read(PAGES[0])] == []
+
+
+@each("page", PAGES + NOTEBOOKS)
+def test_nothing_says_to_install_the_bare_name(page):
+    assert not re.search(r"pip install( -\S+)* ['\"]?tfbayes(?!\S* @)", read(page))
+
+
+def test_the_reference_names_everything_public():
+    reference = read(ROOT / "docs" / "api.md")
+    names = [
+        f"{module.__name__}.{name}"
+        for module in (tb, tb.ops, tb.layers)
+        for name in module.__all__
+        if name not in ("ops", "layers")
+    ]
+    assert [name for name in names if f"### `{name}`" not in reference] == []
+
+
+def test_the_reference_matches_the_docstrings():
+    render = runpy.run_path(str(ROOT / "docs" / "make_api.py"))["render"]
+    assert read(ROOT / "docs" / "api.md") == render(), "Run `make api-docs`."
+
+
+@each("notebook", NOTEBOOKS)
+def test_notebooks_hold_no_outputs(notebook):
+    assert not any(cell.get("outputs") for cell in json.loads(read(notebook))["cells"])
