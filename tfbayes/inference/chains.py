@@ -135,11 +135,15 @@ def draw(chains: Chains, goal: Goal, give_up: Callable[[float], bool] = lambda _
         run.progress.expect(wanted * goal.thin)
         records = chains.advance((wanted - count) * goal.thin, goal.thin, chains.TUNING_RECORDS)
         kept[:], run.runner.finished_records = [join_records([*kept, records])], {}
-        draws, count = _examine(run, kept[0], goal), wanted
-        need = _shortfall(draws, goal) if draws.found else np.inf
+        count = wanted
+        # A quick look saves the full diagnosis, which can take longer than the draws did.
+        need, draws = (_rough_shortfall(kept[0], goal) if count < most else 0.0), None
+        if need <= 1.1:
+            draws = _examine(run, kept[0], goal)
+            need = _shortfall(draws, goal) if draws.found else np.inf
         hopeless = count > 8 * goal.first_draws and count * need > 10 * most
         if count >= most or need <= 1 or give_up(need) or hopeless:
-            return draws
+            return draws or _examine(run, kept[0], goal)
         wanted = min(most, int(count * np.clip(1.07 * need, 1.1, 4)) + 1)
 
 
@@ -161,6 +165,20 @@ def _examine(run: Run, records: Records, goal: Goal | None) -> Draws:
     if goal and columns.shape[1] >= convergence.MIN_DRAWS:
         found = convergence.measure(columns, max(convergence.MAX_DRAWS, 8 * goal.target_ess))
     return Draws(records, values, columns, label, found)
+
+
+def _rough_shortfall(records: Records, goal: Goal) -> float:
+    """From the flat draws' autocorrelation at lag 1; 0 where that cannot be relied on."""
+    positions = records["position"]
+    if goal.monitor or len(positions) < convergence.MIN_DRAWS or positions.size > 2**20:
+        return 0.0
+    with np.errstate(all="ignore"):
+        centred = positions - positions.mean(axis=(0, 1))
+        lag = np.einsum("tcd,tcd->d", centred[1:], centred[:-1])
+        lag = np.max(lag / np.einsum("tcd,tcd->d", centred, centred))
+        need = goal.target_ess * (1 + lag) / (1 - lag) / positions[..., 0].size
+    # Heavy tails inflate it, so it is trusted only while the draws are few.
+    return float(need) if np.isfinite(need) and len(positions) <= goal.first_draws else 0.0
 
 
 def _shortfall(draws: Draws, goal: Goal) -> float:

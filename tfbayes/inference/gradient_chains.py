@@ -108,7 +108,7 @@ class GradientChains(Chains):
 def _kernel(
     density: Density, method: str, width: int, dim: int, dtype: tf.DType, replicas: int
 ) -> Kernel:
-    capacity = capacity_for(width * dim, 64)
+    capacity = capacity_for(width * dim, 128)
     move = _nuts_move if method == "nuts" else _chees_move
 
     def noise(seed: tf.Tensor, *_: Any) -> dict[str, tf.Tensor]:
@@ -176,7 +176,7 @@ def _chees_move(
         noise["choice"],
     )
     ends = metric.whiten(tf.concat([point.position, end.point.position], 0) - shared["centre"])
-    slope = length * chees.length_gradient(*tf.split(ends, 2), end.momentum, report.acceptance_rate)
+    slope = chees.length_gradient(*tf.split(ends, 2), end.momentum, report.acceptance_rate, length)
     slope = tf.clip_by_value(slope, -1e15, 1e15)
     slope_size = tf.where(slope_size > 0, 0.9 * slope_size + 0.1 * slope**2, slope**2)
     change = knobs.length_rate * slope * tf.math.rsqrt(slope_size + 1e-20)

@@ -21,14 +21,15 @@ def warm_up(chains: GradientChains, num_warmup: int | None) -> None:
     if num_warmup is None:
         _search(chains, np.inf)
         window = max(16, 128 // chains.num_chains)
-        for _ in range(5):
+        for attempt in range(4):
             # A posterior that one metric makes round needs no more; a hard one earns more.
             spread = _refine(chains, window)
             effort = max(chains.length / chains.step_size / 3, spread / 1.2)
-            if window * chains.num_chains >= max(128 * effort**2, 4 * min(chains.run.dim, 250)):
+            wanted = max(96 * effort**2, 4 * min(chains.run.dim, 250))
+            if attempt == 3 or window * chains.num_chains >= wanted:
                 break
             window *= 2
-        _settle(chains, max(16, window // 2))
+        _settle(chains, max(16, window // 3))
     elif num_warmup:
         _search(chains, num_warmup // 2)
         left = int(0.85 * num_warmup) - chains.num_steps

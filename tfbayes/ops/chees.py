@@ -19,6 +19,8 @@ from tfbayes.ops.hamiltonian import (
 )
 from tfbayes.ops.metric import Metric
 
+_COST_POWER = 0.4
+
 
 def step(
     density: ValueAndGradient,
@@ -56,14 +58,16 @@ def step(
 
 
 def length_gradient(
-    start: tf.Tensor, end: tf.Tensor, momentum: tf.Tensor, acceptance: tf.Tensor
+    start: tf.Tensor, end: tf.Tensor, momentum: tf.Tensor, acceptance: tf.Tensor, length: tf.Tensor
 ) -> tf.Tensor:
-    """The slope of the ChEES criterion in the trajectory's length, averaged over chains.
+    """The slope of the ChEES criterion in the log of the length, averaged over chains.
 
-    `start` and `end` are whitened and centred on the posterior's mean.
+    `start` and `end` are whitened and centred on the posterior's mean. The criterion is divided by
+    a small power of the length, or the length would wander upwards wherever it is level.
     """
     change = tf.reduce_sum(tf.square(end) - tf.square(start), -1)
-    slopes = acceptance * change * tf.reduce_sum(end * momentum, -1)
+    rise = length * tf.reduce_sum(end * momentum, -1)
+    slopes = acceptance * change * (rise - _COST_POWER * change / 4)
     return tf.reduce_mean(tf.where(tf.math.is_finite(slopes), slopes, tf.zeros_like(slopes)))
 
 

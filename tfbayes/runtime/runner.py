@@ -97,6 +97,7 @@ class Runner:
             yield [state], {name: [value] for name, value in entry["records"].items()}
         program = block_program(kernel, self.cache, self.jit_compile)
         parts = _split(state, kernel.replicas)
+        shared = tf.nest.map_structure(_tensor, shared)
         while done < steps:
             block, start = divmod(done, kernel.capacity)
             count = min(steps - done, kernel.capacity - start, self._affordable_steps(kernel))
@@ -121,6 +122,10 @@ class Runner:
     def _affordable_steps(self, kernel: Kernel) -> int:
         guess = kernel.cost * _GUESSED_SECONDS_PER_NUMBER
         return max(1, int(_BLOCK_SECONDS / self._step_seconds.get(kernel.key, guess)))
+
+
+def _tensor(value: Any) -> tf.Tensor:
+    return value if isinstance(value, tf.Tensor) else tf.constant(value)
 
 
 def _split(state: State, count: int) -> list[State]:

@@ -1,0 +1,1 @@
+"""Whether the samplers are calibrated, and whether the verdicts tell right from wrong."""

@@ -1,0 +1,141 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+import tfbayes as tb
+from tests import problems
+from tests.problems import assert_moments
+
+tfd, tfb = tfp.distributions, tfp.bijectors
+F = np.float64
+
+
+@pytest.mark.parametrize(("method", "most_gradients"), [("auto", 4), ("nuts", 10)])
+def test_regression_matches_its_closed_form_in_few_gradients(method, most_gradients):
+    model, mean, covariance, _ = problems.linear_gaussian()
+    result = tb.sample(model, method=method, seed=0)
+    assert_moments(result, mean, np.diag(covariance), "coefficients", min_ess=4000)
+    assert result.summary()["ess_bulk"].min() >= 4000
+    assert result.info["num_gradients"] / result.info["ess"] < most_gradients
+    assert {"lp", "diverging", "energy", "n_steps", "step_size"} <= set(result.sample_stats)
+    assert ("tree_depth" in result.sample_stats) == (method == "nuts")
+
+
+def test_given_lengths_are_kept():
+    model = problems.linear_gaussian()[0]
+    result = tb.sample(model, num_draws=300, num_warmup=100, num_chains=16, thin=2, seed=0)
+    assert result.draws["coefficients"].shape == (16, 300, 2)
+    assert result.info["num_steps"] == 700
+
+
+def test_many_short_chains_are_judged_by_nested_r_hat():
+    model, mean, covariance, _ = problems.linear_gaussian()
+    result = tb.sample(model, num_chains=512, num_draws=16, seed=0)
+    assert_moments(result, mean, np.diag(covariance), "coefficients")
+
+
+def test_a_start_far_in_the_tail():
+    def log_prob(p):
+        return 300 * tf.math.log(p) + 700 * tf.math.log1p(-p)
+
+    result = tb.sample(tb.Target(log_prob, 1e-6, constraints=tfb.Sigmoid()), seed=0)
+    assert_moments(result, 301 / 1002, 301 * 701 / 1002**2 / 1003)
+
+
+def test_extreme_scales_and_correlations_from_a_start_at_zero():
+    sd = np.logspace(-3, 5, 5)
+    whiten = np.linalg.inv(np.linalg.cholesky(np.outer(sd, sd) * (0.9999 + 1e-4 * np.eye(5))))
+    mean = sd * [100, -50, 20, 5, -10]
+    target = tb.Target(
+        lambda x: -0.5 * tf.reduce_sum(tf.linalg.matvec(whiten, x - mean) ** 2), np.zeros(5)
+    )
+    for seed in range(5):
+        result = tb.sample(target, seed=seed)
+        assert_moments(result, mean, sd**2)
+        assert result.info["num_gradients"] / result.info["ess"] < 15
+
+
+def test_a_large_problem_learns_its_strong_directions():
+    direction = np.ones(150) / np.sqrt(150)
+
+    def log_prob(x):
+        return -0.5 * (tf.reduce_sum(x**2) - 0.999 * tf.reduce_sum(x * direction) ** 2)
+
+    result = tb.sample(tb.Target(log_prob, np.zeros(150)), seed=0)
+    assert_moments(result, 0, 1 + 999 * direction**2)
+    assert result.info["num_gradients"] / result.info["ess"] < 25
+
+
+def funnel(x):
+    return -(x[0] ** 2) / 18 - 0.5 * tf.reduce_sum(x[1:] ** 2 * tf.exp(-x[0]) + x[0])
+
+
+@pytest.mark.filterwarnings("ignore::tfbayes.InferenceWarning")
+def test_a_funnel_is_right_or_flagged():
+    target = tb.Target(funnel, np.zeros(10))
+    for seed in range(3):
+        result = tb.sample(target, target_ess=400, seed=seed)
+        right = abs(result.mean()[0]) < 0.6 and abs(result.variance()[0] ** 0.5 - 3) < 0.45
+        assert right or not result.diagnostics.ok
+
+
+@pytest.mark.filterwarnings("ignore::tfbayes.InferenceWarning")
+def test_a_centred_hierarchy_is_right_or_flagged():
+    y, sd = np.array([28.0, 8, -3, 7, -1, 1, 18, 12]), np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
+
+    def log_prob(p):
+        schools = tfd.Normal(p["mu"], p["tau"]).log_prob(p["theta"])
+        schools += tfd.Normal(p["theta"], sd).log_prob(y)
+        return tf.reduce_sum(schools) - p["mu"] ** 2 / 50 - tf.math.log1p((p["tau"] / 5) ** 2)
+
+    # With theta and mu integrated out, the posterior of log tau is a matter of quadrature.
+    grid = np.linspace(-12, 6, 2000)
+    variances = sd**2 + np.exp(2 * grid)[:, None]
+    marginal = tfd.MultivariateNormalTriL(
+        scale_tril=np.linalg.cholesky(25 + variances[:, None] * np.eye(8))
+    )
+    weights = np.exp(marginal.log_prob(y).numpy() + grid) / (1 + np.exp(2 * grid) / 25)
+    exact = weights @ grid / weights.sum()
+    init = {"mu": F(0), "tau": F(1), "theta": np.zeros(8)}
+    target = tb.Target(log_prob, init, constraints={"tau": tfb.Exp()})
+    for seed in range(3):
+        result = tb.sample(target, target_ess=400, seed=seed)
+        assert abs(np.log(result.draws["tau"]).mean() - exact) < 0.2 or not result.diagnostics.ok
+
+
+def test_dirichlet_and_lkj_parameters():
+    result = tb.sample({"p": tfd.Dirichlet([2.0, 3.0, 5.0]), "L": tfd.CholeskyLKJ(3, 2.0)}, seed=0)
+    shares = np.array([0.2, 0.3, 0.5])
+    assert_moments(result, shares, shares * (1 - shares) / 11, "p")
+    # A correlation under LKJ(eta) in d dimensions has variance 1 / (2 eta + d - 1).
+    square = result.expectation(lambda p: tf.reduce_sum(p["L"][1] * p["L"][2]) ** 2)
+    problems.assert_estimate(square, 1 / 6, 0.01)
+
+
+def test_a_density_written_with_scan():
+    def log_prob(steps):
+        return -0.5 * tf.reduce_sum(tf.scan(lambda level, step: 0.5 * level + step, steps) ** 2)
+
+    result = tb.sample(tb.Target(log_prob, np.zeros(4)), seed=0, jit_compile=True)
+    assert_moments(result, 0, np.array([1, 1.25, 1.25, 1.25]))
+
+
+def test_a_chain_stuck_in_a_negligible_mode_does_not_spoil_the_rest():
+    def log_prob(x):
+        return tfp.math.log_add_exp(-50 * (x - 1.5) ** 2, -50 * (x + 1.5) ** 2 - 60)
+
+    assert_moments(tb.sample(log_prob, seed=0), 1.5, 0.01)
+
+
+def test_chains_in_different_modes_fail_the_verdict():
+    def log_prob(x):
+        return tfp.math.log_add_exp(-0.5 * (x - 30) ** 2, -0.5 * (x + 30) ** 2)
+
+    with pytest.warns(tb.InferenceWarning, match="R-hat|diverged"):
+        tb.sample(log_prob, seed=0)
+
+
+def test_a_density_that_turns_nan_fails_the_verdict():
+    with pytest.warns(tb.InferenceWarning, match="NaN"):
+        tb.sample(lambda x: tf.where(x > 2.5, np.nan, -0.5 * x**2), method="chees", seed=0)
