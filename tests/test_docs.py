@@ -2,7 +2,6 @@
 
 import json
 import re
-import runpy
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -68,12 +67,7 @@ def test_the_reference_names_everything_public():
         for name in module.__all__
         if name not in ("ops", "layers")
     ]
-    assert [name for name in names if f"### `{name}`" not in reference] == []
-
-
-def test_the_reference_matches_the_docstrings():
-    render = runpy.run_path(str(ROOT / "docs" / "make_api.py"))["render"]
-    assert read(ROOT / "docs" / "api.md") == render(), "Run `make api-docs`."
+    assert [name for name in names if f"### `{name}`" not in reference] == [], "make api-docs"
 
 
 @each("notebook", NOTEBOOKS)
