@@ -29,7 +29,7 @@ PUBLISHED = {
     "Ensemble of 10, its own splits (google/uncertainty-baselines)": (-3.20, -0.61, -0.73),
 }
 OUT = ROOT / "benchmarks" / "out" / "uci"
-ACTIVATION, TRAINING_STEPS, BATCH_SIZE = "relu", 10_000, 32
+ACTIVATION, TRAINING_STEPS, BATCH_SIZE = "tanh", 4000, 64
 
 
 def read_split(folder, split):

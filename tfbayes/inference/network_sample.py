@@ -11,19 +11,22 @@ from tfbayes.inference.gradient_chains import MAX_STEPS, GradientChains, SampleO
 from tfbayes.inference.gradient_sampling import facts
 from tfbayes.inference.metric_fit import diagonal_metric
 from tfbayes.inference.run import Run
-from tfbayes.models.network import NetworkModel, some_rows
-from tfbayes.results import verdicts
+from tfbayes.models.network import some_rows
+from tfbayes.results import convergence, verdicts
 from tfbayes.results.posterior import Posterior
 from tfbayes.runtime.batching import PointFunction
 from tfbayes.runtime.block import Records
 from tfbayes.runtime.program import map_rows
 
-# The budget for four chains: this many gradients, or this many numbers computed if that is less.
-_MAX_GRADIENTS, _MAX_NUMBERS = 600_000, 1.3e11
-_NUM_WARMUP, _NUM_DRAWS = 150, 350
+# The usual budget for four chains: this many gradients, or numbers computed if that comes first.
+_MAX_GRADIENTS, _MAX_NUMBERS = 400_000, 1.1e11
+# The limit, about a minute of one core, counts each gradient's fixed cost as so many numbers.
+_LIMIT_NUMBERS, _OVERHEAD = 2e11, 40_000
+_NUM_WARMUP, _NUM_DRAWS = 100, 200
 _WINDOW_SHARES = np.array([1, 1, 2, 3, 4, 4]) / 15
 _MONITORED = 128
-MAX_R_HAT, MIN_ESS = 1.1, 100
+# An ESS of 40 leaves an error in a predictive mean of a sixth of its epistemic sd.
+MAX_R_HAT, MIN_ESS = 1.1, 40
 
 
 def network_sample(run: Run, options: SampleOptions) -> Posterior:
@@ -34,20 +37,31 @@ def network_sample(run: Run, options: SampleOptions) -> Posterior:
     longest = float(np.clip(budget / (_NUM_WARMUP + _NUM_DRAWS), 4, MAX_STEPS / 1.5))
     chains = _chains(run, options, count)
     _warm_up(chains, _NUM_WARMUP if options.num_warmup is None else options.num_warmup, longest)
-    # Short trajectories leave room in the budget for more draws.
-    most = int(_NUM_DRAWS * min(longest * chains.step_size / chains.length, 30) / options.thin)
-    first = max(most // 4, 8) if most > 2 * _NUM_DRAWS else max(most, 8)
-    goal = mcmc.Goal(
-        options.num_draws, options.thin, options.target_ess, first, max(most, 8), _monitor(model)
-    )
-    draws = mcmc.draw(chains, goal)
-    problems, info = _judge(draws)
+    draws = _draw(chains, options, longest)
+    problems, info = _judge(draws.found)
     problems += verdicts.invalid_density(chains.total("invalid"))
     squares = np.mean(np.square(draws.records["position"]), (0, 1))
     info |= model._facts | facts(chains, draws.count * options.thin * count)
     return mcmc.posterior(
         run, draws, problems, info | {"prior_scale": model._learned_scales(squares)}
     )
+
+
+def _draw(chains: GradientChains, options: SampleOptions, longest: float) -> mcmc.Draws:
+    """Spend the usual budget, unless `target_ess` comes first, and more only on a failed verdict."""
+    run, began = chains.run, chains.num_steps
+    steps_a_draw = max(chains.length / chains.step_size, 10) * options.thin
+    usual = max(round(_NUM_DRAWS * longest / steps_a_draw), convergence.MIN_DRAWS)
+    limit = _LIMIT_NUMBERS / (run.density.cost + _OVERHEAD) / 4 - _NUM_WARMUP * longest
+    monitor = _Monitor(run.target)
+    first, most = min(usual, 4 * _NUM_DRAWS), max(usual, int(limit / steps_a_draw))
+    goal = mcmc.Goal(options.num_draws, options.thin, options.target_ess, first, most, monitor)
+
+    def is_enough(_: float) -> bool:
+        spent = chains.num_steps - began >= usual * options.thin
+        return spent and not _judge(convergence.measure(monitor.latest))[0]
+
+    return mcmc.draw(chains, goal, is_enough)
 
 
 def _chains(run: Run, options: SampleOptions, count: int) -> GradientChains:
@@ -58,7 +72,7 @@ def _chains(run: Run, options: SampleOptions, count: int) -> GradientChains:
         # XLA's batched matrix products are slow on a CPU, so give each chain a thread.
         chains.replicas = count
         chains.use(chains.method)
-    chains.target_accept = options.target_accept or 0.8
+    chains.target_accept = options.target_accept or chains.target_accept
     chains.set_metric(diagonal_metric(0.01 * model._flat_scales(), 0))
     chains.set_step_size(0.1)
     chains.set_length(1.0)
@@ -103,34 +117,37 @@ def _scales(run: Run, records: Records) -> tuple[np.ndarray, float]:
         return np.repeat(scales, sizes), float(np.max(np.sqrt(by_tensor("position")) / scales))
 
 
-def _monitor(model: NetworkModel) -> mcmc.Monitor:
+class _Monitor:
     """The outputs at some training rows. Chains can disagree on weights and agree on those."""
-    x = some_rows(model._data["x"], max(_MONITORED // model._head.width, 16))
 
-    def outputs(values: Any, x: Any, constants: Any) -> tf.Tensor:
-        found = model._outputs(values, x, constants)
-        found = tf.nn.log_softmax(found) if model._head.name == "categorical" else found
-        return some_rows(tf.reshape(found, [-1]), 2 * _MONITORED + 1)
+    latest: np.ndarray
 
-    program = model._cache.program("monitor", PointFunction(outputs), False)
-    size = int(np.clip(2**18 // model._weights.row_cost, 1, 64))
+    def __init__(self, model: Any) -> None:
+        def outputs(values: Any, x: Any, constants: Any) -> tf.Tensor:
+            found = model._outputs(values, x, constants)
+            found = tf.nn.log_softmax(found) if model._head.name == "categorical" else found
+            return some_rows(tf.reshape(found, [-1]), 2 * _MONITORED)
 
-    def monitor(values: dict[str, np.ndarray]) -> tuple[np.ndarray, verdicts.Label]:
+        x = some_rows(model._data["x"], max(_MONITORED // model._head.width, 16))
+        self._shared = x, model._data["constants"]
+        self._program = model._cache.program("monitor", PointFunction(outputs), False)
+        self._size = int(np.clip(2**18 // model._weights.row_cost, 1, 64))
+
+    def __call__(self, values: dict[str, np.ndarray]) -> tuple[np.ndarray, verdicts.Label]:
         shape = next(iter(values.values())).shape[:2]
         flat = {name: value.reshape(-1, *value.shape[2:]) for name, value in values.items()}
-        columns = map_rows(program, flat, size, x, model._data["constants"]).reshape(*shape, -1)
+        columns = map_rows(self._program, flat, self._size, *self._shared).reshape(*shape, -1)
         # A row of zeros can give the same output under all weights.
         moving = np.ptp(columns, axis=(0, 1)) > 0
-        return columns[..., moving] if moving.any() else columns, "prediction {}".format
+        self.latest = columns[..., moving] if moving.any() else columns
+        return self.latest, "prediction {}".format
 
-    return monitor
 
-
-def _judge(draws: mcmc.Draws) -> tuple[list[str], dict[str, Any]]:
+def _judge(found: convergence.Convergence | None) -> tuple[list[str], dict[str, Any]]:
     """By the median prediction: no budget of minutes settles every one of a network's."""
-    found, remedy = draws.found, "Raise num_draws and num_warmup"
+    remedy = "Raise num_draws and num_warmup"
     if found is None:
-        return [f"{draws.count} draws a chain are too few to judge. {remedy}."], {}
+        return [f"The draws are too few to judge. {remedy}."], {}
     r_hat, ess = float(np.median(found.r_hat)), float(np.median(found.ess_bulk))
     info = {
         "r_hat": r_hat,

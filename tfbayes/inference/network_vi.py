@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from tfbayes.inference.run import Run
-from tfbayes.inference.vi_fit import VIOptions, optimise
+from tfbayes.inference.vi_fit import MAX_STEPS, VIOptions, optimise
 from tfbayes.models.network import NetworkModel, some_rows
 from tfbayes.results.approximation import Approximation
 from tfbayes.results.surrogates import Gaussian
 
 _BATCH_SIZE = 128
+_LEAST_STEPS, _USUAL_STEPS, _LEAST_EPOCHS, _MAX_NUMBERS = 2000, 20_000, 10, 1e11
 _JUDGED_ROWS, _JUDGED_DRAWS = 1000, 16
 
 
@@ -22,6 +23,8 @@ def network_vi(run: Run, options: VIOptions) -> Approximation:
         batch_size=options.batch_size or (_BATCH_SIZE if model._num_rows > _BATCH_SIZE else None),
         num_draws=options.num_draws or (16 if run.dim <= 20 else 2 if run.dim < 10_000 else 1),
     )
+    if options.num_steps is None and not model._is_linear():
+        options = replace(options, num_steps=_budget(run, options))
     before = _explained(model, run.start[None])
     # Steps are measured in these sds. Narrow ones keep what a trained network has learned.
     scale = options.init_scale or model._flat_scales() * (0.01 if before > 0.2 else 0.1)
@@ -42,6 +45,14 @@ def network_vi(run: Run, options: VIOptions) -> Approximation:
     if moments is not None:
         info["prior_scale"] = model._learned_scales(np.square(moments[0]) + moments[1])
     return Approximation(run.report(problems, info, None, fit.history), fit.surrogate, run.layout)
+
+
+def _budget(run: Run, options: VIOptions) -> int:
+    """A network's loss creeps down for ever as units are pruned, so it gets a fixed schedule."""
+    batches = run.data["y"].shape[0] / (options.batch_size or run.data["y"].shape[0])
+    step_cost = (options.num_draws or 1) * run.density.cost / batches + 20 * run.dim
+    affordable = np.clip(_MAX_NUMBERS / step_cost, _LEAST_STEPS, _USUAL_STEPS)
+    return int(min(max(affordable, _LEAST_EPOCHS * batches), MAX_STEPS))
 
 
 def _explained(model: NetworkModel, points: np.ndarray) -> float:

@@ -107,7 +107,7 @@ class PosteriorPredictive(keras.layers.Layer):
             return [self._like_y(mean), self._like_y(variance + arrays["noise_variance"])]
         shifts = tf.einsum("nck,sk->snc", gauss_newton.symmetric_root(covariance), arrays["z"])
         return self._summarise(
-            mean + tf.reshape(shifts, [len(arrays["z"]), -1, *head["outputs"]]), arrays
+            mean + tf.reshape(shifts, [arrays["z"].shape[0], -1, *head["outputs"]]), arrays
         )
 
     def _covariance(self, network: Any, own: list, x: Any, arrays: dict[str, Any]) -> tf.Tensor:

@@ -63,7 +63,7 @@ class _Seeded(Model):
             ) from error
         shape = (*example.batch_shape[1:], *example.event_shape)
         self._row_shape = () if shape == (1,) else shape
-        self._classes = example.logits.shape[-1] if not example.event_shape else None
+        self._classes = None if tuple(example.event_shape) else example.logits.shape[-1]
         self._dtype = network_data.input_dtype(network)
 
     @property
