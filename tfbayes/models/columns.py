@@ -7,8 +7,10 @@ import pandas as pd
 
 from tfbayes.errors import ModelError
 
-# Text with more distinct values than this, most of them seen once, is no category.
+# Text with more distinct values than this is no category if they are rare, or if there are very
+# many and they hold digits.
 _FEW_LEVELS = 20
+_MANY_LEVELS = 100
 
 
 def reject_rows(column: pd.Series, bad: Any, fault: str, remedy: str) -> None:
@@ -78,10 +80,14 @@ def find_levels(column: pd.Series) -> list[Any] | None:
     if pd.api.types.is_numeric_dtype(column.infer_objects()):
         return None
     labels = _labels(column)
+    nested = labels.map(lambda value: not pd.api.types.is_scalar(value))
+    reject_rows(column, nested, "several values in one cell", "Give each a column of its own.")
     distinct = labels.drop_duplicates()
-    if _looks_numeric(labels).mean() >= 0.5 or _looks_numeric(distinct).mean() > 0.5:
+    numeric = _looks_numeric(distinct)
+    if numeric.mean() > 0.5 or labels.isin(distinct[numeric]).mean() >= 0.5:
         return None
-    if len(distinct) > max(_FEW_LEVELS, len(column) / 4):
+    with_digits = distinct.astype(str).str.contains(r"\d").sum()
+    if len(distinct) > max(_FEW_LEVELS, len(column) / 4) or with_digits >= _MANY_LEVELS:
         raise ModelError(
             f"Column '{column.name}' is text with {len(distinct):,} different values in "
             f"{len(column):,} rows, such as {distinct.iloc[0]!r}. If it holds numbers or dates, "

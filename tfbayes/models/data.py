@@ -1,6 +1,7 @@
 """Users' data as checked tensors, read the same way for fitting and for predicting."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +11,18 @@ import tensorflow as tf
 
 from tfbayes.errors import ModelError
 from tfbayes.models import columns
-from tfbayes.models.table import Table, TableSchema
+from tfbayes.models.table import Table, TableSchema, tidy_name
+
+_MOST_READINGS = 24
+# How TensorFlow words an integer where a float is needed, and the reverse.
+_DTYPE_FAULTS = ("expected to be a", "list of allowed values", "does not match type", "dtype int")
 
 
 def to_array(value: Any, name: str) -> np.ndarray:
     """A numeric array, checked to be finite."""
-    if isinstance(value, pd.DataFrame):
+    if value is None:
+        raise ModelError(f"{name} is None. Pass an array or a DataFrame.")
+    if isinstance(value, pd.DataFrame) and value.shape[1]:
         return np.stack([columns.numbers(part) for _, part in value.items()], 1)
     if isinstance(value, pd.Series):
         return columns.numbers(value if value.name is not None else value.rename(name))
@@ -71,19 +78,24 @@ class Reader:
     table: TableSchema | None = None
 
     @classmethod
-    def of(cls, example: Any, name: str, dtype: tf.DType, keep_integers: bool) -> "Reader":
-        def spec_of(array: np.ndarray, keep: bool = keep_integers) -> tf.TensorSpec:
-            kept = keep and array.dtype.kind != "f"
+    def of(
+        cls, example: Any, name: str, dtype: tf.DType, keep_integers: bool | Collection[str]
+    ) -> "Reader":
+        """`keep_integers` may name the parts to keep, as `integer_parts` gives them."""
+
+        def spec_of(array: np.ndarray, part: str = name, codes: bool = False) -> tf.TensorSpec:
+            keep = keep_integers if isinstance(keep_integers, bool) else part in keep_integers
+            kept = (keep or codes) and array.dtype.kind != "f"
             return tf.TensorSpec(array.shape, array.dtype if kept else dtype)
 
         if isinstance(example, pd.Series) and columns.find_levels(example) is not None:
             example = example.to_frame(example.name or name)
             table = TableSchema.of(example)
-            return cls(name, spec_of(*table.read(example).values(), keep=True), table)
-        if isinstance(example, pd.DataFrame):
+            return cls(name, spec_of(*table.read(example).values(), codes=True), table)
+        if isinstance(example, pd.DataFrame) and example.shape[1]:
             table = TableSchema.of(example)
             specs = {
-                key: spec_of(part, keep_integers or table.levels[key] is not None)
+                key: spec_of(part, f"{name}[{key!r}]", table.levels[key] is not None)
                 for key, part in table.read(example).items()
             }
             return cls(name, specs, table)
@@ -96,6 +108,16 @@ class Reader:
             named = [(part, f"{name}[{index}]") for index, part in enumerate(example)]
             return cls(name, tuple(cls.of(*each, dtype, keep_integers) for each in named))
         return cls(name, spec_of(to_array(example, name)))
+
+    def integer_parts(self) -> list[str]:
+        """The names of the parts that are kept as integers, categories aside."""
+        if self.table is not None:
+            numeric = [key for key, levels in self.table.levels.items() if levels is None]
+            return [f"{self.name}[{k!r}]" for k in numeric if not self.spec[k].dtype.is_floating]
+        if isinstance(self.spec, tf.TensorSpec):
+            return [] if self.spec.dtype.is_floating else [self.name]
+        parts = self.spec.values() if isinstance(self.spec, dict) else self.spec
+        return [name for part in parts for name in part.integer_parts()]
 
     def read(self, value: Any) -> Any:
         """`value` as a nest of tensors. The number of rows may differ from the example's."""
@@ -126,18 +148,7 @@ class Reader:
 
     def _read_table(self, value: Any, table: TableSchema) -> Any:
         names = list(table.levels)
-        if isinstance(value, pd.Series | Mapping) and all(name in value for name in names):
-            scalars = all(np.ndim(value[name]) == 0 for name in names)
-            value = pd.DataFrame([dict(value)] if scalars else value)
-        elif not isinstance(value, pd.DataFrame):
-            index = getattr(value, "index", None) if isinstance(value, pd.Series) else None
-            value = pd.DataFrame(value, index=index)
-            if value.shape[1] != len(names):
-                raise ModelError(
-                    f"{self.name} must be a DataFrame with the columns {names}, or an array with "
-                    f"{len(names)} columns in that order, but it has shape {value.shape}."
-                )
-            value = value.set_axis(names, axis=1)
+        value = _named_frame(value, names, self.name)
         parts = table.read(value)
         if isinstance(self.spec, tf.TensorSpec):
             return tf.constant(parts[names[0]])
@@ -153,6 +164,56 @@ class Reader:
             f"{self.name} has shape {array.shape}, but its rows must have shape {row}, as at "
             "first. The first axis counts the rows."
         )
+
+
+def first_that_works(
+    example: Any, name: str, dtype: tf.DType, attempt: Callable[[Reader], None], integers: bool
+) -> None:
+    """Call `attempt` with one reading of the integers after another, until it raises no error.
+
+    Integers may be indices or plain numbers, and only the user's function knows which. The first
+    reading keeps them all if `integers` is set, and else makes them all floats.
+    """
+    kept = Reader.of(example, name, dtype, True)
+    parts = kept.integer_parts()
+    some = (each for size in range(1, len(parts)) for each in itertools.combinations(parts, size))
+    ends = [tuple(parts), ()][:: 1 if integers else -1] if parts else [()]
+    failures = []
+    for keep in itertools.islice(itertools.chain(ends, some), _MOST_READINGS):
+        try:
+            return attempt(
+                kept if len(keep) == len(parts) else Reader.of(example, name, dtype, keep)
+            )
+        except ModelError as error:
+            failures.append(error)
+    raise min(failures, key=lambda error: any(fault in str(error) for fault in _DTYPE_FAULTS))
+
+
+def as_frame(value: Any, name: str) -> pd.DataFrame:
+    try:
+        return pd.DataFrame(value)
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"{name} cannot be read as a table: {error}") from error
+
+
+def _named_frame(value: Any, names: list[str], name: str) -> pd.DataFrame:
+    """Whatever has names keeps them. Only what has none is read by position."""
+    if isinstance(value, pd.DataFrame):
+        return value
+    if isinstance(value, pd.Series) and any(tidy_name(key) in names for key in value.index[:999]):
+        value = value.to_dict()  # One row of a table.
+    if isinstance(value, Mapping):
+        one_row = all(np.ndim(part) == 0 for part in value.values())
+        return as_frame([value] if one_row else value, name)
+    frame = as_frame([value] if np.isscalar(value) else value, name)
+    if any(isinstance(column, str) for column in frame.columns):
+        return frame
+    if frame.shape[1] != len(names):
+        raise ModelError(
+            f"{name} must be a DataFrame with the columns {names}, or an array with "
+            f"{len(names)} columns in that order, but it has shape {frame.shape}."
+        )
+    return frame.set_axis(names, axis=1)
 
 
 def _is_container(value: Any) -> bool:

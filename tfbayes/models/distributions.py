@@ -1,15 +1,17 @@
 """TFP distributions, and dicts of them, seen as one density over named values."""
 
-import math
+import inspect
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
+from tensorflow_probability.python.distributions import joint_distribution
 
 from tfbayes.errors import ModelError
-from tfbayes.models.layout import LONE_NAME, Layout, Schema, Values, float_dtype, simplex_offset
+from tfbayes.models.layout import LONE_NAME, Layout, Schema, Values, float_dtype
+from tfbayes.models.supports import support
 from tfbayes.ops import random
 
 tfb, tfd = tfp.bijectors, tfp.distributions
@@ -33,9 +35,23 @@ def as_named(distribution: Any, role: str) -> "Independent | Joint":
             return Joint(distribution, role)
         return Independent({LONE_NAME: distribution}, lone=True)
     for name, part in distribution.items():
-        if not (isinstance(part, tfd.Distribution) or callable(part)):
-            raise ModelError(f"The {role} for '{name}' must be a TFP distribution, not {part!r}.")
+        plain = isinstance(part, tfd.Distribution) and not tf.nest.is_nested(part.dtype)
+        if isinstance(part, type) or not (plain or callable(part)):
+            raise ModelError(
+                f"The {role} for '{name}' must be a TFP distribution of one array, such as "
+                f"tfd.Normal(0.0, 1.0), or a function of other parameters that gives one, not "
+                f"{part!r}."
+            )
     if any(map(callable, distribution.values())):
+        for name, part in distribution.items():
+            arguments = inspect.signature(part).parameters if callable(part) else {}
+            for key, argument in arguments.items():
+                required = argument.default is argument.empty and "VAR" not in argument.kind.name
+                if required and key not in distribution:
+                    raise ModelError(
+                        f"The {role} for '{name}' takes '{key}', which is not a parameter. The "
+                        f"parameters are {', '.join(distribution)}."
+                    )
         return Joint(tfd.JointDistributionNamedAutoBatched(dict(distribution)), role)
     return Independent(dict(distribution), lone=False)
 
@@ -112,6 +128,8 @@ class Joint:
             return self.named(method(seed=tf.convert_to_tensor(seed, tf.int32)))
         if not isinstance(self.joint, tfd.JointDistribution | Pinned):
             return self.named(method(count, seed=seed))
+        if tf.executing_eagerly():  # A loop over draws is hundreds of times as fast in a graph.
+            return tf.function(lambda pair: self.sample(count, pair), autograph=False)(seed)
         # Point by point, since a joint written for one point can broadcast a batch wrongly.
         seeds = tf.random.split(seed, count, alg="philox")
         return tf.map_fn(lambda one: self.sample(None, one), seeds, fn_output_signature=self.dtypes)
@@ -154,7 +172,12 @@ class JointLayout(Layout):
     def __init__(self, joint: Joint, dtype: tf.DType) -> None:
         self._joint = joint
         try:
-            self._bijector = joint.joint.experimental_default_event_space_bijector()
+            # TFP has no public way to choose the bijectors of a joint's parts.
+            self._bijector = (
+                joint_distribution._DefaultJointBijector(joint.joint, bijector_fn=support)
+                if _has_parts(joint.joint)
+                else joint.joint.experimental_default_event_space_bijector()
+            )
             example = joint.structured(joint.sample(None, _EXAMPLE_SEED))
             free = joint.named(self._bijector.inverse(example))
         except (NotImplementedError, AttributeError, TypeError) as error:
@@ -182,21 +205,26 @@ class JointLayout(Layout):
             return tf.vectorized_map(self.log_det, flat, warn=False)
         ranks = self._joint.structured({k: len(shape) for k, shape in self.free.shapes.items()})
         free = self._joint.structured(self.split(flat))
-        log_det = tf.cast(self._bijector.forward_log_det_jacobian(free, ranks), self.dtype)
-        return log_det - sum(
-            simplex_offset(tfb.SoftmaxCentered(), shape)
-            for name, shape in self.free.shapes.items()
-            if math.prod(shape) and self.schema.shapes[name] == (*shape[:-1], sum(shape[-1:]) + 1)
-        )
+        return tf.cast(self._bijector.forward_log_det_jacobian(free, ranks), self.dtype)
 
     def bijector(self) -> Any:
         named = tfb.Restructure({name: name for name in self.schema.shapes}, self._template())
         to_joint = tfb.Invert(named)
         plain = Layout(self.free, {}, self.dtype).bijector()
-        return tfb.Chain([named, self._bijector, to_joint, plain])
+        joint, bijector = self._joint.joint, self._bijector
+        if _has_parts(joint) and joint.use_vectorized_map:  # Its parts take one point at a time.
+            bijector = joint_distribution._DefaultJointBijectorAutoBatched(
+                joint, bijector_fn=support
+            )
+        return tfb.Chain([named, bijector, to_joint, plain])
 
     def _template(self) -> Any:
         return self._joint.structured({name: name for name in self.schema.shapes})
+
+
+def _has_parts(joint: Any) -> bool:
+    inner = joint.distribution if isinstance(joint, Pinned) else joint
+    return isinstance(inner, tfd.JointDistribution)
 
 
 def typical_start(named: Independent | Joint, layout: Layout) -> np.ndarray:
@@ -210,7 +238,7 @@ def typical_start(named: Independent | Joint, layout: Layout) -> np.ndarray:
 def common_dtype(dtypes: dict[str, tf.DType]) -> tf.DType:
     if not dtypes:
         raise ModelError("The problem has no parameters. Give at least one distribution.")
-    if len({float_dtype(dtype) for dtype in dtypes.values()}) > 1:
+    if len({float_dtype(dtype, f"'{name}'") for name, dtype in dtypes.items()}) > 1:
         found = ", ".join(f"'{name}' is {dtype.name}" for name, dtype in dtypes.items())
         raise ModelError(
             f"All parameters must have one dtype, but {found}. Python floats make a float32 "
@@ -220,15 +248,7 @@ def common_dtype(dtypes: dict[str, tf.DType]) -> tf.DType:
 
 
 def _support(name: str, distribution: Any) -> Any:
-    # These wrappers only repeat a part, whose own bijector broadcasts and is easier to store.
-    while isinstance(distribution, tfd.Independent) or (
-        isinstance(distribution, tfd.Sample) and distribution.batch_shape == ()
-    ):
-        distribution = distribution.distribution
-    try:
-        bijector = distribution.experimental_default_event_space_bijector()
-    except NotImplementedError:
-        bijector = None
+    bijector = support(distribution)
     if bijector is None:
         raise ModelError(
             f"'{name}' has a {type(distribution).__name__} distribution, which is discrete or does "

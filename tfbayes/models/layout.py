@@ -10,6 +10,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfbayes.errors import ModelError
+from tfbayes.models.supports import corrected
 
 tfb = tfp.bijectors
 
@@ -82,7 +83,9 @@ class Layout:
         free_shapes: dict[str, tuple[int, ...]] | None = None,
     ) -> None:
         self.schema, self.dtype = schema, dtype
-        self.bijectors = {k: b for k, b in bijectors.items() if not isinstance(b, tfb.Identity)}
+        self.bijectors = {
+            k: corrected(b) for k, b in bijectors.items() if not isinstance(b, tfb.Identity)
+        }
         free_shapes = free_shapes or {
             name: self._free_shape(name, shape) for name, shape in schema.shapes.items()
         }
@@ -142,7 +145,7 @@ class Layout:
         for name, bijector in self.bijectors.items():
             shape = self.free.shapes[name]
             log_det = bijector.forward_log_det_jacobian(free[name], len(shape))
-            total += tf.cast(log_det, self.dtype) - simplex_offset(bijector, shape)
+            total += tf.cast(log_det, self.dtype)
         return total
 
     def bijector(self) -> Any:
@@ -160,16 +163,6 @@ class Layout:
         return tfb.Chain([tfb.JointMap(each), tfb.Restructure(order), tfb.Split(sizes)])
 
 
-def simplex_offset(bijector: Any, free_shape: tuple[int, ...]) -> float:
-    """TFP's Jacobian measures a simplex's surface, but its densities measure the free coordinates.
-
-    The constant between the two would otherwise end up in the log evidence.
-    """
-    if not isinstance(bijector, tfb.SoftmaxCentered):
-        return 0.0
-    return 0.5 * math.log(free_shape[-1] + 1) * math.prod(free_shape[:-1])
-
-
 def layout_from_init(init: Any, constraints: Any, dtype: Any) -> tuple[Layout, Values]:
     """The layout that `init` and `constraints` describe, and `init` as named arrays."""
     lone = not isinstance(init, Mapping)
@@ -183,11 +176,11 @@ def layout_from_init(init: Any, constraints: Any, dtype: Any) -> tuple[Layout, V
     return Layout(schema, _named_constraints(constraints, schema), dtype), values
 
 
-def float_dtype(dtype: Any) -> tf.DType:
+def float_dtype(dtype: Any, what: str = "Parameters") -> tf.DType:
     if dtype not in (float, np.float32, np.float64, tf.float32, tf.float64, "float32", "float64"):
         raise ModelError(
-            f"Parameters must be continuous, in float32 or float64, not {dtype}. Sum a discrete "
-            "parameter out of the density."
+            f"{what} must be continuous, in float32 or float64, not "
+            f"{getattr(dtype, 'name', dtype)}. Sum a discrete parameter out of the density."
         )
     return tf.as_dtype(np.float64 if dtype is float else dtype)
 
@@ -227,9 +220,25 @@ def _named_constraints(constraints: Any, schema: Schema) -> dict[str, Any]:
     return {name: bijector for name, bijector in constraints.items() if bijector is not None}
 
 
+def _check_batch_shape(name: str, bijector: Any, shape: tuple[int, ...]) -> None:
+    try:
+        fits = bijector.experimental_batch_shape(x_event_ndims=len(shape)) == ()
+    except NotImplementedError:  # A user's own bijector need not say.
+        return
+    except ValueError:
+        fits = False
+    if not fits:
+        raise ModelError(
+            f"The constraint on '{name}' has more axes than the parameter, whose shape is {shape}. "
+            "Give init one value for each bound."
+        )
+
+
 def flat_start(layout: Layout, values: Values) -> np.ndarray:
     """`values` as a flat vector, checked to lie inside their constraints."""
     tensors = {name: tf.constant(value, layout.dtype) for name, value in values.items()}
+    for name, bijector in layout.bijectors.items():
+        _check_batch_shape(name, bijector, layout.free.shapes[name])
     try:
         flat = layout.unconstrain(tensors)
         back = layout.constrain(tf.identity(flat))

@@ -25,6 +25,10 @@ def by_row(distribution: Any, num_rows: int, row_shape: tuple[int, ...]) -> Any:
         )
     while isinstance(distribution, tfd.Independent):
         distribution = distribution.distribution
+    if isinstance(distribution, tfd.Sample) and distribution.batch_shape == ():
+        repeats = tuple(np.atleast_1d(tf.get_static_value(distribution.sample_shape)))
+        if repeats == (num_rows,):
+            distribution = distribution.distribution
     batch, event = tuple(distribution.batch_shape), tuple(distribution.event_shape)
     if batch[:1] == (num_rows,) and math.prod(batch[1:] + event) == math.prod(row_shape):
         return distribution
@@ -46,17 +50,20 @@ def row_log_prob(distribution: Any, y: tf.Tensor) -> tf.Tensor:
 
 def check_support(distribution: Any, y: np.ndarray) -> None:
     """Many log densities are finite outside their support, so test `y` against it here."""
-    while isinstance(distribution, tfd.BatchBroadcast):
-        distribution = distribution.distribution
+    distribution = unwrapped(distribution)
     whole, positive = (y == np.round(y)) & (y >= 0), y >= 0
     if isinstance(distribution, tfd.Bernoulli):
         valid, expected = (y == 0) | (y == 1), "0 or 1"
     elif isinstance(distribution, tfd.Categorical):
-        classes = distribution.logits_parameter().shape[-1]
+        classes = (
+            distribution.probs if distribution.logits is None else distribution.logits
+        ).shape[-1]
         valid, expected = whole & (y < classes), f"a class from 0 to {classes - 1}"
-    elif isinstance(
-        distribution, tfd.Poisson | tfd.NegativeBinomial | tfd.Binomial | tfd.Geometric
-    ):
+    elif isinstance(distribution, tfd.Binomial):
+        most = distribution.total_count
+        most = np.inf if tf.is_symbolic_tensor(most) else np.squeeze(most)
+        valid, expected = whole & (y <= most), "a count no larger than total_count"
+    elif isinstance(distribution, tfd.Poisson | tfd.NegativeBinomial | tfd.Geometric):
         valid, expected = whole, "a count"
     elif isinstance(distribution, tfd.Exponential | tfd.Gamma | tfd.LogNormal | tfd.Weibull):
         valid, expected = positive, "positive"
@@ -69,4 +76,22 @@ def check_support(distribution: Any, y: np.ndarray) -> None:
         raise ModelError(
             f"y is {y[place]:g} in row {place[0]}, but under a {type(distribution).__name__} "
             f"likelihood it must be {expected}. Correct the data or change the likelihood."
+        )
+
+
+def unwrapped(distribution: Any) -> Any:
+    """The user's own distribution, for one from `by_row`."""
+    while isinstance(distribution, tfd.BatchBroadcast):
+        distribution = distribution.distribution
+    return distribution
+
+
+def check_classes(distribution: Any, name: str) -> None:
+    """Labels become the codes 0, 1, ..., which must not pass for measurements or counts."""
+    distribution = unwrapped(distribution)
+    if not (isinstance(distribution, tfd.Bernoulli) or distribution.dtype.is_integer):
+        raise ModelError(
+            f"Column '{name}' holds labels, but the likelihood is a "
+            f"{type(distribution).__name__}. Use a Bernoulli or a Categorical, or convert the "
+            "column to numbers."
         )

@@ -10,12 +10,21 @@ import tensorflow as tf
 
 from tfbayes.errors import ModelError
 from tfbayes.models.columns import find_levels
-from tfbayes.models.data import Reader, cast, check_aligned, count_rows, row_index, to_array
+from tfbayes.models.data import (
+    Reader,
+    cast,
+    check_aligned,
+    count_rows,
+    first_that_works,
+    row_index,
+    to_array,
+)
 from tfbayes.models.distributions import as_named, typical_start
+from tfbayes.models.groups import find_groups
 from tfbayes.models.layout import Values
-from tfbayes.models.likelihood import by_row, check_support, row_log_prob
+from tfbayes.models.likelihood import by_row, check_classes, check_support, row_log_prob
 from tfbayes.models.target import Target
-from tfbayes.runtime import seeds
+from tfbayes.runtime import options, seeds
 
 
 class Model(Target):
@@ -34,6 +43,8 @@ class Model(Target):
 
     # Set by `tfbayes.results`, which this layer must not import.
     _predict_from: ClassVar[Callable[..., Any]]
+    # A subclass that overrides `_likelihood` has none.
+    _user_likelihood: Any = None
 
     def __init__(self, prior: Any, likelihood: Callable[[Any, Any], Any], x: Any, y: Any) -> None:
         if not callable(likelihood):
@@ -42,17 +53,15 @@ class Model(Target):
         layout = self._prior.layout()
         self._set_up(layout, typical_start(self._prior, layout))
         self._y_reader = Reader.of(y, "y", self.dtype, False) if _is_labels(y) else None
-        failure = None
-        # Integers become floats, unless the likelihood needs them as they are, as indices.
-        for keep_integers in (False, True):
-            self._x_reader = Reader.of(_or_no_columns(x, y), "x", self.dtype, keep_integers)
+        inputs = _or_no_columns(x, self._read_y(y))
+
+        def attempt(reader: Reader) -> None:
+            self._x_reader = reader
             self._bind(x, y)
-            try:
-                self._check_likelihood()
-                return
-            except ModelError as error:
-                failure = failure or error
-        raise failure or AssertionError
+            self._check_likelihood()
+
+        first_that_works(inputs, "x", self.dtype, attempt, integers=False)
+        self._label_groups()
 
     def with_data(self, x: Any, y: Any) -> Self:  # type: ignore[override]
         """The same model on other data. Data of the same shapes reuse the compiled programs."""
@@ -63,7 +72,8 @@ class Model(Target):
 
     def prior_predictive(self, x: Any, *, seed: Any = None, num_draws: int = 4000) -> Any:
         """The `Predictive` of `y` at `x` before the data are seen."""
-        draws = self._sample_prior(num_draws, seeds.next_seed(seeds.generator(seed)), self._data)
+        count = options.count("num_draws", num_draws)
+        draws = self._sample_prior(count, seeds.next_seed(seeds.generator(seed)), self._data)
         return Model._predict_from(self, {k: np.asarray(v) for k, v in draws.items()}, x)
 
     # The parts, as methods see them. `data` holds `x`, `y` and a subclass's `constants`.
@@ -83,6 +93,18 @@ class Model(Target):
 
     def _read_x(self, x: Any) -> Any:
         return self._x_reader.read(x)
+
+    def _read_new_x(self, x: Any) -> Any:
+        """Rows to predict at. For a model without predictors, None stands for its own rows."""
+        if x is None:
+            if any(part.shape.num_elements() for part in tf.nest.flatten(self._data["x"])):
+                raise ModelError("x is None. Pass the rows to predict at.")
+            return self._data["x"]
+        inputs = self._read_x(x)
+        count_rows(inputs, "x")
+        if self._user_likelihood and any(p.dtype.is_integer for p in tf.nest.flatten(inputs)):
+            self._at_start(inputs)  # XLA would clamp an index that is out of range.
+        return inputs
 
     def _read_y(self, y: Any) -> tf.Tensor:
         if self._y_reader is not None:
@@ -111,16 +133,32 @@ class Model(Target):
     def _bind(self, x: Any, y: Any) -> None:
         targets = self._read_y(y)
         num_rows = count_rows(targets, "y")
-        inputs = self._read_x(_or_no_columns(x, y))
+        inputs = self._read_x(_or_no_columns(x, targets))
         check_aligned(x, y, count_rows(inputs, "x"), num_rows)
         self._row_shape = tuple(targets.shape[1:])
         self._index = row_index(y, num_rows)
         self._data = {"x": inputs, "y": targets, "constants": self._constants(inputs, targets)}
 
+    def _label_groups(self) -> None:
+        table = self._x_reader.table
+        if table is not None and table.num_categorical:
+            layout = self._layout
+            values = layout.constrain(tf.constant(self._start))
+            groups = find_groups(
+                lambda *parts: self._likelihood(*parts, ()), values, self._data["x"], table.levels
+            )
+            layout.schema.coordinates.update(groups)
+
     def _check_likelihood(self) -> None:
+        distribution = self._at_start(self._data["x"])
+        if self._y_reader is not None and self._y_reader.table and self._user_likelihood:
+            check_classes(distribution, *self._y_reader.table.levels)
+        check_support(distribution, self._data["y"].numpy())
+
+    def _at_start(self, x: Any) -> Any:
         values = self._layout.constrain(tf.constant(self._start))
         try:
-            distribution = self._distribution(values, self._data["x"], self._data["constants"])
+            return self._distribution(values, x, self._data["constants"])
         except ModelError:
             raise
         except Exception as error:
@@ -129,12 +167,11 @@ class Model(Target):
                 f"It gets the parameters {self._layout.schema.shapes} of one point, in "
                 f"{self.dtype.name}. To index by a column, make that column a category."
             ) from error
-        check_support(distribution, self._data["y"].numpy())
 
 
 def _is_labels(y: Any) -> bool:
     return isinstance(y, pd.Series) and find_levels(y) is not None
 
 
-def _or_no_columns(x: Any, y: Any) -> Any:
-    return np.zeros((len(y), 0)) if x is None else x
+def _or_no_columns(x: Any, y: tf.Tensor) -> Any:
+    return np.zeros((count_rows(y, "y"), 0)) if x is None else x

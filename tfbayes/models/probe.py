@@ -27,8 +27,10 @@ def log_prob_at(target: Target, points: np.ndarray) -> np.ndarray:
 
 def check_probe(target: Target, probe: dict[str, Any]) -> None:
     points = probe["points"]
+    # Rounding differs between devices, and with and without XLA.
+    tolerance = 1e-4 if target.dtype == tf.float32 else 1e-6
     same = points.shape[1] == target._layout.size and np.allclose(
-        log_prob_at(target, points), probe["log_prob"], rtol=1e-4, atol=1e-3, equal_nan=True
+        log_prob_at(target, points), probe["log_prob"], tolerance, 10 * tolerance, equal_nan=True
     )
     if not same:
         raise ModelError(

@@ -9,11 +9,11 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfbayes.errors import ModelError
-from tfbayes.models.data import Reader, count_rows
+from tfbayes.models.data import Reader, as_frame, count_rows, to_array
 from tfbayes.models.distributions import Independent
 from tfbayes.models.layout import Layout, Schema, Values
 from tfbayes.models.model import Model
-from tfbayes.runtime.options import positive_number
+from tfbayes.runtime.options import flag, positive_number
 
 tfb, tfd = tfp.bijectors, tfp.distributions
 
@@ -52,10 +52,11 @@ class LinearRegression(Model):
     ) -> None:
         self._prior_scale = positive_number("prior_scale", prior_scale)
         self._noise_scale = positive_number("noise_scale", noise_scale)
-        self._intercept, self._y_reader = intercept, None
+        self._intercept, self._y_reader = bool(flag("intercept", intercept)), None
         x = x.to_frame(x.name or "x") if isinstance(x, pd.Series) else x
-        x = pd.DataFrame(x) if isinstance(x, dict) else x
-        x = np.asarray(x) if isinstance(x, list | tuple) else x
+        x = as_frame(x, "x") if isinstance(x, dict) else x
+        x = to_array(x, "x") if isinstance(x, list | tuple) else x
+        x = np.zeros((len(np.atleast_1d(y)), 0)) if x is None else x
         self._x_reader = Reader.of(x, "x", tf.float64, keep_integers=False)
         table = self._x_reader.table
         # Without an intercept, the first categorical column stands in for it and keeps all levels.

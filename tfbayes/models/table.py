@@ -1,5 +1,7 @@
 """DataFrames as tensors."""
 
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +13,12 @@ from tfbayes.errors import ModelError
 from tfbayes.models import columns
 
 
+def tidy_name(name: Any) -> str:
+    return str(name).strip("\ufeff \t\xa0")
+
+
 def tidy_names(frame: pd.DataFrame) -> pd.DataFrame:
-    return frame.set_axis([str(name).strip("\ufeff \t\xa0") for name in frame.columns], axis=1)
+    return frame.set_axis([tidy_name(name) for name in frame.columns], axis=1)
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,13 @@ def _require_columns(frame: pd.DataFrame, names: list[str]) -> None:
             raise ModelError(f"There are several columns named '{name}'. Rename or drop the rest.")
 
 
+def _on_matrix(operation: Callable[[Any, Any], Any], flipped: bool = False) -> Any:
+    def method(table: "Table", other: Any) -> tf.Tensor:
+        return operation(*(table.__tf_tensor__(), other)[:: -1 if flipped else 1])
+
+    return method
+
+
 class Table:
     """What a likelihood gets for a DataFrame: `x["age"]` is a column, and `x` is the matrix."""
 
@@ -94,6 +107,10 @@ class Table:
         return self.__tf_tensor__().shape
 
     def __getitem__(self, key: Any) -> tf.Tensor:
+        if isinstance(key, list) and all(isinstance(name, str) for name in key):
+            chosen = {name: self[name] for name in key}
+            levels = {name: self._schema.levels[name] for name in key}
+            return TableSchema(levels).matrix(chosen, self.dtype)
         if not isinstance(key, str):
             return self.__tf_tensor__()[key]
         if key not in self._table:
@@ -103,7 +120,16 @@ class Table:
     def __matmul__(self, other: Any) -> tf.Tensor:
         return tf.tensordot(self.__tf_tensor__(), other, 1)
 
-    def __mul__(self, other: Any) -> tf.Tensor:
-        return self.__tf_tensor__() * other
+    def __getattr__(self, name: str) -> tf.Tensor:
+        if name not in vars(self).get("_table", ()):
+            raise AttributeError(f"x has no column or attribute '{name}'.")
+        return self._table[name]
 
-    __rmul__ = __mul__
+    def __neg__(self) -> tf.Tensor:
+        return -self.__tf_tensor__()
+
+    __add__ = __radd__ = _on_matrix(operator.add)
+    __mul__ = __rmul__ = _on_matrix(operator.mul)
+    __sub__, __rsub__ = _on_matrix(operator.sub), _on_matrix(operator.sub, True)
+    __truediv__, __rtruediv__ = _on_matrix(operator.truediv), _on_matrix(operator.truediv, True)
+    __pow__ = _on_matrix(operator.pow)

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes.errors import ModelError
-from tfbayes.models.data import Reader
+from tfbayes.models.data import Reader, first_that_works
 from tfbayes.models.density import Density
 from tfbayes.models.distributions import as_named, is_distribution, typical_start
 from tfbayes.models.layout import Layout, flat_start, layout_from_init
@@ -56,17 +56,11 @@ class Target:
         self._data: Any = ()
 
     def _read_first(self, data: Any) -> None:
-        """Integers stay integers, unless `log_prob` needs them as floats."""
-        failure = None
-        for keep_integers in (True, False):
-            self._reader = Reader.of(data, "data", self.dtype, keep_integers)
-            self._data = self._reader.read(data)
-            try:
-                self._density()
-                return
-            except ModelError as error:
-                failure = failure or error
-        raise failure or AssertionError
+        def attempt(reader: Reader) -> None:
+            self._reader, self._data = reader, reader.read(data)
+            self._density()
+
+        first_that_works(data, "data", self.dtype, attempt, integers=True)
 
     @property
     def dtype(self) -> tf.DType:
