@@ -38,9 +38,11 @@ class Approximation(Result):
 
     _report: Report
     _surrogate: Surrogate
-    # A result that was loaded without its model may lack its layout, and then holds draws.
+    # A result that was loaded without its model may lack its layout, and then holds draws,
+    # and the columns of its summary.
     _known_layout: Layout | None
     _stored_draws: dict[str, np.ndarray] | None = None
+    _stored_summary: dict[str, np.ndarray] | None = None
 
     @cached_property
     def distribution(self) -> Any:
@@ -119,6 +121,8 @@ class Approximation(Result):
 
     @cached_property
     def _moments(self) -> tuple[np.ndarray, np.ndarray]:
+        if self._stored_summary is not None:
+            return self._stored_summary["mean"], self._stored_summary["variance"]
         layout, exact = self._known_layout, self._surrogate.moments()
         if layout is None or exact is None or (layout.bijectors and not self._normal_marginals):
             return self._reference._moments
@@ -131,6 +135,8 @@ class Approximation(Result):
 
     @cached_property
     def _summary_columns(self) -> dict[str, np.ndarray]:
+        if self._stored_summary is not None:
+            return {name: self._stored_summary[name] for name in QUANTILES}
         levels, schema = np.array(list(QUANTILES.values())), self._report.schema
         if self._normal_marginals:
             scores = scipy.special.ndtri(levels)
@@ -148,14 +154,23 @@ class Approximation(Result):
     @cached_property
     def _for_prediction(self) -> Posterior:
         count = int(np.clip(2**24 // self._layout.size, 32, _PREDICTION_DRAWS))
-        flat = self._surrogate.sample(count // 2, seeds.generator(0))
-        if isinstance(self._surrogate, Gaussian):  # Mirrored draws make a linear mean exact.
-            return self._posterior(np.concatenate([flat, 2 * self._surrogate.loc - flat]))
-        return self._posterior(flat)
+        surrogate, rng = self._surrogate, seeds.generator(0)
+        if not isinstance(surrogate, Gaussian):
+            return self._posterior(surrogate.sample(count, rng))
+        # Mirrored and whitened, the draws make a linear model's mean and variance exact.
+        noise = rng.standard_normal((count // 2, self._layout.size))
+        if noise.shape[1] <= len(noise) // 4:
+            noise = np.linalg.solve(np.linalg.cholesky(noise.T @ noise / len(noise)), noise.T).T
+        return self._posterior(surrogate.loc + surrogate.stretch(np.concatenate([noise, -noise])))
 
     def _content(self) -> dict[str, Any]:
         layout = self._known_layout and describe_layout(self._known_layout)
+        summary = None
+        if not layout:
+            summary = dict(zip(("mean", "variance"), self._moments, strict=True))
+            summary |= self._summary_columns
         return {
+            "summary": summary,
             "family": self._surrogate.kind,
             "fit": self._surrogate.content(),
             "layout": layout,

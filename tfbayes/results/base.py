@@ -76,7 +76,7 @@ class Result(ABC):
     def predict(self, x: Any) -> Predictive:
         """The posterior predictive at the rows `x`, given in the form that the model was."""
         model = self._model("predict")
-        return Predictive(self._forecast(model, model._read_x(x)), x, self.diagnostics)
+        return Predictive(self._forecast(model, model._read_new_x(x)), x, self.diagnostics)
 
     def plot(self, kind: str | None = None, *, names: Any = None) -> Any:
         """Draw the run, and return the matplotlib figure.
@@ -151,6 +151,9 @@ class Result(ABC):
         title = f"{type(self).__name__} from {self._report.method}: {self._describe()}"
         title += f" (the first {shown} of {schema.size:,} values)" if shown < schema.size else ""
         return title, pd.DataFrame({"mean": mean, "sd": np.sqrt(variance)}, index=labels)
+
+    def __deepcopy__(self, memo: dict) -> "Result":
+        return self  # It is immutable, and its target's compiled programs cannot be copied.
 
     def __repr__(self) -> str:
         title, table = self._overview()

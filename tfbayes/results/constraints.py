@@ -7,6 +7,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfbayes.models.layout import Layout, Schema
+from tfbayes.models.supports import Correlation, Simplex
 
 tfb = tfp.bijectors
 
@@ -15,6 +16,7 @@ _KNOWN: dict[str, tuple[str, ...]] = {
     "Ascending": (),
     "Chain": ("bijectors",),
     "CholeskyOuterProduct": (),
+    "Correlation": ("as_factor",),
     "CorrelationCholesky": (),
     "Cumsum": ("axis",),
     "Exp": (),
@@ -26,12 +28,14 @@ _KNOWN: dict[str, tuple[str, ...]] = {
     "Scale": ("scale", "log_scale"),
     "Shift": ("shift",),
     "Sigmoid": ("low", "high"),
+    "Simplex": (),
     "SoftmaxCentered": (),
     "Softplus": ("hinge_softness", "low"),
     "Square": (),
     "Tanh": (),
     "TransformDiagonal": ("diag_bijector",),
 }
+_OWN = {"Correlation": Correlation, "Simplex": Simplex}
 
 
 def describe_layout(layout: Layout) -> dict[str, Any] | None:
@@ -51,7 +55,7 @@ def restore_layout(schema: Schema, description: dict[str, Any]) -> Layout:
 def _describe(value: Any) -> Any:
     if isinstance(value, tfb.Bijector):
         name = type(value).__name__.lstrip("_")
-        if not type(value).__module__.startswith("tensorflow_probability."):
+        if not type(value).__module__.startswith(("tensorflow_probability.", "tfbayes.")):
             raise LookupError(name)
         arguments = {key: _describe(value.parameters[key]) for key in _KNOWN[name]}
         return {"name": name, "arguments": arguments}
@@ -65,5 +69,5 @@ def _describe(value: Any) -> Any:
 def _restore(value: Any) -> Any:
     if isinstance(value, dict):
         arguments = {key: _restore(value["arguments"][key]) for key in _KNOWN[value["name"]]}
-        return getattr(tfb, value["name"])(**arguments)
+        return (_OWN.get(value["name"]) or getattr(tfb, value["name"]))(**arguments)
     return [_restore(part) for part in value] if isinstance(value, list) else value

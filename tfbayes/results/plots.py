@@ -61,6 +61,8 @@ def _chosen_columns(schema: Any, names: Any) -> list[int]:
         if not found:
             raise ModelError(f"There is no parameter {name!r}. There are {list(schema.shapes)}.")
         chosen += found
+    if not chosen:
+        raise ModelError("names must hold at least one parameter.")
     return chosen
 
 
@@ -72,7 +74,7 @@ def _density(ax: Any, posterior: Any, index: int, label: str) -> None:
         ax.axvline(low)
         return
     grid, density = statistics.kde(values[(values >= low) & (values <= high)])
-    ax.fill_between(grid, density, alpha=0.5, label="draws")
+    ax.fill_between(grid, density, alpha=0.5, label="draws").sticky_edges.y.append(0)
     target = posterior._report.target
     if target is not None and target._layout.schema.size == 1:
         # Wider than the draws, so that mass which they missed shows.
@@ -114,7 +116,7 @@ def _history(ax: Any, history: dict[str, np.ndarray], name: str) -> None:
     if name == "loss":
         smooth = pd.Series(history[name]).rolling(max(1, len(history[name]) // 40), 1, True).mean()
         ax.plot(*_thinned(smooth.to_numpy()), "k", linewidth=1.2)
-    ax.set(xlabel="step", ylabel=name)
+    ax.set(xlabel="step", ylabel=name if name == "loss" else f"{name} (unconstrained)")
     if len(curves) > 1:
         ax.legend(fontsize="small")
 
@@ -122,27 +124,42 @@ def _history(ax: Any, history: dict[str, np.ndarray], name: str) -> None:
 def predictive(prediction: Any, along: Any, prob: float, ax: Any) -> Any:
     import matplotlib.pyplot as plt
 
+    prob = options.probability("prob", prob)
     ax = ax or plt.subplots(figsize=(7, 4), layout="constrained")[1]
     mean = prediction.mean().reshape(len(prediction.mean()), -1)
     positions, label = _positions(prediction._x, along, mean[:, 0])
     order = np.argsort(positions, kind="stable")
     at, numeric = positions[order], prediction._forecast.kind == "numeric"
-    half = scipy.special.ndtri((1 + prob) / 2) * np.sqrt(prediction.epistemic_variance())
-    half = half.reshape(mean.shape)[order]
-    bounds = (
-        [each.reshape(mean.shape)[order] for each in prediction.interval(prob)] if numeric else []
-    )
+    spread = prediction.epistemic_variance().reshape(mean.shape)
+    bands = [(f"{prob:.0%} of new y", 0.15, prediction.interval(prob))] if numeric else []
+    bands.append((f"{prob:.0%} for the mean", 0.35, _mean_band(mean, spread, prob, numeric)))
+    categories = at.dtype.kind in "OU"  # They have nothing between them to join up.
     for output, line in enumerate(mean[order].T[:10]):
-        style, tag = {"color": f"C{output}", "linewidth": 0}, "_" * bool(output)
-        if bounds:
-            low, high = (each[:, output] for each in bounds)
-            ax.fill_between(at, low, high, alpha=0.15, label=f"{tag}{prob:.0%} of new y", **style)
-        low, high = line - half[:, output], line + half[:, output]
-        ax.fill_between(at, low, high, alpha=0.35, label=f"{tag}{prob:.0%} for the mean", **style)
-        ax.plot(at, line, f"C{output}", label="mean" if mean.shape[1] == 1 else f"output {output}")
+        colour, hidden = f"C{output}", "_" * bool(output)
+        for name, alpha, bounds in bands:
+            low, high = (each.reshape(mean.shape)[order, output] for each in bounds)
+            style = {"color": colour, "alpha": alpha, "label": hidden + name}
+            if categories:
+                ax.bar(at, high - low, 0.2, low, **style)
+            else:
+                ax.fill_between(at, low, high, linewidth=0, **style)
+        name = "mean" if mean.shape[1] == 1 else f"{'output' if numeric else 'class'} {output}"
+        ax.plot(at, line, "o" if categories or len(at) == 1 else "-", color=colour, label=name)
+    ax.use_sticky_edges = False
     ax.set(xlabel=label, ylabel="y" if numeric else "probability")
     ax.legend()
     return ax
+
+
+def _mean_band(mean: np.ndarray, variance: np.ndarray, prob: float, numeric: bool) -> list:
+    """From the normal with these moments or, for a probability, the beta."""
+    levels = np.array([1 - prob, 1 + prob]) / 2
+    if numeric:
+        return [mean + scipy.special.ndtri(level) * np.sqrt(variance) for level in levels]
+    with np.errstate(all="ignore"):
+        size = np.clip(mean * (1 - mean) / variance - 1, 1e-3, 1e9)
+        bounds = [scipy.special.betaincinv(mean * size, (1 - mean) * size, q) for q in levels]
+    return [np.where(np.isnan(bound), mean, bound) for bound in bounds]
 
 
 def _positions(x: Any, along: Any, mean: np.ndarray) -> tuple[np.ndarray, str]:

@@ -61,7 +61,12 @@ class Posterior(Result):
 
     def quantile(self, q: Any) -> Any:
         """Quantiles in the structure of the parameters. Several `q` make a leading axis."""
-        if not np.all((np.asarray(q) >= 0) & (np.asarray(q) <= 1)):
+        levels = np.asarray(q)
+        if (
+            levels.dtype.kind not in "iuf"
+            or levels.ndim > 1
+            or not np.all(abs(levels - 0.5) <= 0.5)
+        ):
             raise ModelError(f"q must lie between 0 and 1, as in 0.95, not {q}.")
         return self._structured(statistics.quantile(self._columns, self._weights, q))
 
@@ -99,7 +104,7 @@ class Posterior(Result):
         columns = self._columns
         values = statistics.quantile(columns, self._weights, list(QUANTILES.values()))
         table = dict(zip(QUANTILES, values, strict=True))
-        if self._dependence == "markov":
+        if self._dependence == "markov" and self._shape[1] >= 4:
             return table | statistics.chain_statistics(columns)
         return table | {"mcse_mean": self._estimate(columns.reshape(-1, columns.shape[-1]))[1]}
 

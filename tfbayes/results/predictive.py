@@ -8,7 +8,7 @@ import pandas as pd
 import scipy.special
 
 from tfbayes.errors import ModelError
-from tfbayes.models.data import row_index
+from tfbayes.models.data import check_aligned, row_index
 from tfbayes.models.model import Model
 from tfbayes.results import plots
 from tfbayes.results.forecast import DrawsForecast, Forecast, Moments
@@ -75,13 +75,13 @@ class Predictive:
 
     def interval(self, prob: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The central interval `(low, high)` that holds a new `y` with probability `prob`."""
-        if not 0 < options.finite_number("prob", prob) < 1:
-            raise ModelError(f"prob must lie between 0 and 1, as in 0.9, not {prob}.")
+        prob = options.probability("prob", prob)
         low, high = self._forecast.quantiles(np.array([1 - prob, 1 + prob]) / 2)
         return low, high
 
     def log_prob(self, y: Any) -> np.ndarray:
         """The log predictive density of each row of `y`."""
+        check_aligned(self._x, y, 0, 0)
         return self._forecast.log_prob(y)
 
     def sample(self, n: int = 1, *, seed: Any = None) -> np.ndarray:
@@ -117,14 +117,18 @@ class Predictive:
             )
 
     def __repr__(self) -> str:
-        return f"Predictive({self._forecast.num_rows:,} rows)"
+        rows = self._forecast.num_rows
+        return f"Predictive({rows:,} row{'s' * (rows != 1)})"
 
     def _repr_html_(self) -> str:
-        return f"<b>{self!r}</b>" + self.to_dataframe().to_html(max_rows=10)
+        try:
+            return f"<b>{self!r}</b>" + self.to_dataframe().to_html(max_rows=10)
+        except ModelError:  # The likelihood has no moments.
+            return f"<b>{self!r}</b>"
 
 
 def _prior_predictive(model: Model, draws: dict[str, np.ndarray], x: Any) -> Predictive:
-    return Predictive(DrawsForecast(model, draws, None, model._read_x(x)), x)
+    return Predictive(DrawsForecast(model, draws, None, model._read_new_x(x)), x)
 
 
 Model._predict_from = _prior_predictive

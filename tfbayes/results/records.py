@@ -81,7 +81,7 @@ class Estimate:
         return float(self.value)
 
     def __repr__(self) -> str:
-        if isinstance(self.value, float):
+        if isinstance(self.value, float | np.floating):
             text = f"Estimate({self.value:.6g} ± {self.standard_error:.2g})"
         else:
             text = f"Estimate({self.value} ± {self.standard_error})"

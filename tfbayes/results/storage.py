@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tfbayes.errors import ModelError
+from tfbayes.models.distributions import is_distribution
 from tfbayes.models.layout import Schema
 from tfbayes.models.probe import check_probe
 from tfbayes.models.target import Target, as_target
@@ -33,12 +34,11 @@ def load(
     """
     path = _result_file(Path(path))
     kind, content = archive.read(path, max_bytes)
-    target = None if model is None else as_target(model)
     try:
-        return _restore(kind, content, target)
+        return _restore(kind, content, model)
     except ModelError:
         raise
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise archive.damaged(path, error) from error
 
 
@@ -54,12 +54,13 @@ def _result_file(path: Path) -> Path:
     )
 
 
-def _restore(kind: str, content: dict[str, Any], target: Target | None) -> Any:
+def _restore(kind: str, content: dict[str, Any], model: Any) -> Any:
     if kind not in ("posterior", "approximation"):
         raise ValueError(f"it holds a {kind!r}, not a result")
     stored = content["schema"]
     shapes = {name: tuple(shape) for name, shape in stored["shapes"].items()}
     schema = Schema(shapes, stored["lone"], stored["coordinates"])
+    target = None if model is None else _as_target(model, schema, content["probe"])
     if target is not None:
         _check_schema(schema, target._layout.schema)
         check_probe(target, content["probe"])
@@ -70,24 +71,45 @@ def _restore(kind: str, content: dict[str, Any], target: Target | None) -> Any:
         schema,
         target,
         content["probe"],
-        content["info"],
+        dict(content["info"]),
         diagnostics,
         evidence and Estimate(*map(np.float64, evidence), diagnostics),
         content["history"],
     )
     draws = content["draws"]
-    if draws is not None and {name: value.shape[2:] for name, value in draws.items()} != shapes:
-        raise ValueError("the draws do not have the declared shapes")
     if kind == "posterior":
-        stats, dependence = content["sample_stats"], content["dependence"]
-        return Posterior(report, draws, content["log_weights"], stats, dependence)
+        stats, log_weights = content["sample_stats"], content["log_weights"]
+        _check_draws(draws, schema, [*stats.values(), *[log_weights] * (log_weights is not None)])
+        return Posterior(report, draws, log_weights, stats, content["dependence"])
     surrogate = Surrogate.KINDS[content["family"]](**content["fit"])
     layout = (
         target._layout
         if target
         else content["layout"] and restore_layout(schema, content["layout"])
     )
-    return Approximation(report, surrogate, layout, draws)
+    if layout is None or draws is not None:
+        _check_draws(draws, schema, [])
+    moments = surrogate.moments()
+    if layout and moments and any(each.shape != (layout.size,) for each in moments):
+        raise ValueError("the fit does not have the declared size")
+    return Approximation(report, surrogate, layout, draws, content["summary"])
+
+
+def _as_target(model: Any, schema: Schema, probe: dict[str, Any]) -> Target:
+    """A bare function has no shapes of its own, so it takes the file's."""
+    if isinstance(model, Target) or is_distribution(model) or not callable(model):
+        return as_target(model)
+    if probe["points"].shape[1] != schema.size:
+        raise ModelError("The result has constraints. Pass its Target, not a bare function.")
+    return Target(model, schema.pack(schema.from_columns(probe["points"][0])))
+
+
+def _check_draws(draws: dict[str, np.ndarray], schema: Schema, by_draw: list[np.ndarray]) -> None:
+    arrays = [*draws.values(), *by_draw]
+    shapes = {name: value.shape[2:] for name, value in draws.items()}
+    aligned = len({each.shape[:2] for each in arrays}) == 1 and arrays[0].ndim >= 2
+    if shapes != schema.shapes or not aligned:
+        raise ValueError("the draws do not have the declared shapes")
 
 
 def _check_schema(saved: Schema, given: Schema) -> None:

@@ -1,7 +1,8 @@
 """The file format: an uncompressed `.npz` whose `header` member is JSON.
 
 The header holds `format`, `version`, `kind` and `content`. In the content, `{"$array": key}`
-stands for the member of that name. Nothing in a file is executed or used as a path.
+stands for the member of that name, and a key that itself starts with "$" is written with a second
+one. Nothing in a file is executed or used as a path.
 """
 
 import json
@@ -29,12 +30,16 @@ def write(path: str | os.PathLike, kind: str, content: dict[str, Any]) -> None:
 
     def set_arrays_aside(value: Any, key: str) -> Any:
         if isinstance(value, dict):
-            return {name: set_arrays_aside(part, f"{key}.{name}") for name, part in value.items()}
+            return {
+                "$" * str(name).startswith("$") + str(name): set_arrays_aside(part, f"{key}.{name}")
+                for name, part in value.items()
+            }
         if isinstance(value, list | tuple):
             return [set_arrays_aside(part, f"{key}.{index}") for index, part in enumerate(value)]
         if isinstance(value, np.ndarray):
             member = "".join(c if c.isalnum() or c in "._" else "_" for c in key[1:])
-            member += f"_{len(arrays)}" if member in (*arrays, "header") else ""
+            while member in arrays or member in ("header", "file", "allow_pickle"):
+                member += f"_{len(arrays)}"
             arrays[member] = value
             return {"$array": member}
         return value.item() if isinstance(value, np.generic) else value
@@ -58,16 +63,16 @@ def write(path: str | os.PathLike, kind: str, content: dict[str, Any]) -> None:
 
 def read(path: str | os.PathLike, max_bytes: int = MAX_BYTES) -> tuple[str, dict[str, Any]]:
     """The kind and the content of a file."""
-    try:
-        with open(path, "rb") as file:
+    with open(path, "rb") as file:
+        try:
             _check_sizes(file, path, max_bytes)
             file.seek(0)
             with np.load(file, allow_pickle=False) as arrays:
                 return _parse(arrays, path)
-    except ModelError:
-        raise
-    except (zipfile.BadZipFile, ValueError, KeyError, TypeError, EOFError, RuntimeError) as error:
-        raise damaged(path, error) from error
+        except (ModelError, MemoryError):
+            raise
+        except Exception as error:  # zipfile, NumPy and json each raise many kinds.
+            raise damaged(path, error) from error
 
 
 def damaged(path: str | os.PathLike, error: Exception) -> ModelError:
@@ -86,6 +91,9 @@ def _check_sizes(file: Any, path: str | os.PathLike, max_bytes: int) -> None:
                 if np.lib.format.read_magic(stream) != (1, 0):
                     raise ValueError("unknown array format")
                 shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+                offset = stream.tell()
+            if dtype.kind not in "biuf" and member.filename != "header.npy":
+                raise ValueError(f"it holds an array of {dtype}, not of numbers")
             declared = math.prod(shape) * dtype.itemsize
             total += declared
             if total > max_bytes:
@@ -93,8 +101,9 @@ def _check_sizes(file: Any, path: str | os.PathLike, max_bytes: int) -> None:
                     f"{path} declares a size of at least {total / 1e9:,.3g} GB, past the limit of "
                     f"{max_bytes / 1e9:,.3g} GB. If you trust the file, raise max_bytes."
                 )
-            if not 0 <= declared <= member.file_size:
-                raise ValueError("an array is shorter than it declares")
+            # An array that is read to the member's very end has its checksum tested.
+            if declared != member.file_size - offset:
+                raise ValueError("an array is not as long as it declares")
     require_memory(total, f"Loading {path}", "Load it on a machine with more memory.")
 
 
@@ -112,7 +121,7 @@ def _parse(arrays: Any, path: str | os.PathLike) -> tuple[str, dict[str, Any]]:
 
     def fetch(node: dict[str, Any]) -> Any:
         if set(node) != {"$array"}:
-            return node
+            return {name.removeprefix("$"): part for name, part in node.items()}
         if node["$array"] not in loaded:
             loaded[node["$array"]] = arrays[node["$array"]]
         return loaded[node["$array"]]

@@ -31,6 +31,8 @@ class Checkpoint:
     def __init__(
         self, folder: str | os.PathLike, identity: dict[str, Any], seed: Any, replicas: Local
     ) -> None:
+        if not isinstance(folder, str | os.PathLike) or folder == "":
+            raise ModelError(f"checkpoint must be the path of a folder, not {folder!r}.")
         self.folder = Path(folder) / (f"worker-{replicas.worker}" if replicas.worker else "")
         if self.folder.exists() and not self.folder.is_dir():
             raise ModelError(f"checkpoint must be a folder, but {self.folder} is a file.")
@@ -68,13 +70,32 @@ class Checkpoint:
             self._write(path, "run", identity)
         for leftover in self.folder.glob(f".*{archive.TEMPORARY_SUFFIX}"):
             leftover.unlink()
-        # A worker that died may be a piece behind the others.
-        agreed = replicas.share(np.array([pieces, finished])).min(axis=0)
-        self._num_pieces, self.finished = int(agreed[0]), bool(agreed[1])
+        self._num_pieces, self.finished = self._agree(pieces, finished, replicas)
         self._journal = self._read_journal(self._num_pieces)
         self._upcoming = None if self.finished else next(self._journal, None)
         self._pending: list[dict[str, Any]] = []
         self._unsaved_seconds = _SAVE_SECONDS  # So that the first block is saved at once.
+
+    def _agree(self, pieces: int, finished: bool, replicas: Local) -> tuple[int, bool]:
+        """The pieces that all workers have alike, and whether all of them have finished."""
+        reports = replicas.share(np.array([pieces, finished]))
+        common, finished = int(reports[:, 0].min()), bool(reports[:, 1].all())
+        if len(reports) == 1 or finished:
+            return pieces, finished
+        # A worker that died may be a piece behind, and Ctrl-C may have added one to another.
+        if reports[:, 0].max() > common + 2:
+            raise ModelError(
+                f"The workers' checkpoints hold {reports[:, 0].astype(int).tolist()} pieces, so "
+                f"some are lost. Copy the fullest worker's files to the others; this one's are in "
+                f"{self.folder}."
+            )
+        if common:
+            last = self._read_piece(common - 1)[-1]
+            ends = replicas.share(np.array([last["stage"]["index"], last["done"]]))
+            common -= bool((ends != ends[0]).any())
+        for index in reversed(range(common, pieces)):
+            self._piece(index).unlink(missing_ok=True)
+        return common, finished
 
     def _compare(self, stored: dict[str, Any], identity: dict[str, Any]) -> None:
         def same(old: Any, new: Any) -> bool:
@@ -92,13 +113,20 @@ class Checkpoint:
 
     def _read_journal(self, count: int) -> Iterator[dict[str, Any]]:
         for index in range(count):
-            path = self._piece(index)
-            try:
-                yield from archive.read(path)[1]["entries"]
-            except (ModelError, FileNotFoundError) as error:
-                raise ModelError(
-                    f"{error} To go on from before it, delete {path.name} and all later pieces."
-                ) from error
+            yield from self._read_piece(index)
+
+    def _read_piece(self, index: int) -> list[dict[str, Any]]:
+        path = self._piece(index)
+        try:
+            kind, content = archive.read(path)
+            if kind != "piece":
+                raise ModelError(f"{path} is not a piece of a checkpoint.")
+        except (ModelError, FileNotFoundError) as error:
+            fault = error if isinstance(error, ModelError) else f"{path} is missing."
+            raise ModelError(
+                f"{fault} To go on from before it, delete {path.name} and all later pieces."
+            ) from error
+        return content["entries"]
 
     def replay(self, stage: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """The saved blocks of `stage`."""
@@ -141,6 +169,7 @@ class Checkpoint:
     def finish(self, save: Callable[[Path], None]) -> None:
         self.flush()
         self._saving(save, self.folder / RESULT_FILE)
+        (self.folder / PARTIAL_FILE).unlink(missing_ok=True)
 
     def close(self) -> None:
         self._lock.release()

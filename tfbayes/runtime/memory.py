@@ -6,14 +6,17 @@ import psutil
 
 from tfbayes.errors import ModelError
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+# Control groups of version 2 and of version 1.
+_CONTAINER_LIMITS = [
+    Path("/sys/fs/cgroup/memory.max"),
+    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
+]
 _ALWAYS_FITS = 2**27
 
 
 def available_bytes() -> int:
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
-    free = psutil.virtual_memory().available
-    return min(free, int(limit)) if limit.isdigit() else free
+    limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
+    return min([psutil.virtual_memory().available, *map(int, filter(str.isdigit, limits))])
 
 
 def require_memory(num_bytes: float, what: str, remedy: str) -> None:

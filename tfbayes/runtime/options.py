@@ -23,7 +23,7 @@ def optional_count(name: str, value: Any, least: int = 1) -> int | None:
 
 
 def finite_number(name: str, value: Any) -> float:
-    array = np.asarray(value)
+    array = np.asarray(value if np.isscalar(value) or hasattr(value, "shape") else None)
     if array.dtype.kind not in "iuf" or array.size != 1 or not np.isfinite(array).all():
         raise ModelError(f"{name} must be a finite number, not {value!r}.")
     return float(array.item())
@@ -34,6 +34,12 @@ def positive_number(name: str, value: Any) -> float | None:
     if value is not None and finite_number(name, value) <= 0:
         raise ModelError(f"{name} must be positive, not {value!r}.")
     return None if value is None else finite_number(name, value)
+
+
+def probability(name: str, value: Any) -> float:
+    if not 0 < finite_number(name, value) < 1:
+        raise ModelError(f"{name} must lie between 0 and 1, as in 0.9, not {value}.")
+    return float(value)
 
 
 def choice(name: str, value: Any, allowed: Iterable[str]) -> str:
