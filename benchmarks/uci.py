@@ -9,6 +9,7 @@ splits are kept in `benchmarks/out/uci/`, so the run can be done in parts; delet
 import argparse
 import json
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import keras
 import numpy as np
 
 import tfbayes as tb
-from benchmarks.harness import ROOT, print_table, timed
+from benchmarks.harness import ROOT, print_table
 
 DATA_SETS = ("concrete", "energy", "yacht")
 METHODS = {"fit_laplace": tb.fit_laplace, "fit_vi": tb.fit_vi, "sample": tb.sample}
@@ -30,6 +31,13 @@ PUBLISHED = {
 }
 OUT = ROOT / "benchmarks" / "out" / "uci"
 ACTIVATION, TRAINING_STEPS, BATCH_SIZE = "tanh", 4000, 64
+
+
+def timed(function, *arguments):
+    """A call's processor seconds, over all threads, and its result. Other jobs do not count."""
+    start = time.process_time()
+    result = function(*arguments)
+    return time.process_time() - start, result
 
 
 def read_split(folder, split):
@@ -114,7 +122,15 @@ def report(records):
         ]
 
     print_table(
-        ["Data", "Method", "Test log likelihood", "RMSE", "90% coverage", "Seconds", "Verdict ok"],
+        [
+            "Data",
+            "Method",
+            "Test log likelihood",
+            "RMSE",
+            "90% coverage",
+            "CPU seconds",
+            "Verdict ok",
+        ],
         [
             [name, method, *cells([split[method] for split in splits])]
             for name, splits in records.items()

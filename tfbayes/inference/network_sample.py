@@ -10,6 +10,7 @@ from tfbayes.inference import chains as mcmc
 from tfbayes.inference.gradient_chains import MAX_STEPS, GradientChains, SampleOptions
 from tfbayes.inference.gradient_sampling import facts
 from tfbayes.inference.metric_fit import diagonal_metric
+from tfbayes.inference.network_start import trained_start
 from tfbayes.inference.run import Run
 from tfbayes.models.network import some_rows
 from tfbayes.results import convergence, verdicts
@@ -25,6 +26,7 @@ _LIMIT_NUMBERS, _OVERHEAD = 2e11, 40_000
 _NUM_WARMUP, _NUM_DRAWS = 100, 200
 _WINDOW_SHARES = np.array([1, 1, 2, 3, 4, 4]) / 15
 _MONITORED = 128
+_STUCK = 0.5
 # An ESS of 40 leaves an error in a predictive mean of a sixth of its epistemic sd.
 MAX_R_HAT, MIN_ESS = 1.1, 40
 
@@ -48,25 +50,42 @@ def network_sample(run: Run, options: SampleOptions) -> Posterior:
 
 
 def _draw(chains: GradientChains, options: SampleOptions, longest: float) -> mcmc.Draws:
-    """Spend the usual budget, unless `target_ess` comes first, and more only on a failed verdict."""
-    run, began = chains.run, chains.num_steps
+    """Spend the usual budget, unless `target_ess` comes first, and more only on a failed verdict.
+
+    A chain can wander to where its step is too long. The draws so far then count as warm-up.
+    """
+    run, monitor = chains.run, _Monitor(chains.run.target)
     steps_a_draw = max(chains.length / chains.step_size, 10) * options.thin
     usual = max(round(_NUM_DRAWS * longest / steps_a_draw), convergence.MIN_DRAWS)
     limit = _LIMIT_NUMBERS / (run.density.cost + _OVERHEAD) / 4 - _NUM_WARMUP * longest
-    monitor = _Monitor(run.target)
-    first, most = min(usual, 4 * _NUM_DRAWS), max(usual, int(limit / steps_a_draw))
-    goal = mcmc.Goal(options.num_draws, options.thin, options.target_ess, first, most, monitor)
+    left, began = max(usual, int(limit / steps_a_draw)), chains.num_steps
+
+    def acceptance() -> np.ndarray:
+        totals = chains.state["counts"][:, chains.COUNTED.index("acceptance")]
+        return totals / (chains.num_steps - began)
 
     def is_enough(_: float) -> bool:
-        spent = chains.num_steps - began >= usual * options.thin
-        return spent and not _judge(convergence.measure(monitor.latest))[0]
+        count = (chains.num_steps - began) // options.thin
+        if not _judge(convergence.measure(monitor.latest))[0]:
+            return count >= usual
+        return acceptance().min() < _STUCK and left - count >= usual
 
-    return mcmc.draw(chains, goal, is_enough)
+    while True:  # Each round uses up some of `left`.
+        began, first = chains.num_steps, min(usual, 4 * _NUM_DRAWS)
+        goal = mcmc.Goal(options.num_draws, options.thin, options.target_ess, first, left, monitor)
+        draws = mcmc.draw(chains, goal, is_enough)
+        left, stuck = left - draws.count, acceptance() < _STUCK
+        if options.num_draws or left < usual or not stuck.any() or not _judge(draws.found)[0]:
+            return draws
+        chains.state["log_step"] = run.cast(chains.state["log_step"] - math.log(2) * stuck)
+        chains.max_steps = math.ceil(longest)
+        chains.turn()
 
 
 def _chains(run: Run, options: SampleOptions, count: int) -> GradientChains:
     """All start at the given weights. Their first momenta part them."""
     model: Any = run.target
+    run.start = trained_start(run)
     chains = GradientChains(run, "nuts" if options.method == "nuts" else "chees", count, 0.0, 0)
     if chains.replicas > run.strategy_replicas and count <= 8:
         # XLA's batched matrix products are slow on a CPU, so give each chain a thread.

@@ -5,40 +5,39 @@ from typing import Any
 
 import numpy as np
 
+from tfbayes.inference.network_start import BATCH_SIZE, explained, trained_start
 from tfbayes.inference.run import Run
 from tfbayes.inference.vi_fit import MAX_STEPS, VIOptions, optimise
-from tfbayes.models.network import NetworkModel, some_rows
 from tfbayes.results.approximation import Approximation
 from tfbayes.results.surrogates import Gaussian
 
-_BATCH_SIZE = 128
 _LEAST_STEPS, _USUAL_STEPS, _LEAST_EPOCHS, _MAX_NUMBERS = 2000, 20_000, 10, 1e11
-_JUDGED_ROWS, _JUDGED_DRAWS = 1000, 16
+_JUDGED_DRAWS = 16
 
 
 def network_vi(run: Run, options: VIOptions) -> Approximation:
     model: Any = run.target
     options = replace(
         options,
-        batch_size=options.batch_size or (_BATCH_SIZE if model._num_rows > _BATCH_SIZE else None),
+        batch_size=options.batch_size or (BATCH_SIZE if model._num_rows > BATCH_SIZE else None),
         num_draws=options.num_draws or (16 if run.dim <= 20 else 2 if run.dim < 10_000 else 1),
     )
     if options.num_steps is None and not model._is_linear():
         options = replace(options, num_steps=_budget(run, options))
-    before = _explained(model, run.start[None])
+    loc = trained_start(run)
+    before = explained(model, loc[None])
     # Steps are measured in these sds. Narrow ones keep what a trained network has learned.
     scale = options.init_scale or model._flat_scales() * (0.01 if before > 0.2 else 0.1)
-    start = Gaussian(run.start.astype(np.float64), np.zeros(run.dim) + scale)
+    start = Gaussian(loc.astype(np.float64), np.zeros(run.dim) + scale)
     fit = optimise(run, options, start)
-    after = _explained(model, fit.surrogate.sample(_JUDGED_DRAWS, run.rng))
+    after = explained(model, fit.surrogate.sample(_JUDGED_DRAWS, run.rng))
     problems = list(fit.problems)
     # Importance weights over many dimensions always degenerate, so they cannot judge this fit.
-    if after < max(0.01, 0.5 * min(before, 1)) and not model._is_linear():
+    if after < max(0.01, 0.5 * before) and not model._is_linear():
         problems.append(
             f"The fit has collapsed towards its prior: it explains {max(after, 0):.0%} of the "
-            f"variance of y, and the given network {max(before, 0):.0%}. Either x says little about "
-            "y, or the rows are too few for VI: train the network first, and use fit_laplace, "
-            'sample or weights="last_layer".'
+            f"variance of y, where its start explained {max(before, 0):.0%}. Either x says little "
+            'about y, or the rows are too few for VI: use sample, or weights="last_layer".'
         )
     moments = fit.surrogate.moments()
     info = model._facts | fit.info | {"batch_size": options.batch_size or model._num_rows}
@@ -53,11 +52,3 @@ def _budget(run: Run, options: VIOptions) -> int:
     step_cost = (options.num_draws or 1) * run.density.cost / batches + 20 * run.dim
     affordable = np.clip(_MAX_NUMBERS / step_cost, _LEAST_STEPS, _USUAL_STEPS)
     return int(min(max(affordable, _LEAST_EPOCHS * batches), MAX_STEPS))
-
-
-def _explained(model: NetworkModel, points: np.ndarray) -> float:
-    """The share of the variance of `y` that the mean outputs of flat `points` explain."""
-    x, y = some_rows((model._data["x"], model._data["y"]), _JUDGED_ROWS)
-    values = map(model._layout.free.from_columns, points)
-    outputs = np.mean([model._all_outputs(v, x, model._data["constants"]) for v in values], 0)
-    return model._head.explained(outputs, y.numpy())
