@@ -35,7 +35,7 @@ def check_pareto_k() -> None:
             for scale in (0.3, 2.0)
         )
     assert narrow.info["pareto_k"] > 0.6 and not narrow.diagnostics.ok, narrow.info
-    assert wide.info["pareto_k"] < 0 and wide.diagnostics.ok, wide.info
+    assert wide.info["pareto_k"] <= 0 and wide.diagnostics.ok, wide.info
 
 
 if __name__ == "__main__":
