@@ -4,6 +4,7 @@ import functools
 import math
 
 import numpy as np
+import tensorflow as tf
 import tensorflow_probability as tfp
 
 import tfbayes as tb
@@ -17,6 +18,10 @@ SMALLEST_K = 2 * math.exp(2 / 3) + 1
 
 def two_bumps(x):
     return tfp.math.log_add_exp(tfd.Normal(1.0, 0.5).log_prob(x), tfd.Normal(0.0, 1.0).log_prob(x))
+
+
+def funnel(x):
+    return -(x[0] ** 2) / 18 - 0.5 * tf.reduce_sum(x[1:] ** 2 * tf.exp(-x[0]) + x[0])
 
 
 @functools.cache

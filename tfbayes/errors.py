@@ -1,5 +1,8 @@
 """What tfbayes raises and warns."""
 
+import inspect
+import os
+import warnings
 from typing import Any
 
 
@@ -26,3 +29,11 @@ class InferenceError(RuntimeError):
 
 class InferenceWarning(UserWarning):
     """A result failed its verdict. The same sentences are in `result.diagnostics.problems`."""
+
+
+def warn_at_caller(message: str, category: type[Warning]) -> None:
+    """Warn at the line that called the library."""
+    package, frame, level = os.path.dirname(__file__) + os.sep, inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

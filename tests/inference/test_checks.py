@@ -70,13 +70,14 @@ def test_a_batched_density_is_used_as_it_is():
     assert_moments(tb.sample(target, seed=0), 2, np.ones(3))
 
 
-def test_python_control_flow_compiles():
+@pytest.mark.parametrize("method", [tb.metropolis_hastings, tb.sample])
+def test_python_control_flow_compiles(method):
     def log_prob(x):
         if x > 0:
             return -x
         return 2 * x
 
-    result = tb.metropolis_hastings(log_prob, seed=0, jit_compile=True)
+    result = method(log_prob, seed=0, jit_compile=True)
     assert_moments(result, 0.5, 1.25, kurtosis=8)
 
 

@@ -56,3 +56,12 @@ def test_differences_stand_in_for_a_missing_gradient():
 def test_a_point_that_is_no_mode_is_named(log_prob, cause, dtype):
     with pytest.raises(tb.InferenceError, match=cause):
         tb.fit_laplace(tb.Target(log_prob, {"a": dtype(0), "b": dtype(0)}), seed=0)
+
+
+@pytest.mark.parametrize("method", [tb.fit_laplace, tb.fit_vi])
+def test_a_second_mode_that_the_fit_leaves_out_is_flagged(method):
+    def log_prob(x):
+        return tfp.math.log_add_exp(-0.5 * x**2, -0.5 * (x - 16) ** 2)
+
+    with pytest.warns(tb.InferenceWarning, match="too narrow"):
+        method(log_prob, seed=0)

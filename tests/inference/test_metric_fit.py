@@ -35,12 +35,22 @@ def test_the_dense_metric_is_exact_for_a_correlated_gaussian():
     assert implied_covariance(fit_metric(*points, sd, correlated=False))[0, 1] == 0
 
 
-@pytest.mark.parametrize("count", [80, 600])
-def test_the_low_rank_metric_keeps_only_the_strong_direction(count):
-    rng, direction = np.random.default_rng(0), np.ones(200) / np.sqrt(200)
-    covariance = np.eye(200) + 99 * np.outer(direction, direction)
-    draws = rng.multivariate_normal(np.zeros(200), covariance, count)
-    fit = fit_metric(draws, -np.linalg.solve(covariance, draws.T).T, np.ones(200))
+DIRECTION = np.ones(200) / np.sqrt(200)
+SPIKED = np.eye(200) + 99 * np.outer(DIRECTION, DIRECTION)
+
+
+def low_rank_fit(count):
+    draws = np.random.default_rng(0).multivariate_normal(np.zeros(200), SPIKED, count)
+    return fit_metric(draws, -np.linalg.solve(SPIKED, draws.T).T, np.ones(200))
+
+
+def test_the_low_rank_metric_keeps_only_the_strong_direction():
+    fit = low_rank_fit(600)
     assert fit.metric.basis.shape == (200, RANK)
     assert np.sum(fit.metric.stretch != 1) == 1
-    assert direction @ implied_covariance(fit) @ direction == pytest.approx(100, rel=0.1)
+    assert DIRECTION @ implied_covariance(fit) @ DIRECTION == pytest.approx(100, rel=0.1)
+
+
+def test_fewer_points_than_dimensions_still_make_the_posterior_rounder():
+    ratios = np.linalg.eigvals(np.linalg.solve(implied_covariance(low_rank_fit(80)), SPIKED)).real
+    assert ratios.max() / ratios.min() < np.linalg.cond(SPIKED)

@@ -67,13 +67,9 @@ def test_a_large_problem_learns_its_strong_directions():
     assert result.info["num_gradients"] / result.info["ess"] < 25
 
 
-def funnel(x):
-    return -(x[0] ** 2) / 18 - 0.5 * tf.reduce_sum(x[1:] ** 2 * tf.exp(-x[0]) + x[0])
-
-
 @pytest.mark.filterwarnings("ignore::tfbayes.InferenceWarning")
 def test_a_funnel_is_right_or_flagged():
-    target = tb.Target(funnel, np.zeros(10))
+    target = tb.Target(problems.funnel, np.zeros(10))
     for seed in range(3):
         result = tb.sample(target, target_ess=400, seed=seed)
         right = abs(result.mean()[0]) < 0.6 and abs(result.variance()[0] ** 0.5 - 3) < 0.45

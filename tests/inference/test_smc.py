@@ -66,3 +66,8 @@ def test_a_start_that_misses_the_support_is_an_error():
     target = tb.Target(lambda x: tf.where(x > 50, -x, -np.inf), 51.0)
     with pytest.raises(tb.InferenceError, match="support"):
         tb.smc_sample(target, tfd.Normal(0.0, 1.0), seed=0)
+
+
+def test_a_funnel_whose_neck_is_out_of_reach_is_flagged():
+    with pytest.warns(tb.InferenceWarning, match="diverged"):
+        tb.smc_sample(tb.Target(problems.funnel, np.zeros(10)), seed=0)

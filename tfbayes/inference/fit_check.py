@@ -12,7 +12,6 @@ from tfbayes.results.surrogates import Surrogate
 _MAX_PARETO_K = 0.7
 _MAX_SHIFT = 0.15
 _MAX_SD_CHANGE = 0.13
-_WIDE_SHARE, _WIDENING = 0.25, 2.0
 
 
 class FitCheck(NamedTuple):
@@ -56,17 +55,21 @@ def _log_weights(log_target: np.ndarray, log_proposal: np.ndarray) -> np.ndarray
 def _with_wider_draws(
     run: Run, surrogate: Surrogate, own: np.ndarray, log_target: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Add draws from a stretched copy of the fit, which see tails that the fit's own would miss."""
-    centre, count = own.mean(axis=0, dtype=np.float64), int(_WIDE_SHARE * len(own))
-    widening = 1 + (_WIDENING - 1) * min(1.5, 2 / np.sqrt(run.dim))
-    wide = run.cast(centre + widening * (surrogate.sample(count, run.rng) - centre))
-    points = np.concatenate([own, wide])
-    stretched = surrogate.log_prob(centre + (points - centre) / widening) - run.dim * np.log(
-        widening
-    )
-    share = count / len(points)
-    mixture = np.logaddexp(np.log1p(-share) + surrogate.log_prob(points), np.log(share) + stretched)
-    return points, _log_weights(np.concatenate([log_target, run.evaluate(wide)]), mixture)
+    """Add draws from stretched copies of the fit, which see tails and modes that it misses."""
+    centre = own.mean(axis=0, dtype=np.float64)
+    near = 1 + min(1.5, 2 / np.sqrt(run.dim))
+    counts = {near: len(own) // 4, 8.0: len(own) // 16, 40.0: len(own) // 16}
+    wide = [centre + by * (surrogate.sample(n, run.rng) - centre) for by, n in counts.items()]
+    points = np.concatenate([own, *map(run.cast, wide)])
+    parts = [
+        surrogate.log_prob(centre + (points - centre) / by)
+        + np.log(n / len(points))
+        - run.dim * np.log(by)
+        for by, n in {1.0: len(own), **counts}.items()
+    ]
+    log_target = np.concatenate([log_target, run.evaluate(points[len(own) :])])
+    with np.errstate(invalid="ignore"):
+        return points, _log_weights(log_target, np.logaddexp.reduce(parts))
 
 
 def _mismatch(run: Run, own: np.ndarray, points: np.ndarray, weights: np.ndarray) -> str | None:

@@ -176,7 +176,8 @@ def _chees_move(
         noise["choice"],
     )
     ends = metric.whiten(tf.concat([point.position, end.point.position], 0) - shared["centre"])
-    slope = chees.length_gradient(*tf.split(ends, 2), end.momentum, report.acceptance_rate, length)
+    first, last = tf.split(ends, 2)
+    slope = chees.length_gradient(first, last, end.momentum, report.acceptance_rate, length)
     slope = tf.clip_by_value(slope, -1e15, 1e15)
     slope_size = tf.where(slope_size > 0, 0.9 * slope_size + 0.1 * slope**2, slope**2)
     change = knobs.length_rate * slope * tf.math.rsqrt(slope_size + 1e-20)

@@ -149,8 +149,8 @@ def student_t(shape: Gaussian, degrees: float, dtype: tf.DType) -> Proposal:
         - 0.5 * dim * np.log(degrees * np.pi)
         - np.log(np.diag(shape.scale)).sum()
     )
-    params = (shape.loc, shape.scale, np.linalg.inv(shape.scale), degrees, log_norm)
-    params = tuple(np.asarray(part, dtype.as_numpy_dtype) for part in params)
+    numbers = (shape.loc, shape.scale, np.linalg.inv(shape.scale), degrees, log_norm)
+    params = tuple(np.asarray(part, dtype.as_numpy_dtype) for part in numbers)
     return Proposal("student_t", _sample_t, _log_prob_t, params)
 
 

@@ -175,6 +175,7 @@ class Run:
             probe=self.probe,
             info={k: v.item() if isinstance(v, np.generic) else v for k, v in info.items()},
             diagnostics=diagnostics,
-            log_evidence=evidence and Estimate(*np.array(evidence, np.float64), diagnostics),
+            log_evidence=evidence
+            and Estimate(np.float64(evidence[0]), np.float64(evidence[1]), diagnostics),
             history=history or {},
         )

@@ -29,6 +29,7 @@ _KEPT_ESS = 0.7
 _MAX_TEMPERATURES = 500
 _MAX_ROUNDS = 12
 _MAX_CORRELATION = 0.25
+_MAX_DIVERGENCE_RATE = 0.002
 
 
 def smc_sample(
@@ -77,7 +78,7 @@ class _Particles:
         self.log_target = self.first.log_target
         self._kernel, self._state_at = move_kernel(run, base, count)
         self._step_size = 0.5 * run.dim**-0.25 if run.has_gradient else 2.38 / np.sqrt(run.dim)
-        self.acceptance_rate, self.num_steps = 0.0, 0
+        self.acceptance_rate, self.num_steps, self.divergence_rate = 0.0, 0, 0.0
 
     def resample(self, log_weights: np.ndarray) -> None:
         """Each row of `log_weights` is a group that resamples by itself."""
@@ -109,6 +110,7 @@ class _Particles:
             self.num_steps += steps
             run.num_gradients += steps * leaps * len(self.points) * run.has_gradient
             self.acceptance_rate = float(records["acceptance_rate"].mean())
+            self.divergence_rate = records["divergences"].sum() / (steps * len(self.points))
             self._step_size *= np.exp(1.5 * (self.acceptance_rate - ideal))
             self.points = state["position"]
             self.log_target, log_base = log_densities(run, self._base, self.points)
@@ -194,6 +196,11 @@ def _conclude(
             f"Independent groups of particles disagree: the effective sample size (ESS) of "
             f"{label(int(np.argmin(sizes)))} is about {ess:.0f}, and the log evidence is uncertain "
             f"by {error:.2f}. Raise num_draws, or start from a proposal closer to the target."
+        )
+    if particles.divergence_rate > _MAX_DIVERGENCE_RATE:
+        problems.append(
+            f"{particles.divergence_rate:.1%} of the last moves diverged, so the particles may not "
+            "reach the narrowest parts of the posterior. Reparameterise it: non-centre a hierarchy."
         )
     if base.key != "prior":
         efficiency = statistics.weights_ess(last_weights) / last_weights.size

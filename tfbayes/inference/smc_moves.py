@@ -61,7 +61,7 @@ def move_kernel(run: Run, base: Proposal, count: int) -> tuple[Kernel, Callable[
         # Steps of mixed sizes suit modes and tails that one covariance cannot describe.
         step_size = shared["step_size"] * tf.exp(np.log(4.0) * (0.5 - jitter))
         if hamiltonian:
-            point, report, _ = chees.step(
+            point, report, end = chees.step(
                 lambda points: tempered(points, shared),
                 shared["metric"],
                 Point(**state),
@@ -71,6 +71,8 @@ def move_kernel(run: Run, base: Proposal, count: int) -> tuple[Kernel, Callable[
                 log_uniform,
             )
             state, rate = point._asdict(), report.acceptance_rate
+            # The longer steps are meant to fail at times, and so is a step over a wall.
+            diverged = report.diverging & (jitter > 0.5) & (end.point.log_prob > -np.inf)
         else:
             proposed = state["position"] + step_size[:, None] * shared["metric"].push(normal)
             (position, log_prob), decision = metropolis.step(
@@ -80,7 +82,11 @@ def move_kernel(run: Run, base: Proposal, count: int) -> tuple[Kernel, Callable[
                 log_uniform,
             )
             state, rate = {"position": position, "log_prob": log_prob}, decision.probability
-        return state, {"acceptance_rate": tf.reduce_mean(rate)[None]}
+            diverged = tf.zeros([width], tf.bool)
+        return state, {
+            "acceptance_rate": tf.reduce_mean(rate)[None],
+            "divergences": tf.reduce_sum(tf.cast(diverged, tf.int32))[None],
+        }
 
     cost = width * density.cost * (10 if hamiltonian else 1)
     key = ("smc", base.key, width, hamiltonian)

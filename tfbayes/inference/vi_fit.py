@@ -168,7 +168,7 @@ class _Descent:
         family = self.family
         if isinstance(family, Flow):
             return FlowSurrogate(
-                *vars(self.frame).values(), self.average, family.num_layers, family.width
+                self.frame.loc, self.frame.scale, self.average, family.num_layers, family.width
             )
         if not isinstance(family, Mixture):
             return self._gaussian(self.average)

@@ -100,7 +100,8 @@ class MetropolisHastings(tfp.mcmc.TransitionKernel):
 
         def given(state: list[tf.Tensor]) -> list[Any]:
             distributions = proposal(*state) if callable(proposal) else proposal
-            return distributions if isinstance(distributions, list | tuple) else [distributions]
+            several = isinstance(distributions, list | tuple)
+            return list(distributions) if several else [distributions]
 
         def density(distributions: list[Any], state: list[tf.Tensor]) -> tf.Tensor:
             return sum(

@@ -74,7 +74,8 @@ def longest_trajectories(share: float) -> list[str]:
         return []
     return [
         f"{share:.0%} of trajectories were cut off at the maximum tree depth or length, so the "
-        "chains explore slowly. Reparameterise the model, or tighten very flat priors."
+        "chains explore slowly. Reparameterise the model, or tighten very flat priors. If the "
+        "density has jumps, use metropolis_hastings or smc_sample."
     ]
 
 

@@ -80,8 +80,8 @@ class UserFunction:
             return tf.convert_to_tensor(result, dtype_hint=dtype)
 
         for convert in (lambda plain: plain, _with_autograph):
-            self.fn = _compose(as_tensors, convert(fn))
             try:
+                self.fn = _compose(as_tensors, convert(fn))
                 concrete = graphs.trace(self.fn, example, *shared)
                 break
             except ModelError:
@@ -115,7 +115,8 @@ def _with_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
         return fn(*args)
 
-    return tf.function(call, autograph=True)
+    # Inline, since the gradient of a branch inside a nested `tf.function` does not compile.
+    return tf.autograph.to_graph(call)
 
 
 def _called_from_graph(

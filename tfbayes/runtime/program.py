@@ -1,7 +1,7 @@
 """Compiled programs: tracing, the fallback from XLA, and the cache that holds them."""
 
+import re
 import threading
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.errors import InferenceError, ModelError
+from tfbayes.errors import InferenceError, ModelError, warn_at_caller
 from tfbayes.runtime import graphs
 from tfbayes.runtime.batching import one_at_a_time
 
@@ -47,10 +47,10 @@ class ProgramCache:
     def announce_fallback(self, reason: str) -> None:
         if not self._announced_fallback:
             self._announced_fallback = True
-            warnings.warn(
+            warn_at_caller(
                 f"Running as a plain graph, without XLA, which is slower: {reason}. Write the "
                 "problem in TensorFlow ops that compile, or pass jit_compile=False to hide this.",
-                stacklevel=2,
+                UserWarning,
             )
 
 
@@ -123,7 +123,7 @@ class Program:
                 except Exception as error:  # `vectorized_map` and XLA each raise many kinds.
                     if sequential and not (xla and isinstance(error, tf.errors.OpError)):
                         raise
-                    reason = "XLA said: " + str(getattr(error, "message", error)).strip()[:300]
+                    reason = _refusal(error)
                     continue
                 if not xla and self._jit_compile is None:
                     self._cache.announce_fallback(reason)
@@ -149,6 +149,12 @@ class Program:
             return Trace(graphs.trace(outer, *flat), compiled[-1])
         finally:
             one_at_a_time.reset(token)
+
+
+def _refusal(error: Exception) -> str:
+    message = str(getattr(error, "message", error)).strip()
+    missing = re.search(r"No registered '(\w+)' OpKernel", message)
+    return f"XLA has no {missing[1]} op" if missing else f"XLA said: {message[:200]}"
 
 
 def _signature(flat: list[Any]) -> tuple:
