@@ -242,7 +242,8 @@ def common_dtype(dtypes: dict[str, tf.DType]) -> tf.DType:
         found = ", ".join(f"'{name}' is {dtype.name}" for name, dtype in dtypes.items())
         raise ModelError(
             f"All parameters must have one dtype, but {found}. Python floats make a float32 "
-            "distribution, and np.float64 values a float64 one."
+            "distribution, and np.float64 values a float64 one. Write float(...) and tf.zeros(...) "
+            "throughout, or np.float64(...) throughout."
         )
     return next(iter(dtypes.values()))
 

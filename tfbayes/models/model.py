@@ -162,11 +162,25 @@ class Model(Target):
         except ModelError:
             raise
         except Exception as error:
-            raise ModelError(
-                f"likelihood failed at the starting point with {type(error).__name__}: {error}\n"
-                f"It gets the parameters {self._layout.schema.shapes} of one point, in "
-                f"{self.dtype.name}. To index by a column, make that column a category."
-            ) from error
+            raise ModelError(self._explain(error)) from error
+
+    def _explain(self, error: Exception) -> str:
+        text = str(error)
+        text = text if len(text) <= 400 else f"{text[:400]} ..."
+        lines = [
+            f"likelihood failed at the starting point with {type(error).__name__}: {text}",
+            f"It gets the parameters {self._layout.schema.shapes} of one point, in "
+            f"{self.dtype.name}.",
+        ]
+        if table := self._x_reader.table:
+            names = table.matrix_names()
+            shown = ", ".join(names[:12]) + ", ..." * (len(names) > 12)
+            lines.append(f"As a matrix, x has {len(names)} columns: {shown}.")
+            if table.num_categorical:
+                lines.append('For a category, x["name"] holds the codes 0, 1, ... in that order.')
+        if "indices" in text:
+            lines.append("To pick entries by a column, use tf.gather(values, column).")
+        return "\n".join(lines)
 
 
 def _is_labels(y: Any) -> bool:

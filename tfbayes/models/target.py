@@ -84,6 +84,11 @@ class Target:
         return self._user_log_prob(params, self._reader.present(data, self.dtype))
 
     @property
+    def _probe_data(self) -> Any:
+        """The data on which the start is checked. A subclass may stand a few rows in for all."""
+        return self._data
+
+    @property
     def _shapes(self) -> tuple:
         return tuple((tuple(part.shape), part.dtype) for part in tf.nest.flatten(self._data))
 

@@ -1,5 +1,6 @@
 """`Predictive`: the distribution of new observations."""
 
+import warnings
 from functools import cached_property
 from typing import Any
 
@@ -30,7 +31,16 @@ class Predictive:
 
     @cached_property
     def _moments(self) -> Moments:
-        return Moments(*map(read_only, self._forecast.moments()))
+        with np.errstate(invalid="ignore", over="ignore"):
+            moments = Moments(*map(read_only, self._forecast.moments()))
+        if not all(np.isfinite(each).all() for each in moments[:3]):
+            warnings.warn(
+                "The predictive mean or variance is not finite: for some draws the likelihood has "
+                "none, as with a StudentT of df <= 2, or it overflows. Use interval or sample.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+        return moments
 
     @property
     def diagnostics(self) -> Diagnostics:

@@ -1,6 +1,7 @@
 """The progress bar."""
 
 import time
+import warnings
 from typing import Any
 
 _A_MOMENT = 1.0
@@ -32,7 +33,10 @@ class Progress:
         if self._bar is not None:
             self._bar.update(count)
         elif time.monotonic() >= self._due:
-            from tqdm.auto import tqdm  # Slow to import, and short runs never need it.
+            with warnings.catch_warnings():
+                # A notebook without ipywidgets gets a text bar, which needs no apology.
+                warnings.filterwarnings("ignore", "IProgress not found")
+                from tqdm.auto import tqdm  # Slow to import, and short runs never need it.
 
             self._bar = tqdm(
                 desc=f"{self._name}: {self._phase}",

@@ -55,7 +55,10 @@ class Distributed(Local):
             )
         self.strategy = strategy
         self.count = strategy.num_replicas_in_sync
-        self.device = strategy.extended.worker_devices[0]
+        try:
+            self.device = strategy.extended.worker_devices[0]
+        except RuntimeError:  # The default strategy has no devices of its own.
+            self.device = Local().device
         self.on_cpu = "CPU" in self.device
         self._threads = None
         ids = strategy.experimental_distribute_values_from_function(
@@ -64,6 +67,7 @@ class Distributed(Local):
         self._ids = [int(each) for each in strategy.experimental_local_results(ids)]
         self.worker = self._ids[0] // len(self._ids)
         self._spread: dict[Any, Any] = {}
+        self._gatherers: dict[int, Any] = {}
 
     def run(self, program: Program, states: list, shared: Any, controls: np.ndarray) -> list:
         # Traced outside the strategy, so that nothing in a block tries to synchronise.
@@ -83,12 +87,22 @@ class Distributed(Local):
         local = to_numpy(self.strategy.experimental_local_results(self._spread[concrete](flat)))
         if len(local) == self.count:
             return list(local)
-        # One float64 vector a replica: collectives lack kernels for some types, and each is slow.
+        # Only the rows that were run, as one float64 vector a replica: collectives lack kernels
+        # for some types, and each is slow.
+        rows = slice(*controls[0, 3:])
+        sent = [(state, {k: v[rows] for k, v in records.items()}) for state, records in local]
         vectors = [
             np.concatenate([np.ravel(part) for part in tf.nest.flatten(each)], dtype=np.float64)
-            for each in local
+            for each in sent
         ]
-        return [_unpack(vector, local[0]) for vector in self._gather(vectors)]
+        outputs = []
+        for vector in self._gather(vectors):
+            state, records = _unpack(vector, sent[0])
+            whole = {name: np.empty_like(value) for name, value in local[0][1].items()}
+            for name, value in records.items():
+                whole[name][rows] = value
+            outputs.append((state, whole))
+        return outputs
 
     def share(self, values: np.ndarray) -> np.ndarray:
         if len(self._ids) == self.count:
@@ -96,13 +110,19 @@ class Distributed(Local):
         return self._gather([values.astype(np.float64)] * len(self._ids))
 
     def _gather(self, vectors: list[np.ndarray]) -> np.ndarray:
+        """Every replica's vector, given this worker's."""
+        length = len(vectors[0])
+        # A collective is traced for one length, so lengths are rounded up to a few.
+        size = max(64, 1 << (length - 1).bit_length())
+        padded = [tf.constant(np.pad(vector, (0, size - length))[None]) for vector in vectors]
         values = self.strategy.experimental_distribute_values_from_function(
-            lambda context: tf.constant(
-                vectors[self._ids.index(context.replica_id_in_sync_group)][None]
-            )
+            lambda context: padded[self._ids.index(context.replica_id_in_sync_group)]
         )
+        if size not in self._gatherers:  # Called eagerly, `gather` traces anew at every call.
+            gather = tf.function(lambda each: self.strategy.gather(each, axis=0), autograph=False)
+            self._gatherers[size] = gather.get_concrete_function(values)
         try:
-            return self.strategy.gather(values, axis=0).numpy()
+            return self._gatherers[size](values).numpy()[:, :length]
         except tf.errors.OpError as error:
             raise InferenceError(
                 "Another worker has stopped or cannot be reached. Start all workers again with "

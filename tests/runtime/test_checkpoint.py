@@ -1,0 +1,197 @@
+import errno
+import shutil
+
+import keras
+import numpy as np
+import pytest
+import tensorflow_probability as tfp
+
+import tfbayes as tb
+from tests.runtime import jobs
+from tfbayes.runtime import archive, checkpoint
+from tfbayes.runtime.checkpoint import Checkpoint
+from tfbayes.runtime.progress import Progress
+from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.runner import Runner
+
+WALK = "metropolis_hastings"
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whole")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checkpoint, "_SAVE_SECONDS", 0.0)
+        jobs.call(WALK, checkpoint=folder)
+    return folder
+
+
+@pytest.fixture
+def unfinished(whole, tmp_path):
+    folder = shutil.copytree(whole, tmp_path / "run")
+    for path in [folder / "result.npz", *sorted(folder.glob("piece-*"))[5:]]:
+        path.unlink()
+    return folder
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("*.npz")}
+
+
+@pytest.mark.parametrize("method", jobs.CALLS)
+def test_draws_do_not_depend_on_blocks_or_the_progress_bar(
+    method, unbroken, steps_run, monkeypatch, capsys
+):
+    expected, lengths = unbroken(method), np.random.default_rng(0)
+    steps_run.clear()
+    monkeypatch.setattr(Runner, "_affordable_steps", lambda *_: int(lengths.integers(1, 60)))
+    assert jobs.digest(jobs.call(method, progress=True)) == jobs.digest(expected)
+    assert max(steps_run) < 60 and method in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("method", jobs.CALLS)
+def test_a_finished_folder_answers_without_running(method, unbroken, steps_run, tmp_path):
+    first = jobs.call(method, checkpoint=str(tmp_path / "new" / "run"))
+    steps_run.clear()
+    again = jobs.call(method, checkpoint=tmp_path / "new" / "run")
+    assert not steps_run
+    assert jobs.digest(again) == jobs.digest(first) == jobs.digest(unbroken(method))
+    np.testing.assert_array_equal(again.predict([1.0]).mean(), first.predict([1.0]).mean())
+
+
+def test_without_a_seed_the_folders_own_is_taken_up(unfinished, unbroken):
+    resumed = jobs.call(WALK, checkpoint=unfinished, seed=None)
+    assert jobs.digest(resumed) == jobs.digest(unbroken(WALK))
+
+
+@pytest.mark.parametrize(
+    "change, named",
+    [
+        (lambda: {"seed": 2}, "seed"),
+        (lambda: {"num_draws": 1501}, "num_draws"),
+        (lambda: {"thin": 1, "num_chains": 4}, "num_chains, thin"),
+        (lambda: {"step_size": 0.1}, "step_size"),
+        (
+            lambda: {
+                "proposal": {
+                    "coefficients": tfp.distributions.Normal([2.0], 1.0),
+                    "intercept": tfp.distributions.Normal(1.0, 1.0),
+                }
+            },
+            "proposal",
+        ),
+        (lambda: {"target": jobs.model().with_data(jobs.X, jobs.Y + 1e-9)}, "data"),
+        (
+            lambda: {"target": tb.linear_regression(jobs.X, jobs.Y, prior_scale=6, noise_scale=1)},
+            "log density",
+        ),
+    ],
+)
+def test_a_folder_from_another_run_is_refused_and_left_alone(unfinished, change, named):
+    before = contents(unfinished)
+    with pytest.raises(tb.ModelError, match=f"different .*{named}"):
+        jobs.call(WALK, checkpoint=unfinished, **change())
+    assert contents(unfinished) == before
+
+
+def test_another_method_or_optimiser_is_refused(whole, tmp_path):
+    with pytest.raises(tb.ModelError, match="different method"):
+        jobs.call("sample", checkpoint=whole)
+    jobs.call("fit_vi", checkpoint=tmp_path, num_steps=10)
+    with pytest.raises(tb.ModelError, match="different optimizer"):
+        jobs.call("fit_vi", checkpoint=tmp_path, num_steps=10, optimizer=keras.optimizers.SGD())
+
+
+@pytest.mark.parametrize("harm", ["truncated", "deleted", "replaced"])
+def test_a_damaged_piece_is_named_and_the_remedy_works(unfinished, unbroken, harm):
+    piece = unfinished / "piece-000003.npz"
+    if harm == "deleted":
+        piece.unlink()
+    else:
+        other = (unfinished / "run.npz").read_bytes()
+        piece.write_bytes(piece.read_bytes()[:-40] if harm == "truncated" else other)
+    with pytest.raises(tb.ModelError, match="delete piece-000003.npz and all later"):
+        jobs.call(WALK, checkpoint=unfinished)
+    for index in (3, 4):
+        (unfinished / f"piece-00000{index}.npz").unlink(missing_ok=True)
+    assert jobs.digest(jobs.call(WALK, checkpoint=unfinished)) == jobs.digest(unbroken(WALK))
+
+
+def test_a_full_disk_stops_the_run_and_loses_nothing(unfinished, unbroken, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = contents(unfinished)
+    with monkeypatch.context() as patch:
+        patch.setattr(archive.os, "fsync", full)
+        with pytest.raises(tb.InferenceError, match="No space left.*same call again"):
+            jobs.call(WALK, checkpoint=unfinished)
+    assert contents(unfinished) == before
+    (unfinished / f".half-written{archive.TEMPORARY_SUFFIX}").write_bytes(b"PK")
+    assert jobs.digest(jobs.call(WALK, checkpoint=unfinished)) == jobs.digest(unbroken(WALK))
+    assert not list(unfinished.glob(f"*{archive.TEMPORARY_SUFFIX}"))
+
+
+def test_what_is_no_checkpoint_is_refused(unfinished):
+    with pytest.raises(tb.ModelError, match="is a file"):
+        jobs.call(WALK, checkpoint=unfinished / "run.npz")
+    with pytest.raises(tb.ModelError, match="folder"):
+        jobs.call(WALK, checkpoint=True)
+    with pytest.raises(tb.ModelError, match="holds no result"):
+        tb.load(unfinished)
+    (unfinished / "run.npz").unlink()
+    with pytest.raises(tb.ModelError, match="no run.npz"):
+        jobs.call(WALK, checkpoint=unfinished)
+
+
+def test_ctrl_c_without_a_checkpoint_hands_over_the_first_draws(unbroken, monkeypatch):
+    expected = unbroken(WALK).draws["intercept"]
+
+    def interrupt(self, count):
+        self._done += count
+        if self._phase == "sampling" and self._done > 1000:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Runner, "_affordable_steps", lambda *_: 100)
+    monkeypatch.setattr(Progress, "advance", interrupt)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        jobs.call(WALK)
+    np.testing.assert_array_equal(caught.value.partial.draws["intercept"], expected[:, :500])
+
+
+class WithAPeer(Local):
+    """Stands for one of two workers. The other's answers are given."""
+
+    def __init__(self, *answers):
+        self.answers = list(answers)
+
+    def share(self, values):
+        answer = self.answers.pop(0)
+        return np.stack([values, values if answer is None else answer])
+
+
+def journal(folder, count):
+    saved = Checkpoint(folder, {}, 0, Local())
+    for done in range(1, count + 1):
+        saved.add({"index": 1}, done, {}, {"x": [np.zeros((1, 1))]}, seconds=60)
+    saved.close()
+
+
+@pytest.mark.parametrize(
+    "answers, kept",
+    [((None, None), 3), (([2, 0], None), 2), ((None, [1, 7]), 2)],
+    ids=["level", "peer behind", "last pieces end apart"],
+)
+def test_workers_go_on_from_the_last_piece_that_all_of_them_have(tmp_path, answers, kept):
+    journal(tmp_path, 3)
+    saved = Checkpoint(tmp_path, {}, 0, WithAPeer(*answers))
+    assert [entry["done"] for entry in saved.replay({"index": 1})] == list(range(1, kept + 1))
+    assert len(list(tmp_path.glob("piece-*"))) == kept
+    saved.close()
+
+
+def test_a_worker_that_lost_its_folder_does_not_cost_the_others_theirs(tmp_path):
+    journal(tmp_path, 5)
+    with pytest.raises(tb.ModelError, match="Copy the fullest"):
+        Checkpoint(tmp_path, {}, 0, WithAPeer([0, 0]))
+    assert len(list(tmp_path.glob("piece-*"))) == 5
