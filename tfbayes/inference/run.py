@@ -51,7 +51,7 @@ class Run:
     ) -> None:
         self.method, self.target, self._user_seed = method, target, seed
         self.jit_compile = options.flag("jit_compile", jit_compile)
-        self.layout, self.data, self.cache = target._layout, target._data, target._cache
+        self.layout, self.cache = target._layout, target._cache
         self.dim, self.dtype = self.layout.size, self.layout.dtype
         self.replicas = Local() if strategy is None else Distributed(strategy)
         self.progress = Progress(method, options.flag("progress", progress))
@@ -64,7 +64,9 @@ class Run:
         self.recover: Callable[[], Any] = lambda: None
         self.num_gradients = 0
         self.has_gradient = gradient is not False
+        self.data = target._probe_data
         self.probe = check_start(self, needs_gradient=bool(gradient))
+        self.data = target._data
 
     def execute(
         self,

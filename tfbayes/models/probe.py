@@ -22,7 +22,7 @@ def log_prob_at(target: Target, points: np.ndarray) -> np.ndarray:
     """The flat log density at a few points, without the cost of compiling."""
     program = target._cache.program(("probe", target._shapes), target._density().values, False)
     points = points.astype(target.dtype.as_numpy_dtype)
-    return np.concatenate([program(point[None], target._data).numpy() for point in points])
+    return np.concatenate([program(point[None], target._probe_data).numpy() for point in points])
 
 
 def check_probe(target: Target, probe: dict[str, Any]) -> None:
