@@ -123,9 +123,12 @@ def test_three_chains_three_parameters_and_three_rows_do_not_mix():
 
 
 @pytest.mark.parametrize("fault", [np.nan, np.inf])
-def test_a_density_that_breaks_later_is_counted(fault):
+@pytest.mark.parametrize("jit_compile", [True, False])
+def test_a_density_that_breaks_later_is_counted(fault, jit_compile):
     with pytest.warns(tb.InferenceWarning, match="NaN or \\+inf"):
-        result = tb.metropolis_hastings(lambda x: tf.where(x > 2, fault, -0.5 * x**2), seed=0)
+        result = tb.metropolis_hastings(
+            lambda x: tf.where(x > 2, fault, -0.5 * x**2), seed=0, jit_compile=jit_compile
+        )
     assert result.info["num_invalid"] > 0
     assert result.draws.max() <= 2
 

@@ -24,7 +24,8 @@ def sum_trailing(values: tf.Tensor, batch_rank: int = 1) -> tf.Tensor:
 
 def is_invalid(log_prob: tf.Tensor) -> tf.Tensor:
     """NaN or +inf. A log density of -inf is valid: the point is outside the support."""
-    return ~(log_prob < math.inf)
+    # Not `~(x < inf)`: a plain graph rewrites that to `x >= inf`, which is false for NaN.
+    return tf.math.is_nan(log_prob) | (log_prob == math.inf)
 
 
 def or_impossible(log_prob: tf.Tensor) -> tf.Tensor:
