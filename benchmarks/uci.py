@@ -77,12 +77,12 @@ class Trial:
         rows = rng.integers(len(x), size=TRAINING_STEPS * BATCH_SIZE)
         network.fit(x[rows], y[rows], batch_size=BATCH_SIZE, shuffle=False, verbose=0)
 
-    def run(self, train, test, y_scale, seed, methods=METHODS):
+    def run(self, train, test, y_scale, seed):
         seconds, _ = timed(self.train, *train, seed)
         errors = self.network(test[0]).numpy()[:, 0] - test[1]
         record = {"training": {"rmse": y_scale * np.sqrt(np.mean(errors**2)), "seconds": seconds}}
-        for name in methods:
-            seconds, scores = timed(self._score, METHODS[name], train, test, y_scale, seed)
+        for name, method in METHODS.items():
+            seconds, scores = timed(self._score, method, train, test, y_scale, seed)
             record[name] = {**scores, "seconds": seconds}
         return record
 
@@ -106,16 +106,17 @@ class Trial:
 
 def report(records):
     def cells(rows):
-        def mean(key, digits):
+        def mean(key):
             if key not in rows[0]:
                 return None
             values = np.array([row[key] for row in rows])
-            return f"{values.mean():.{digits}f} ± {values.std() / max(len(rows) - 1, 1) ** 0.5:.{digits}f}"
+            error = values.std() / max(len(rows) - 1, 1) ** 0.5
+            return f"{values.mean():.2f} ± {error:.2f}"
 
         fitted = "ok" in rows[0]
         return [
-            mean("log_likelihood", 2),
-            mean("rmse", 2),
+            mean("log_likelihood"),
+            mean("rmse"),
             f"{np.mean([row['coverage'] for row in rows]):.1%}" if fitted else None,
             f"{np.median([row['seconds'] for row in rows]):.1f}",
             f"{sum(row['ok'] for row in rows)} of {len(rows)}" if fitted else None,

@@ -111,7 +111,14 @@ def test_laplace_fails_its_verdict_on_an_untrained_network(untrained):
 
 def test_short_chains_fail_their_verdict(untrained):
     with pytest.warns(tb.InferenceWarning, match="median prediction has R-hat"):
+        tb.sample(untrained, num_warmup=0, num_draws=50, seed=0)
+    with pytest.warns(tb.InferenceWarning, match="too few to judge"):
         tb.sample(untrained, num_warmup=3, num_draws=10, seed=0)
+
+
+def test_a_short_variational_fit_fails_its_verdict(untrained):
+    with pytest.warns(tb.InferenceWarning, match="has not converged"):
+        tb.fit_vi(untrained, num_steps=100, seed=0)
 
 
 def test_vi_says_when_it_has_learned_nothing(untrained, sine):

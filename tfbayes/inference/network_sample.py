@@ -23,7 +23,7 @@ from tfbayes.runtime.program import map_rows
 _MAX_GRADIENTS, _MAX_NUMBERS = 400_000, 1.1e11
 # The limit, about a minute of one core, counts each gradient's fixed cost as so many numbers.
 _LIMIT_NUMBERS, _OVERHEAD = 2e11, 40_000
-_NUM_WARMUP, _NUM_DRAWS = 100, 200
+_NUM_WARMUP, _NUM_DRAWS, _LEAST_DRAWS = 100, 200, 50
 _WINDOW_SHARES = np.array([1, 1, 2, 3, 4, 4]) / 15
 _MONITORED = 128
 _STUCK = 0.5
@@ -40,7 +40,7 @@ def network_sample(run: Run, options: SampleOptions) -> Posterior:
     chains = _chains(run, options, count)
     _warm_up(chains, _NUM_WARMUP if options.num_warmup is None else options.num_warmup, longest)
     draws = _draw(chains, options, longest)
-    problems, info = _judge(draws.found)
+    problems, info = _judge(draws.found if draws.count >= _LEAST_DRAWS else None)
     problems += verdicts.invalid_density(chains.total("invalid"))
     squares = np.mean(np.square(draws.records["position"]), (0, 1))
     info |= model._facts | facts(chains, draws.count * options.thin * count)
@@ -56,7 +56,7 @@ def _draw(chains: GradientChains, options: SampleOptions, longest: float) -> mcm
     """
     run, monitor = chains.run, _Monitor(chains.run.target)
     steps_a_draw = max(chains.length / chains.step_size, 10) * options.thin
-    usual = max(round(_NUM_DRAWS * longest / steps_a_draw), convergence.MIN_DRAWS)
+    usual = max(round(_NUM_DRAWS * longest / steps_a_draw), _LEAST_DRAWS)
     limit = _LIMIT_NUMBERS / (run.density.cost + _OVERHEAD) / 4 - _NUM_WARMUP * longest
     left, began = max(usual, int(limit / steps_a_draw)), chains.num_steps
 
@@ -124,7 +124,7 @@ def _warm_up(chains: GradientChains, num_warmup: int, longest: float) -> None:
 
 
 def _scales(run: Run, records: Records) -> tuple[np.ndarray, float]:
-    """Each tensor's conditional sd, from its gradients, and the widest marginal sd in those units."""
+    """Each tensor's conditional sd, from its gradients, and the widest marginal sd in such sds."""
     sizes = [math.prod(shape) for shape in run.layout.free.shapes.values()]
 
     def by_tensor(name: str) -> np.ndarray:
@@ -166,7 +166,7 @@ def _judge(found: convergence.Convergence | None) -> tuple[list[str], dict[str, 
     """By the median prediction: no budget of minutes settles every one of a network's."""
     remedy = "Raise num_draws and num_warmup"
     if found is None:
-        return [f"The draws are too few to judge. {remedy}."], {}
+        return [f"Under {_LEAST_DRAWS} draws a chain are too few to judge. {remedy}."], {}
     r_hat, ess = float(np.median(found.r_hat)), float(np.median(found.ess_bulk))
     info = {
         "r_hat": r_hat,

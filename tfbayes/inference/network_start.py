@@ -33,8 +33,10 @@ def explained(model: NetworkModel, points: np.ndarray) -> float:
 class _Point:
     """The family of single points. Its variational loss is minus the log density."""
 
+    dim: int
+
     def initial(self, rng: np.random.Generator) -> np.ndarray:
-        raise NotImplementedError
+        return np.zeros(self.dim)
 
     def draw(self, parameters: tf.Tensor, noise: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return parameters[None], tf.ones(1, parameters.dtype)
@@ -50,9 +52,11 @@ def trained_start(run: Run) -> np.ndarray:
     if before > _TRAINED or model._is_linear():
         return run.start
     batch, optimizer = min(BATCH_SIZE, model._num_rows), keras.optimizers.Adam(0.05, 0.9, 0.99)
-    kernel, pure = vi_kernel(run, _Point(), optimizer, run.dim, 1, batch, False)
+    family = _Point(run.dim)
+    kernel, pure = vi_kernel(run, family, optimizer, run.dim, 1, batch, False)
     one = {f"slot{i:03d}": value for i, value in enumerate(pure.initial_state())}
-    one |= {"parameters": 0 * run.start, "total": np.zeros(run.dim), "cursor": np.zeros((), int)}
+    one["parameters"] = run.cast(family.initial(run.rng))
+    one |= {"total": np.zeros(run.dim), "cursor": np.zeros((), int)}
     state = {name: np.stack([value] * kernel.replicas) for name, value in one.items()}
     scale, order = run.cast(model._flat_scales()), run.rng.permutation(model._num_rows)
     shared = {"data": run.data, "order": order, "loc": run.start, "scale": scale}

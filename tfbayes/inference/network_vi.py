@@ -13,6 +13,7 @@ from tfbayes.results.surrogates import Gaussian
 
 _LEAST_STEPS, _USUAL_STEPS, _LEAST_EPOCHS, _MAX_NUMBERS = 2000, 20_000, 10, 1e11
 _JUDGED_DRAWS = 16
+_CREEP = 0.02  # Nats a row.
 
 
 def network_vi(run: Run, options: VIOptions) -> Approximation:
@@ -22,7 +23,8 @@ def network_vi(run: Run, options: VIOptions) -> Approximation:
         batch_size=options.batch_size or (BATCH_SIZE if model._num_rows > BATCH_SIZE else None),
         num_draws=options.num_draws or (16 if run.dim <= 20 else 2 if run.dim < 10_000 else 1),
     )
-    if options.num_steps is None and not model._is_linear():
+    linear = model._is_linear()
+    if options.num_steps is None and not linear:
         options = replace(options, num_steps=_budget(run, options))
     loc = trained_start(run)
     before = explained(model, loc[None])
@@ -32,8 +34,10 @@ def network_vi(run: Run, options: VIOptions) -> Approximation:
     fit = optimise(run, options, start)
     after = explained(model, fit.surrogate.sample(_JUDGED_DRAWS, run.rng))
     problems = list(fit.problems)
+    if not linear and _only_creeps(fit.history["loss"], model._num_rows):
+        problems = [each for each in problems if not each.startswith("VI has not converged")]
     # Importance weights over many dimensions always degenerate, so they cannot judge this fit.
-    if after < max(0.01, 0.5 * before) and not model._is_linear():
+    if after < max(0.01, 0.5 * before) and not linear:
         problems.append(
             f"The fit has collapsed towards its prior: it explains {max(after, 0):.0%} of the "
             f"variance of y, where its start explained {max(before, 0):.0%}. Either x says little "
@@ -44,6 +48,14 @@ def network_vi(run: Run, options: VIOptions) -> Approximation:
     if moments is not None:
         info["prior_scale"] = model._learned_scales(np.square(moments[0]) + moments[1])
     return Approximation(run.report(problems, info, None, fit.history), fit.surrogate, run.layout)
+
+
+def _only_creeps(losses: np.ndarray, num_rows: int) -> bool:
+    """Whether the last eighth of a full run gained too little a row to matter for predictions."""
+    if len(losses) < _LEAST_STEPS:
+        return False
+    before, after = np.array_split(losses.astype(np.float64), 8)[-2:]
+    return bool(np.nanmean(before) - np.nanmean(after) < _CREEP * num_rows)
 
 
 def _budget(run: Run, options: VIOptions) -> int:

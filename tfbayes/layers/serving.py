@@ -36,7 +36,7 @@ class PosteriorPredictive(keras.layers.Layer):
     ) -> None:
         super().__init__(autocast=False, **{k: v for k, v in kwargs.items() if k != "autocast"})
         self.network = network
-        self._settings = {
+        self._settings: dict[str, Any] = {
             "arrays": arrays,
             "places": places,
             "head": head,
@@ -52,6 +52,7 @@ class PosteriorPredictive(keras.layers.Layer):
                 trainable=False,
                 autocast=False,
             )
+        self._in_graph = tf.function(self._predict, autograph=False, reduce_retracing=True)
         self.built = True
 
     @property
@@ -60,7 +61,7 @@ class PosteriorPredictive(keras.layers.Layer):
 
     def call(self, inputs: Any) -> Any:
         if tf.executing_eagerly():  # The Jacobian is read from a graph.
-            return self._in_graph()(inputs)
+            return self._in_graph(inputs)
         return self._predict(inputs)
 
     def compute_output_spec(self, inputs: Any) -> Any:
@@ -79,13 +80,6 @@ class PosteriorPredictive(keras.layers.Layer):
     def from_config(cls, config: dict[str, Any]) -> "PosteriorPredictive":
         network = keras.saving.deserialize_keras_object(config["network"])
         return cls(**{**config, "network": network})
-
-    def _in_graph(self) -> Any:
-        if "_graph" not in vars(self):
-            vars(self)["_graph"] = tf.function(
-                self._predict, autograph=False, reduce_retracing=True
-            )
-        return vars(self)["_graph"]
 
     def _predict(self, x: Any) -> Any:
         head = self._settings["head"]

@@ -24,6 +24,7 @@ tfb, tfd = tfp.bijectors, tfp.distributions
 
 NOISE = "noise_scale"
 _PROBE_ROWS = 64
+_CHUNK_COST = 2**25
 
 
 def neural_network(
@@ -39,7 +40,7 @@ def neural_network(
     """A Keras 3 network with uncertain weights, for `fit_laplace`, `fit_vi` or `sample`.
 
     The network's present values are copied, and none of its variables is ever changed. It runs with
-    `training=False`. The parameters are named "layer/variable", and "noise_scale" if that is learned.
+    `training=False`. The parameters are "layer/variable", and "noise_scale" if that is learned.
 
     Args:
         network: A Sequential, Functional or subclassed model. An unbuilt one is built on `x`.
@@ -96,6 +97,16 @@ class NetworkModel(Model):
         """What every method reports of the model."""
         size = sum(map(math.prod, self._weights.shapes.values()))
         return {"likelihood": self._head.name, "weights": self._weights.choice, "num_weights": size}
+
+    @property
+    def _probe_data(self) -> Any:
+        """What the density is checked on. All rows at once may not fit in memory."""
+        count = max(_CHUNK_COST // self._weights.row_cost, 1)
+        if count >= self._num_rows:
+            return self._data
+        x, y = some_rows((self._data["x"], self._data["y"]), count)
+        weight = tf.constant(self._num_rows / y.shape[0], self.dtype)
+        return {**self._data, "x": x, "y": y, "weight": weight}
 
     def _flat_scales(self) -> np.ndarray:
         """A typical size for each flat coordinate."""
@@ -216,7 +227,7 @@ class NetworkModel(Model):
     def _all_outputs(self, values: Values, x: Any, constants: Any) -> np.ndarray:
         """`_outputs` for any number of rows, a batch at a time."""
         program = self._cache.program("outputs", lambda x, v, c: self._outputs(v, x, c), False)
-        size = int(np.clip(2**25 // self._weights.row_cost, 1, min(count_rows(x, "x"), 4096)))
+        size = int(np.clip(_CHUNK_COST // self._weights.row_cost, 1, min(count_rows(x, "x"), 4096)))
         own = {name: tf.cast(values[name], self.dtype) for name in self._weights.places}
         return map_rows(program, to_numpy(x), size, own, {"fixed": constants["fixed"]})
 

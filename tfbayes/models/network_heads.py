@@ -49,7 +49,7 @@ class Head:
             )
         if name == "heteroscedastic" and shape[-1] % 2:
             raise ModelError(
-                f'likelihood="heteroscedastic" needs the means and then as many raw scales, but the '
+                f'likelihood="heteroscedastic" needs means and then as many raw scales, but the '
                 f"network has {shape[-1]} outputs. Give its last layer two units a target."
             )
         if name not in _ACTIVATIONS or activation is None:
@@ -111,7 +111,7 @@ class Head:
         return tf.linalg.diag(tf.reshape(root, outputs.shape))
 
     def explained(self, outputs: np.ndarray, y: np.ndarray) -> float:
-        """The share of the variance of `y` that the outputs explain, or 1 if that has no meaning."""
+        """The share of the variance of `y` that the outputs explain, or 1 if it has no meaning."""
         if self.name == "custom" or not np.ptp(y, axis=0).any():
             return 1.0
         if self.name == "categorical":

@@ -54,8 +54,8 @@ class Linearisation:
         row = tf.nest.map_structure(lambda part: part[:1], model._data["x"])
         sizes: list[int] = []
 
-        def look(*arguments: Any) -> tuple:
-            pieces = _linearise(model, *arguments, self.joined)[1]
+        def look(own: list, fixed: Any, x: Any) -> tuple:
+            pieces = _linearise(model, own, fixed, x, self.joined)[1]
             sizes.extend(math.prod(part.shape) for part in tf.nest.flatten(pieces))
             return ()
 

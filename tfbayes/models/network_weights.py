@@ -22,7 +22,7 @@ def require_keras(network: Any) -> None:
     if any(kind.__module__.startswith("tf_keras") for kind in type(network).__mro__):
         raise ModelError(
             "The network is a tf_keras (Keras 2) model, and tfbayes needs Keras 3. Build the same "
-            "layers with `import keras`, and copy the weights with new.set_weights(old.get_weights())."
+            "layers with `import keras`, then call new.set_weights(old.get_weights())."
         )
     if not isinstance(network, keras.Layer):
         raise ModelError(f"network must be a Keras 3 model, not {type(network).__name__}.")
@@ -132,7 +132,7 @@ class Weights:
         chosen = [variable for variable in trainable if id(variable) in wanted]
         if not chosen:
             raise ModelError(
-                f"The layers in weights, {self.choice}, have no trainable weights. List one that has."
+                f"The layers in weights, {self.choice}, have nothing trainable. List one that has."
             )
         return chosen
 
@@ -143,7 +143,7 @@ class Weights:
                 return layer
         raise ModelError(
             f"weights lists {getattr(wanted, 'name', wanted)!r}, which is not a layer of this "
-            f"network. Its layers with weights are {[each.name for each in layers if each.weights]}."
+            f"network. Those with weights are {[each.name for each in layers if each.weights]}."
         )
 
     def _read_graph(self, x: Any) -> None:

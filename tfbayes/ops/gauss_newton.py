@@ -72,7 +72,7 @@ def matrix_shape(shape: Any) -> tuple[int, int]:
 
 
 def _dense_product(weight: tf.Tensor) -> Any:
-    """The op `row @ weight`, if that is the weight's only use. No layer need be patched to see it."""
+    """The op `row @ weight`, if that is the weight's only use. So no layer need be patched."""
     uses = weight.consumers()
     if len(uses) != 1 or uses[0].type != "MatMul":
         return None

@@ -50,7 +50,7 @@ class LinearisedForecast:
         self._shape = (self.num_rows, *model._row_shape)
         self._gaussian = model._head.name == "gaussian"
         noise = network.values.get(NOISE)
-        self._noise = model._noise_scale if noise is None else np.exp(noise, dtype=float)
+        self._noise: Any = model._noise_scale if noise is None else np.exp(noise, dtype=float)
         self._only_batch: list[tuple[np.ndarray, np.ndarray]] = []
 
     @property
@@ -117,7 +117,7 @@ class LinearisedForecast:
         return np.concatenate(found)[:count]
 
     def _batches(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The outputs' means and covariances, many rows at a time. If that is all, they are kept."""
+        """The outputs' means and covariances, many rows at a time. A lone batch is kept."""
         if self._only_batch:
             yield from self._only_batch
             return
