@@ -1,0 +1,54 @@
+"""Files written at format version 1. Every later release must read them, so never rewrite them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import tfbayes as tb
+
+FOLDER = Path(__file__).parent / "format_1"
+POSTERIORS = ["weighted.npz", "markov.npz", "particles.npz", "checkpoint"]
+APPROXIMATIONS = ["gaussian.npz", "mixture.npz", "flow.npz"]
+X = pd.DataFrame({"dose": np.arange(12) / 4})
+Y = 1 + 2 * X["dose"] + np.tile([0.5, -0.25, -0.25], 4)
+POINT = {"coefficients": np.array([2.0]), "intercept": np.array(1.0), "noise_scale": np.array(0.4)}
+CALL = {"num_draws": 20, "num_warmup": 20, "num_chains": 2, "step_size": 0.1, "seed": 0}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tb.linear_regression(X, Y, prior_scale=5)
+
+
+def reading(result):
+    """What `readings.json` holds for each file, as of the release that wrote it."""
+    facts = {"problems": result.diagnostics.problems, "info": sorted(result.info)}
+    if isinstance(result, tb.Posterior):
+        numbers = result.summary()[["mean", "sd"]].to_numpy().ravel().tolist()
+    else:
+        numbers = [float(result.distribution.log_prob(POINT)), result.history["loss"].sum()]
+    evidence = [float(result.log_evidence)] if result.log_evidence else []
+    return facts, numbers + evidence
+
+
+@pytest.mark.parametrize("name", POSTERIORS + APPROXIMATIONS)
+def test_a_file_reads_as_it_did_when_written(name, model):
+    facts, numbers = json.loads((FOLDER / "readings.json").read_text())[name]
+    for result in (tb.load(FOLDER / name), tb.load(FOLDER / name, model)):
+        assert isinstance(result, tb.Posterior if name in POSTERIORS else tb.Approximation)
+        assert list(result.summary().index) == ["coefficients[dose]", "intercept", "noise_scale"]
+        assert reading(result) == (facts, pytest.approx(numbers, rel=1e-9))
+    mean = result.mean()
+    line = mean["coefficients"] * X["dose"].to_numpy() + mean["intercept"]
+    np.testing.assert_allclose(result.predict(X).mean(), line, atol=0.05)
+
+
+def test_a_finished_folder_still_answers_the_call_that_made_it(model, tmp_path):
+    folder = shutil.copytree(FOLDER / "checkpoint", tmp_path / "checkpoint")
+    with pytest.warns(tb.InferenceWarning):
+        result = tb.metropolis_hastings(model, checkpoint=folder, jit_compile=False, **CALL)
+    np.testing.assert_equal(result.draws, tb.load(FOLDER / "checkpoint").draws)
