@@ -90,7 +90,7 @@ def test_one_predictor_may_come_in_any_form(x):
     np.testing.assert_array_equal(model._read_x([7, 8]), [[7], [8]])
 
 
-@pytest.mark.parametrize("x", [None, X[[]], np.zeros((6, 0))])
+@pytest.mark.parametrize("x", [None, np.zeros((6, 0))])
 def test_there_may_be_no_predictors(x):
     model = tb.linear_regression(x, Y, prior_scale=5, noise_scale=1)
     exact = scipy.stats.norm(0, 5).logpdf(2) + scipy.stats.norm(2).logpdf(Y).sum()
@@ -128,6 +128,9 @@ def changed(column, value, frame=X):
         ([[1.0, 2.0], [3.0]], Y[:2], "array of numbers"),
         ({"a": [1.0, 2.0], "b": [1.0]}, Y[:2], "length"),
         (np.zeros((6, 2, 2)), Y, "rows, predictors"),
+        (X[[]], Y, "no columns.*sep"),
+        (X.assign(extra=np.nan), Y, "'extra'.*leave the column out"),
+        (changed("site", "North"), Y, "'site'.*second spelling.*'North'.*row 2"),
         (X[:0], Y[:0], "no rows"),
         (MATRIX[:0], Y[:0], "no rows"),
         (X, Y[:5], "6 rows and y has 5"),
@@ -225,6 +228,11 @@ def test_numbers_as_text_never_become_hundreds_of_categories(spelling):
     x = pd.DataFrame({"weight": [spelling.format(value) for value in values]})
     with pytest.raises(tb.ModelError, match="'weight'"):
         tb.linear_regression(x, values)
+
+
+def test_one_label_in_two_unicode_forms_is_one_category():
+    x = pd.DataFrame({"site": ["caf\u00e9", "cafe\u0301", "bar"] * 2})
+    np.testing.assert_array_equal(tb.linear_regression(x, Y)._data["x"][:, 0], [1, 1, 0] * 2)
 
 
 def test_many_categories_are_taken_when_declared():

@@ -1,5 +1,6 @@
 """Reading one column of a table, with errors that name the column and the row."""
 
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ def reject_rows(column: pd.Series, bad: Any, fault: str, remedy: str) -> None:
 
 def _reject_missing(column: pd.Series, bad: Any) -> None:
     remedy = "Drop such rows, as with frame.dropna(), or fill them in."
+    if len(column) > 1 and np.all(bad):
+        remedy = "It is empty in every row, so leave the column out."
     reject_rows(column, bad, "a missing or infinite value", remedy)
 
 
@@ -60,9 +63,13 @@ def _reject_text(column: pd.Series) -> None:
     )
 
 
+def _tidy(label: Any) -> Any:
+    return unicodedata.normalize("NFC", label.strip()) if isinstance(label, str) else label
+
+
 def _labels(column: pd.Series) -> pd.Series:
     _reject_missing(column, column.isna())
-    labels = column.astype(object).map(lambda v: v.strip() if isinstance(v, str) else v)
+    labels = column.astype(object).map(_tidy)
     _reject_missing(column, labels == "")
     return labels
 
@@ -94,6 +101,13 @@ def find_levels(column: pd.Series) -> list[Any] | None:
             "read the file with the right sep and decimal, or convert it. If it names the rows, "
             "leave it out. If these are categories, use astype('category')."
         )
+    folded = distinct.map(lambda label: unicodedata.normalize("NFKC", str(label)).casefold())
+    reject_rows(
+        distinct,
+        folded.duplicated() & (folded.str.len() > 2),  # Codes such as Aa and AA do differ.
+        "a second spelling of a category",
+        "Spell it one way, as with str.lower(). If they do differ, use astype('category').",
+    )
     return sorted(distinct, key=str)
 
 

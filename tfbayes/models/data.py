@@ -91,8 +91,14 @@ class Reader:
         if isinstance(example, pd.Series) and columns.find_levels(example) is not None:
             example = example.to_frame(example.name or name)
             table = TableSchema.of(example)
-            return cls(name, spec_of(*table.read(example).values(), codes=True), table)
-        if isinstance(example, pd.DataFrame) and example.shape[1]:
+            (codes,) = table.read(example).values()
+            return cls(name, spec_of(codes, codes=True), table)
+        if isinstance(example, pd.DataFrame):
+            if not example.shape[1]:
+                raise ModelError(
+                    f"{name} has no columns. Read the file with the right sep, or pass None if "
+                    "there are no predictors."
+                )
             table = TableSchema.of(example)
             specs = {
                 key: spec_of(part, f"{name}[{key!r}]", table.levels[key] is not None)

@@ -110,7 +110,8 @@ class Joint:
     def structured(self, values: Values) -> Any:
         structure = self.joint.dtype
         if isinstance(structure, Mapping):
-            return type(structure)((name, values[name]) for name in structure)
+            kind: Any = type(structure)
+            return kind((name, values[name]) for name in structure)
         return tf.nest.pack_sequence_as(structure, [values[name] for name in self._names])
 
     def named(self, structure: Any) -> Values:
@@ -144,7 +145,7 @@ class Joint:
             columns = [
                 self.schema.to_columns(layout.constrain(trials[1])) for layout in (general, fixed)
             ]
-            if np.allclose(*columns):
+            if np.allclose(columns[0], columns[1]):
                 return fixed
         return general
 
@@ -275,7 +276,7 @@ class _Identity:
 def value_key(distribution: Any) -> Hashable:
     """Equal for distributions of equal kind and parameters, so that they share programs."""
 
-    def describe(value: Any) -> Hashable:
+    def describe(value: Any) -> Any:
         if isinstance(value, tfd.Distribution | tfb.Bijector | tf.linalg.LinearOperator):
             return type(value), describe(dict(value.parameters))
         if isinstance(value, Mapping):

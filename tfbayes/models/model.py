@@ -145,7 +145,10 @@ class Model(Target):
             layout = self._layout
             values = layout.constrain(tf.constant(self._start))
             groups = find_groups(
-                lambda *parts: self._likelihood(*parts, ()), values, self._data["x"], table.levels
+                lambda point, x: self._likelihood(point, x, ()),
+                values,
+                self._data["x"],
+                table.levels,
             )
             layout.schema.coordinates.update(groups)
 

@@ -85,11 +85,11 @@ class DrawsForecast(Sweep):
 
         parts = self._sweep("moments", describe, reduce, combine, np.arange(len(self._weights)))
         shape = (self.num_rows, *self._model._row_shape)
-        spread = [
+        mean, epistemic, aleatoric = [
             part.reshape(*shape, -1) if kind == "categorical" else part.reshape(shape)
             for part in parts[:3]
         ]
-        return Moments(*spread, parts[3].reshape(shape) if parts[3:] else None)
+        return Moments(mean, epistemic, aleatoric, parts[3].reshape(shape) if parts[3:] else None)
 
     def log_prob(self, y: Any) -> np.ndarray:
         y = self._model._read_y(y).numpy()

@@ -73,7 +73,7 @@ def _restore(kind: str, content: dict[str, Any], model: Any) -> Any:
         content["probe"],
         dict(content["info"]),
         diagnostics,
-        evidence and Estimate(*map(np.float64, evidence), diagnostics),
+        evidence and Estimate(np.float64(evidence[0]), np.float64(evidence[1]), diagnostics),
         content["history"],
     )
     draws = content["draws"]

@@ -79,7 +79,7 @@ class Sweep:
         jit_compile = None if large and rng is None else False
         program = model._cache.program(("predict", name, model._row_shape), many, jit_compile)
 
-        def chunks(shared: tuple) -> Iterator[tuple]:
+        def chunks(shared: tuple) -> Iterator[Any]:
             for start in range(0, len(chosen), size):
                 places = start + np.arange(size)
                 indices, real = chosen[np.minimum(places, len(chosen) - 1)], places < len(chosen)
