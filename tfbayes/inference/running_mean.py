@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfbayes.results import statistics, verdicts
 from tfbayes.results.records import Diagnostics, Estimate
 
-_TAIL_DRAWS = 2**20
+_TAIL_DRAWS = 2**18
 _MIN_EFFECTIVE = 30
 
 

@@ -108,10 +108,10 @@ class _Descent:
         slots = {f"slot{i:03d}": value for i, value in enumerate(pure.initial_state())}
         state = {**slots, "parameters": run.cast(self.average)}
         self._state = {name: np.stack([value] * replicas) for name, value in state.items()}
-        self._state["cursor"] = np.arange(replicas, dtype=np.int64) * (batch or 0)
         self._shared: dict[str, Any] = {"data": run.data}
         self.stage_steps = 200 if gaussian else 500
         if batch is not None:
+            self._state["cursor"] = np.arange(replicas, dtype=np.int64) * batch
             self._shared["order"] = tf.constant(run.rng.permutation(run.data["y"].shape[0]))
             self.stage_steps = int(np.clip(2 * len(self._shared["order"]) // batch, 400, 2000))
         self.losses: list[np.ndarray] = []
@@ -129,7 +129,7 @@ class _Descent:
             self._state["parameters"] = np.zeros_like(self._state["parameters"])
         scale = self.frame.scale
         log_det = np.log(scale if scale.ndim == 1 else np.diag(scale)).sum()
-        numbers = {"loc": self.frame.loc, "scale": scale, "log_det": log_det, "damping": damping}
+        numbers = {"loc": self.frame.loc, "scale": scale, "damping": damping}
         self._shared |= {name: run.cast(value) for name, value in numbers.items()}
         self._state["total"] = np.zeros(self._state["parameters"].shape)
         records, most = [], steps if self.kernel.replicas == 1 else 50
@@ -138,10 +138,12 @@ class _Descent:
                 self.kernel, self._state, self._shared, min(most, steps - done)
             )
             self._state = {name: _pooled(value) for name, value in state.items()}
-            records.append(kept)
+            records.append(kept["row"])
         self.average = self._state["total"][0] / steps
-        self.losses.append(np.concatenate([each["loss"].mean(axis=1) for each in records]))
-        self._tracked.append(np.concatenate([each["tracked"][:, 0] for each in records]))
+        self.losses.append(
+            np.concatenate([each[..., 0].mean(axis=1) for each in records]) - log_det
+        )
+        self._tracked.append(np.concatenate([each[:, 0, 1:] for each in records]))
         if (
             steps >= 50
             and np.isnan(self.losses[-1]).mean() > 0.9
@@ -179,8 +181,9 @@ class _Descent:
 
     def history(self) -> dict[str, np.ndarray]:
         tracked = np.concatenate(self._tracked)
-        if tracked.shape[1] == 1:
-            return {f"parameter[{i}]": column for i, column in enumerate(tracked[:, 0].T)}
+        if not isinstance(self.family, MeanField | FullRank):
+            return {f"parameter[{i}]": column for i, column in enumerate(tracked.T)}
+        tracked = tracked.reshape(len(tracked), 2, -1)
         return {
             f"{kind}[{self.run.layout.free.label(index)}]": tracked[:, row, index]
             for row, kind in enumerate(("loc", "scale"))

@@ -51,21 +51,23 @@ def vi_kernel(
         def whitened(points: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             values, slopes = density.values_and_gradients(loc + _stretch(points, scale), data)
             pulled = slopes * scale if scale.shape.rank == 1 else tf.matmul(slopes, scale)
-            return values + shared["log_det"], pulled
+            return values, pulled
 
         before = state["parameters"][0]
         loss, gradient, finite = loss_and_gradient(whitened, family, before, noise, path_only)
         slots = sorted(key for key in state if key.startswith("slot"))
         moved, values = pure.apply([state[key][0] for key in slots], gradient, before)
         after = before + shared["damping"] * tf.cast(finite, dtype) * (moved - before)
+        cursor = {"cursor": state["cursor"] + batch_size * replicas} if batch_size else {}
         state = {
             **{key: value[None] for key, value in zip(slots, values, strict=True)},
             "parameters": after[None],
             "total": state["total"] + tf.cast(after, tf.float64),
-            "cursor": state["cursor"] + (batch_size or 0) * replicas,
+            **cursor,
         }
         loss = tf.where(finite, loss, tf.constant(float("nan"), dtype))
-        return state, {"loss": loss[None], "tracked": _tracked(family, before, loc, scale)[None]}
+        # One record, since XLA makes a single kernel only of a loop that carries very little.
+        return state, {"row": tf.concat([[loss], *_tracked(family, before, loc, scale)], 0)[None]}
 
     share = 1 if batch_size is None else batch_size / run.data["y"].shape[0]
     cost = num_draws * density.cost * share + 20 * size
@@ -89,14 +91,14 @@ def _stretch(points: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
     return points * scale if scale.shape.rank == 1 else tf.matmul(points, scale, transpose_b=True)
 
 
-def _tracked(family: Family, parameters: tf.Tensor, loc: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+def _tracked(family: Family, parameters: tf.Tensor, loc: tf.Tensor, scale: tf.Tensor) -> list:
     """What the history shows: a Gaussian's first means and sds, or else the first parameters."""
     if not isinstance(family, MeanField | FullRank):
-        return parameters[None, :MAX_TRACKED]
+        return [parameters[:MAX_TRACKED]]
     inner_loc, inner_scale = family.loc_and_scale(parameters)
     sd = (
         scale * inner_scale
         if scale.shape.rank == 1
         else tf.norm(scale[:MAX_TRACKED] @ inner_scale, axis=1)
     )
-    return tf.stack([(loc + _stretch(inner_loc[None], scale)[0])[:MAX_TRACKED], sd[:MAX_TRACKED]])
+    return [(loc + _stretch(inner_loc[None], scale)[0])[:MAX_TRACKED], sd[:MAX_TRACKED]]

@@ -36,15 +36,16 @@ class MeanField:
         return np.zeros(2 * self.dim)
 
     def loc_and_scale(self, parameters: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        return parameters[: self.dim], tf.exp(parameters[self.dim :])
+        loc, log_scale = tf.split(parameters, 2)
+        return loc, tf.exp(log_scale)
 
     def draw(self, parameters: tf.Tensor, noise: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         loc, scale = self.loc_and_scale(parameters)
         return loc + scale * noise, equal_weights(noise)
 
     def log_prob(self, parameters: tf.Tensor, points: tf.Tensor) -> tf.Tensor:
-        loc, scale = self.loc_and_scale(parameters)
-        return standard_log_prob((points - loc) / scale) - tf.reduce_sum(parameters[self.dim :])
+        loc, log_scale = tf.split(parameters, 2)
+        return standard_log_prob((points - loc) * tf.exp(-log_scale)) - tf.reduce_sum(log_scale)
 
 
 @dataclass(frozen=True)
