@@ -32,8 +32,9 @@ def test_one_dense_unit_matches_the_closed_form(method, linear, linreg):
     result = method(linear, seed=0)
     assert matches(result, linreg.mean, linreg.covariance)
     assert not matches(result, linreg.mean, 1.5 * linreg.covariance)
-    assert result.mean()["line/kernel"].shape == (2, 1)
+    assert result.mean()["line.kernel"].shape == (2, 1)
     if method is tb.sample:
+        assert result.to_arviz().posterior["line.kernel"].shape[2:] == (2, 1)
         assert result.info["worst_ess"] > 2000
     if method is tb.fit_laplace:
         marginal = 25 * linreg.x @ linreg.x.T + 0.25 * np.eye(100)
@@ -49,7 +50,7 @@ def test_batches_of_any_size_give_the_same_posterior(batch_size, linear, linreg)
     assert matches(fit, linreg.mean, linreg.covariance)
     assert not matches(fit, linreg.mean, linreg.covariance * 1.28)  # As if 32 x 4 rows were 100.
     from_arrays = tb.fit_vi(linear, batch_size=batch_size, seed=0)
-    np.testing.assert_array_equal(fit.mean()["line/kernel"], from_arrays.mean()["line/kernel"])
+    np.testing.assert_array_equal(fit.mean()["line.kernel"], from_arrays.mean()["line.kernel"])
 
 
 def variables(network):

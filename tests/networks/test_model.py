@@ -70,7 +70,7 @@ def test_every_form_of_data_gives_the_same_fit():
 def test_the_choice_of_weights():
     def layers(network, weights):
         fit = tb.fit_laplace(tb.neural_network(network, X, Y, weights=weights, noise_scale=1))
-        return {name.split("/")[0] for name in fit.mean()}, fit.info["weights"]
+        return {name.split(".")[0] for name in fit.mean()}, fit.info["weights"]
 
     assert layers(Backwards(), "last_layer") == ({"top"}, "last_layer")
     network = mlp()

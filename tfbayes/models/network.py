@@ -40,7 +40,7 @@ def neural_network(
     """A Keras 3 network with uncertain weights, for `fit_laplace`, `fit_vi` or `sample`.
 
     The network's present values are copied, and none of its variables is ever changed. It runs with
-    `training=False`. The parameters are "layer/variable", and "noise_scale" if that is learned.
+    `training=False`. The parameters are "layer.variable", and "noise_scale" if that is learned.
 
     Args:
         network: A Sequential, Functional or subclassed model. An unbuilt one is built on `x`.

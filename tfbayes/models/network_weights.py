@@ -70,7 +70,7 @@ class Weights:
         self.layers: dict[str, int] = {}
         seen: Counter[str] = Counter()
         for variable in chosen:
-            name = f"{owners[id(variable)].name}/{variable.name}"
+            name = f"{owners[id(variable)].name}.{variable.name}"  # xarray refuses a slash.
             seen[name] += 1
             name += f"_{seen[name]}" if seen[name] > 1 else ""
             self.places[name], self.layers[name] = positions[id(variable)], id(owners[id(variable)])
