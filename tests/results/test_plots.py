@@ -24,9 +24,9 @@ def rendered():
 
 
 def outline(ax):
-    """The upper edge of the density of the draws."""
-    points = ax.collections[0].get_paths()[0].vertices
-    return points[points[:, 1] > 0].T
+    """The centres and heights of the bars."""
+    heights, edges, _ = ax.patches[0].get_data()
+    return (edges[1:] + edges[:-1]) / 2, heights
 
 
 def test_weighted_draws_lie_under_the_targets_curve():

@@ -8,7 +8,6 @@ import scipy.special
 
 from tfbayes.errors import ModelError
 from tfbayes.models.probe import constrained_log_prob
-from tfbayes.results import statistics
 from tfbayes.runtime import options
 
 _MAX_POINTS = 4000
@@ -73,8 +72,10 @@ def _density(ax: Any, posterior: Any, index: int, label: str) -> None:
     if not low < high:
         ax.axvline(low)
         return
-    grid, density = statistics.kde(values[(values >= low) & (values <= high)])
-    ax.fill_between(grid, density, alpha=0.5, label="draws").sticky_edges.y.append(0)
+    # A histogram, since a smoothed density shows mass that is not there at the ends.
+    bins = int(np.clip(2 * len(values) ** (1 / 3), 5, 60))
+    counts, edges = np.histogram(values.astype(np.float64), bins, (float(low), float(high)))
+    ax.stairs(counts / len(values) / np.diff(edges), edges, fill=True, alpha=0.5, label="draws")
     target = posterior._report.target
     if target is not None and target._layout.schema.size == 1:
         # Wider than the draws, so that mass which they missed shows.
