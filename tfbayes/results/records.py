@@ -1,15 +1,11 @@
 """The small result types, and what makes a result immutable."""
 
-import inspect
-import os
-import warnings
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tfbayes.errors import InferenceWarning
+from tfbayes.errors import InferenceWarning, warn_at_caller
 
 
 def read_only(value: Any) -> Any:
@@ -50,13 +46,9 @@ class Diagnostics:
 
 
 def announce(diagnostics: Diagnostics) -> None:
-    """Raise a failed verdict as one warning, at the line that called the library."""
-    if diagnostics.ok:
-        return
-    package, frame, level = str(Path(__file__).parents[1]) + os.sep, inspect.currentframe(), 1
-    while frame is not None and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
-    warnings.warn("\n".join(diagnostics.problems), InferenceWarning, stacklevel=level)
+    """Raise a failed verdict as one warning."""
+    if not diagnostics.ok:
+        warn_at_caller("\n".join(diagnostics.problems), InferenceWarning)
 
 
 @dataclass(frozen=True)

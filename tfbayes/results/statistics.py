@@ -79,10 +79,3 @@ def resample(weights: np.ndarray, count: int, offset: float = 0.5) -> np.ndarray
     """Systematic resampling: `count` indices, in order. `offset` is uniform on [0, 1)."""
     edges = np.cumsum(weights)
     return np.searchsorted(edges, (np.arange(count) + offset) / count * edges[-1], side="right")
-
-
-def kde(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        grid, density, _ = _arviz().kde(values.astype(np.float64), bw="silverman")
-    return grid, density
