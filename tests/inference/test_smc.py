@@ -68,6 +68,10 @@ def test_a_start_that_misses_the_support_is_an_error():
         tb.smc_sample(target, tfd.Normal(0.0, 1.0), seed=0)
 
 
-def test_a_funnel_whose_neck_is_out_of_reach_is_flagged():
-    with pytest.warns(tb.InferenceWarning, match="diverged"):
-        tb.smc_sample(tb.Target(problems.funnel, np.zeros(10)), seed=0)
+@pytest.mark.filterwarnings("ignore::tfbayes.InferenceWarning")
+def test_a_funnel_is_right_or_flagged():
+    target = tb.Target(problems.funnel, np.zeros(10))
+    for seed in range(6):
+        for method in (tb.smc_sample, tb.importance_sample):
+            result = method(target, seed=seed)
+            assert abs(result.mean()[0]) < 0.6 or not result.diagnostics.ok

@@ -1,8 +1,10 @@
 """Fitting a heavy-tailed proposal: a short Markov chain finds the mass, and weights refine it."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from tfbayes.inference.candidates import draw_weighed
+from tfbayes.inference.candidates import draw_weighed, log_densities
 from tfbayes.inference.gradient_chains import GradientChains
 from tfbayes.inference.gradient_warmup import warm_up
 from tfbayes.inference.proposals import Proposal, student_t
@@ -14,6 +16,7 @@ from tfbayes.runtime.memory import require_memory
 
 _PILOT_CHAINS = 16
 _TRIAL_DRAWS = 8192
+_MAX_MISSED = 0.01
 
 
 def weighted_gaussian(points: np.ndarray, weights: np.ndarray | None = None) -> Gaussian:
@@ -46,9 +49,8 @@ def pilot_draws(run: Run) -> np.ndarray:
     return walk.advance(256 * run.dim, thin=run.dim)["position"].reshape(-1, run.dim)
 
 
-def fit_shape(run: Run) -> tuple[Gaussian, float]:
+def fit_shape(run: Run, draws: np.ndarray) -> tuple[Gaussian, float]:
     """The location, scale and degrees of freedom of a t whose weights are well behaved."""
-    draws = pilot_draws(run)
     pilot = weighted_gaussian(draws)
     low, centre, high = np.quantile(draws, [0.16, 0.5, 0.84], axis=0)
     # With very heavy tails the draws' mean and variance are useless, and their quantiles are not.
@@ -78,5 +80,27 @@ def fit_shape(run: Run) -> tuple[Gaussian, float]:
     return shape, degrees
 
 
-def fit_proposal(run: Run) -> Proposal:
-    return student_t(*fit_shape(run), run.dtype)
+def fit_proposal(run: Run, widened: bool = False) -> Proposal:
+    draws = pilot_draws(run)
+    shape, degrees = fit_shape(run, draws)
+    if widened:
+        shape = Gaussian(shape.loc, (1 + 4 / np.sqrt(run.dim)) * shape.scale)
+        degrees = min(degrees, 5.0)
+    return replace(student_t(shape, degrees, run.dtype), witnesses=draws)
+
+
+def missed_mass(run: Run, proposal: Proposal, log_ratios: np.ndarray) -> list[str]:
+    """Whether the pilot chains went where target over proposal is higher than at any draw.
+
+    Weights cannot show a region that was never drawn from, such as the neck of a funnel.
+    """
+    if proposal.witnesses is None:
+        return []
+    log_target, log_proposal = log_densities(run, proposal, proposal.witnesses)
+    share = np.mean(log_target - log_proposal > log_ratios.max() + 0.1)
+    if share <= _MAX_MISSED + 5 / len(log_ratios):
+        return []
+    return [
+        f"The draws miss part of the posterior: a pilot Markov chain spent {share:.0%} of its time "
+        "where none of them reach. Use sample, or reparameterise: non-centre a hierarchy."
+    ]

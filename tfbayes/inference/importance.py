@@ -7,7 +7,7 @@ import scipy.special
 
 from tfbayes.errors import InferenceError
 from tfbayes.inference.candidates import draw_weighed, uncovered_support
-from tfbayes.inference.fitted_proposal import fit_proposal
+from tfbayes.inference.fitted_proposal import fit_proposal, missed_mass
 from tfbayes.inference.proposals import Proposal, target_and_proposal
 from tfbayes.inference.run import Run
 from tfbayes.results import statistics, verdicts
@@ -68,6 +68,7 @@ def _sample(run: Run, proposal: Proposal, num_draws: int, normalized: bool) -> P
         verdicts.invalid_density(draws.num_invalid)
         + verdicts.weights(ess, pareto_k, num_draws)
         + uncovered_support(run, proposal, draws)
+        + missed_mass(run, proposal, draws.log_weights)
     )
     likely = statistics.resample(statistics.normalise(draws.log_weights), 256)
     problems += verdicts.precision(

@@ -29,6 +29,7 @@ class Proposal:
         sample: `(count, seed, params)` to points. One outside the constraints is not finite.
         log_prob_one: `(point, params)` to the normalised log density.
         is_bounded: Whether its support may leave out some of the target's.
+        witnesses: Markov chain draws from the target, for a proposal that was fitted to them.
     """
 
     key: Hashable
@@ -36,6 +37,7 @@ class Proposal:
     log_prob_one: Callable[[tf.Tensor, Any], tf.Tensor]
     params: Any = ()
     is_bounded: bool = False
+    witnesses: np.ndarray | None = None
 
     @cached_property
     def log_prob(self) -> Callable[[tf.Tensor, Any], tf.Tensor]:

@@ -14,7 +14,7 @@ from tfbayes.inference.candidates import (
     shared_inputs,
     uncovered_support,
 )
-from tfbayes.inference.fitted_proposal import fit_shape
+from tfbayes.inference.fitted_proposal import fit_shape, pilot_draws
 from tfbayes.inference.proposals import Proposal, student_t, target_and_proposal
 from tfbayes.inference.run import Run
 from tfbayes.ops import rejection
@@ -123,7 +123,7 @@ def _sample(
 
 def _fit_envelope(run: Run) -> tuple[Proposal, envelope.Peak]:
     """Of some t distributions around the target, the one that wastes fewest candidates."""
-    shape, degrees = fit_shape(run)
+    shape, degrees = fit_shape(run, pilot_draws(run))
     proposals = [student_t(shape, each, run.dtype) for each in sorted({degrees, 3.0, 1.0})]
     fits = [(proposal, envelope.find_peak(run, proposal)) for proposal in proposals]
     return min(fits, key=lambda fit: (fit[1].is_unbounded, fit[1].log_ratio))

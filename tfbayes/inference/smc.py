@@ -12,15 +12,14 @@ import scipy.special
 
 from tfbayes.errors import InferenceError
 from tfbayes.inference.candidates import draw_weighed, log_densities, uncovered_support
-from tfbayes.inference.fitted_proposal import fit_shape, weighted_gaussian
-from tfbayes.inference.proposals import Proposal, from_prior, student_t, target_and_proposal
+from tfbayes.inference.fitted_proposal import fit_proposal, missed_mass, weighted_gaussian
+from tfbayes.inference.proposals import Proposal, from_prior, target_and_proposal
 from tfbayes.inference.run import Run
 from tfbayes.inference.smc_moves import move_kernel
 from tfbayes.models.model import Model
 from tfbayes.ops.metric import DenseMetric
 from tfbayes.results import statistics, verdicts
 from tfbayes.results.posterior import Posterior
-from tfbayes.results.surrogates import Gaussian
 from tfbayes.runtime import options
 from tfbayes.runtime.memory import require_memory
 
@@ -63,11 +62,8 @@ def smc_sample(
 
 
 def _default_base(run: Run) -> Proposal:
-    if isinstance(run.target, Model):
-        return from_prior(run.target)
-    shape, degrees = fit_shape(run)
-    widening = 1 + 4 / np.sqrt(run.dim)
-    return student_t(Gaussian(shape.loc, widening * shape.scale), min(degrees, 5.0), run.dtype)
+    target = run.target
+    return from_prior(target) if isinstance(target, Model) else fit_proposal(run, widened=True)
 
 
 class _Particles:
@@ -208,6 +204,7 @@ def _conclude(
             statistics.pareto_k(last_weights), efficiency, "last weights"
         )
         problems += uncovered_support(run, base, particles.first)
+        problems += missed_mass(run, base, particles.log_ratio)
     info = {
         "ess": ess,
         "acceptance_rate": particles.acceptance_rate,
