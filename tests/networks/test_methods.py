@@ -77,6 +77,8 @@ def test_a_trained_network_in_any_units(method, sine, sine_model):
         np.testing.assert_allclose(prediction.mean(), sine.network(sine.x_new)[:, 0], atol=1e-5)
     assert variables(sine.network) == before
 
+    if method is tb.sample:  # A second run is slow, and the next test has it in large units.
+        return
     last = sine.network.layers[-1]
     kept = last.get_weights()
     try:
