@@ -15,7 +15,8 @@ import scipy.special
 MAX_DRAWS = 2**15
 MIN_DRAWS = 8
 NUM_SUPERCHAINS = 8
-_CHUNK_NUMBERS = 2**20
+# Few enough for the working arrays to stay in the processor's cache.
+_CHUNK_NUMBERS = 2**15
 
 
 class Convergence(NamedTuple):

@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes.errors import ModelError
-from tfbayes.runtime import graphs
+from tfbayes.runtime import graphs, one_kernel
 
-# Set while a program is traced again because its vectorised form failed.
+# Set while a program is traced again because its vectorised or merged form failed.
 one_at_a_time: contextvars.ContextVar[bool] = contextvars.ContextVar("one_at_a_time", default=False)
 
 # `vectorized_map` accepts these, but what it makes of them does not compile.
@@ -38,11 +38,17 @@ class PointFunction:
             return concrete(point, *shared)
 
         count = tf.nest.flatten(points)[0].shape[0]
-        if count == 1:
+
+        def in_turn() -> Any:
+            if count != 1:
+                return tf.map_fn(one, points, fn_output_signature=outputs)
             only = one(tf.nest.map_structure(lambda part: part[0], points))
             return tf.nest.map_structure(lambda part: part[None], only)
-        if sequential or graphs.op_types(concrete) & _SEQUENTIAL_OPS:
-            values = tf.map_fn(one, points, fn_output_signature=outputs)
+
+        if not sequential and one_kernel.is_worthwhile(concrete):
+            values = one_kernel.as_one_kernel(in_turn)
+        elif sequential or count == 1 or graphs.op_types(concrete) & _SEQUENTIAL_OPS:
+            values = in_turn()
         else:
             values = tf.vectorized_map(one, points, warn=False)
         return tf.nest.map_structure(

@@ -52,6 +52,12 @@ def cost(concrete: Any) -> int:
     return max(total, 1)
 
 
+def largest_tensor(concrete: Any) -> int:
+    """The most numbers in a tensor outside any loop."""
+    tensors = (tensor for op in concrete.graph.get_operations() for tensor in op.outputs)
+    return max(tensor.shape.num_elements() or 1 for tensor in tensors)
+
+
 def digest(concrete: Any) -> str:
     """Equal for two traces only if they compute the same thing."""
     state = hashlib.sha256()
