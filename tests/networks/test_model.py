@@ -154,8 +154,14 @@ def diverged():
         (lambda: mlp(3), {"likelihood": "categorical", "y": np.arange(20)}, "from 0 to 2"),
         (lambda: mlp(3, "sigmoid"), {"likelihood": "categorical"}, "ends in a sigmoid"),
         (lambda: mlp(3, tf.nn.softmax), {"likelihood": "categorical"}, "ends in a softmax"),
+        (lambda: mlp(1, "sigmoid"), {"y": np.arange(20) % 2}, 'pass likelihood="bernoulli"'),
+        (lambda: mlp(2, "softmax"), {"y": np.eye(2).repeat(10, 0)}, 'likelihood="categorical"'),
     ],
 )
 def test_bad_input_is_refused_by_name(build, changes, message):
     with pytest.raises(tb.ModelError, match=message):
         tb.neural_network(build(), **{"x": X, "y": Y, **changes})
+
+
+def test_a_sigmoid_may_be_the_mean_of_proportions():
+    assert "'gaussian'" in repr(tb.neural_network(mlp(1, "sigmoid"), X, np.linspace(0, 1, 20)))

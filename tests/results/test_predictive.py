@@ -202,6 +202,23 @@ def test_several_classes(x):
         prediction.log_prob([1, 3])
 
 
+def test_ordered_classes():
+    x, cuts, slopes = np.array([1.0, -2.0]), np.array([-1.0, 0.5]), np.array([[1.0], [-0.5]])
+
+    def likelihood(p, rows):
+        return tfd.OrderedLogistic(cuts, rows * p["w"][0])
+
+    prediction = two_draws(likelihood, x, [0, 2], slopes).predict(x)
+    below = scipy.special.expit(cuts - (slopes * x)[..., None])
+    each = np.diff(below, prepend=0, append=1)
+    np.testing.assert_allclose(prediction.probabilities(), each.mean(0))
+    np.testing.assert_allclose(
+        prediction.aleatoric_entropy(), scipy.stats.entropy(each, axis=-1).mean(0)
+    )
+    with pytest.raises(tb.ModelError, match="row 1.*0 to 2"):
+        two_draws(likelihood, x, [1, 3], slopes)
+
+
 def test_counts_have_exact_moments_and_whole_intervals():
     x = np.array([1.0, 2.0])
     fit = two_draws(lambda p, x: tfd.Poisson(tf.exp(p["w"][0]) * x), x, [1, 2], np.log([[2], [6]]))

@@ -59,6 +59,9 @@ def check_support(distribution: Any, y: np.ndarray) -> None:
             distribution.probs if distribution.logits is None else distribution.logits
         ).shape[-1]
         valid, expected = whole & (y < classes), f"a class from 0 to {classes - 1}"
+    elif isinstance(distribution, tfd.OrderedLogistic):
+        last = distribution.cutpoints.shape[-1]
+        valid, expected = whole & (y <= last), f"a class from 0 to {last}"
     elif isinstance(distribution, tfd.Binomial):
         most = distribution.total_count
         most = np.inf if tf.is_symbolic_tensor(most) else np.squeeze(most)
@@ -74,7 +77,7 @@ def check_support(distribution: Any, y: np.ndarray) -> None:
     if not valid.all():
         place = tuple(np.argwhere(~valid)[0])
         raise ModelError(
-            f"y is {y[place]:g} in row {place[0]}, but under a {type(distribution).__name__} "
+            f"y is {y[place]:g} in row {place[0]}, but under the {type(distribution).__name__} "
             f"likelihood it must be {expected}. Correct the data or change the likelihood."
         )
 

@@ -173,8 +173,9 @@ class NetworkModel(Model):
 
     def _constants(self, x: Any, y: tf.Tensor) -> dict[str, Any]:
         """The network's other values and the prior's numbers. Also sets the starting point."""
-        self._head.check_targets(self._row_shape)
         weights, values, targets = self._weights, self._weights.snapshot(), y.numpy().astype(float)
+        self._head.refuse_classifier(weights.activation, targets)
+        self._head.check_targets(self._row_shape)
         start = {name: values[place] for name, place in weights.places.items()}
         unused = [np.zeros(0, np.float32)] * len(start)
         fixed = keras_call.substitute(values, list(weights.places.values()), unused)

@@ -74,6 +74,16 @@ class Head:
                 f"size, or choose the likelihood from {', '.join(_NAMES)}."
             )
 
+    def refuse_classifier(self, activation: str | None, y: np.ndarray) -> None:
+        """Left at the default likelihood, a classifier would be fitted as a regression."""
+        if self.name != "gaussian" or activation is None or not np.isin(y, (0, 1)).all():
+            return
+        fitting = {value: name for name, value in _ACTIVATIONS.items()}[activation]
+        raise ModelError(
+            f"The network ends in a {activation} and y holds only 0 and 1, but the likelihood is "
+            f'"gaussian". For a classifier, pass likelihood="{fitting}".'
+        )
+
     def distribution(self, outputs: tf.Tensor, noise_scale: Any, row_shape: tuple[int, ...]) -> Any:
         rows = outputs.shape[0]
         if self.name == "categorical":

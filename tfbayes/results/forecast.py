@@ -17,6 +17,11 @@ tfd = tfp.distributions
 
 _INTERVAL_DRAWS = 4000
 _SIMULATIONS = 20_000
+_KINDS = {
+    tfd.Bernoulli: "bernoulli",
+    tfd.Categorical: "categorical",
+    tfd.OrderedLogistic: "categorical",
+}
 
 
 class Moments(NamedTuple):
@@ -51,16 +56,14 @@ class DrawsForecast(Sweep):
 
     @property
     def kind(self) -> str:
-        return {tfd.Bernoulli: "bernoulli", tfd.Categorical: "categorical"}.get(
-            type(self._example[0]), "numeric"
-        )
+        return _KINDS.get(type(self._example[0]), "numeric")
 
     def moments(self) -> Moments:
         kind = self.kind
 
         def describe(distribution: Any, *_: Any) -> tuple:
             if kind == "categorical":
-                mean = tf.nn.softmax(unwrapped(distribution).logits_parameter())
+                mean = _class_probabilities(unwrapped(distribution))
                 mean = tf.broadcast_to(mean, (*distribution.batch_shape, mean.shape[-1]))
                 return mean, mean * (1 - mean), distribution.entropy()
             entropy = (distribution.entropy(),) if kind == "bernoulli" else ()
@@ -151,12 +154,18 @@ def _log_likelihood(distribution: Any, y: tf.Tensor, seed: Any) -> tuple:
     return (row_log_prob(distribution, y),)
 
 
+def _class_probabilities(distribution: Any) -> tf.Tensor:
+    if isinstance(distribution, tfd.OrderedLogistic):
+        return distribution.categorical_probs()
+    return tf.nn.softmax(distribution.logits_parameter())
+
+
 def _mean_and_variance(distribution: Any, *_: Any) -> tuple:
     try:
         return distribution.mean(), distribution.variance()
     except NotImplementedError as error:
         raise ModelError(
-            f"The likelihood, a {type(distribution).__name__}, has no mean and variance in closed "
+            f"The {type(distribution).__name__} likelihood has no mean and variance in closed "
             "form. Use the prediction's sample, interval or log_prob."
         ) from error
 
