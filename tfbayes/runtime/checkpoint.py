@@ -134,7 +134,7 @@ class Checkpoint:
             if self._upcoming["stage"] != stage:
                 raise InferenceError(
                     f"The run in {self.folder} took another course than this one. Go on with the "
-                    "release and the kind of machine that began it, or choose another folder."
+                    "kind of machine that began it, or choose another folder."
                 )
             yield self._upcoming
             self._upcoming = next(self._journal, None)
