@@ -6,7 +6,10 @@ import numpy as np
 
 from tfbayes.errors import ModelError
 
-_SUPPORT_REMEDY = "Start inside the support with init, and declare the support with constraints."
+_SUPPORT_REMEDY = (
+    "Start inside the support with init, and declare the support with constraints. If it is "
+    "inside, a term underflows or overflows there: start nearer to where the data put it."
+)
 
 
 def check_start(run: Any, needs_gradient: bool) -> dict[str, np.ndarray]:
@@ -59,7 +62,7 @@ def _culprits(run: Any) -> str:
         if np.isfinite(run.evaluate(trials)).any():
             blamed.append(name)
     return ", ".join(
-        f"'{name}' is {np.array2string(values[name][0], threshold=6, precision=4)}"
+        f"'{name}' is {np.array2string(values[name][0], threshold=6, precision=4).rstrip('.')}"
         for name in blamed or list(free.shapes)[:20]
     )
 
