@@ -26,7 +26,7 @@ the best Gaussian's are 0.517 and 0.768."""
 
 
 def main():
-    parser = harness.command_line(__doc__, repeats=3, limit=120, peers=True)
+    parser = harness.command_line(__doc__, repeats=9, limit=120, peers=True)
     parser.add_argument("--only", nargs="+", choices=["metropolis", "vi", "rejection"])
     options = parser.parse_args()
 

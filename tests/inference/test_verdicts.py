@@ -27,8 +27,9 @@ def test_the_quick_diagnostics_agree_with_arviz(correlation, ties):
     np.testing.assert_allclose(ours.ess_tail, theirs["ess_tail"], rtol=0.01)
 
 
-def test_batch_means_give_the_exact_ess_of_an_autoregression():
-    draws = autoregression(0.9, (4, 200_000, 2))
+@pytest.mark.parametrize("shape", [(4, 200_000, 2), (400, 2000, 2)])
+def test_batch_means_give_the_exact_ess_of_an_autoregression(shape):
+    draws = autoregression(0.9, shape)
     np.testing.assert_allclose(convergence.batch_means_ess(draws), 800_000 / 19, rtol=0.4)
 
 

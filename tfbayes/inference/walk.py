@@ -94,7 +94,7 @@ class RandomWalk(MetropolisChains):
         best_rate = 0.234 + 0.206 / run.dim
 
         def draw(seed: tf.Tensor, shared: Any) -> tf.Tensor:
-            noise, factor = random.normal(shape, seed, dtype), shared["factor"]
+            noise, factor = random.many_normals(shape, seed, dtype), shared["factor"]
             return noise * factor if factor.shape.rank == 1 else tf.tensordot(noise, factor, [2, 1])
 
         def propose(state: State, shared: Any, move: tf.Tensor) -> tuple[State, Any]:

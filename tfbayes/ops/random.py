@@ -4,6 +4,7 @@ The generator is always named, because XLA's default is several times slower. No
 float32, which is faster still and finer than any Monte Carlo error.
 """
 
+import math
 from typing import Any
 
 import tensorflow as tf
@@ -19,6 +20,15 @@ def split(seed: Any, count: int = 2) -> list[tf.Tensor]:
 
 def normal(shape: Any, seed: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     return tf.cast(tf.random.stateless_normal(shape, seed, alg="philox"), dtype)
+
+
+def many_normals(shape: list[int], seed: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Box-Muller in whole-array ops, which beats TensorFlow's scalar kernel on a large array."""
+    size = math.prod(shape)
+    for_radius, for_angle = tf.unstack(uniform([2, -(-size // 2)], seed, tf.float32))
+    radius, angle = tf.sqrt(-2 * tf.math.log(for_radius)), 2 * math.pi * for_angle
+    draws = tf.concat([radius * tf.cos(angle), radius * tf.sin(angle)], 0)
+    return tf.cast(tf.reshape(draws[:size], shape), dtype)
 
 
 def uniform(shape: Any, seed: tf.Tensor, dtype: tf.DType) -> tf.Tensor:

@@ -4,7 +4,7 @@ These are ArviZ's definitions, and a test holds them to ArviZ's values. They are
 all parameters at once because ArviZ, going one by one, takes longer than a whole run of `sample`.
 """
 
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -115,9 +115,15 @@ def batch_means_ess(columns: np.ndarray) -> np.ndarray:
     batches = max(1, min(num_draws // 16, 256 // num_chains))
     length = num_draws // batches
     by_draw = np.swapaxes(columns, 0, 1)[: batches * length].reshape(batches, length, -1)
-    # Centred, so that a fast matrix product keeps its precision in float32.
     centre = np.tile(columns[0, -1], num_chains)
-    means = np.stack([np.ones(length, columns.dtype) @ (batch - centre) for batch in by_draw])
+    rows = max(1, 4 * _CHUNK_NUMBERS // len(centre))
+
+    def total(batch: np.ndarray) -> np.ndarray:
+        # Centred, so that a fast matrix product keeps its precision in float32.
+        chunks = (batch[at : at + rows] - centre for at in range(0, length, rows))
+        return reduce(np.add, (np.ones(len(chunk), chunk.dtype) @ chunk for chunk in chunks))
+
+    means = np.stack([total(batch) for batch in by_draw])
     variance = columns[:, :: max(1, num_chains * num_draws // MAX_DRAWS)].var((0, 1), np.float64)
     with np.errstate(all="ignore"):
         return num_chains * batches * variance / (means / length).reshape(-1, width).var(0, ddof=1)

@@ -20,6 +20,7 @@ from tfbayes.runtime.block import Kernel, Records, State, block_program
 from tfbayes.runtime.checkpoint import Checkpoint
 from tfbayes.runtime.program import ProgramCache
 from tfbayes.runtime.progress import Progress
+from tfbayes.runtime.record_store import RecordStore
 from tfbayes.runtime.replicas import Local
 
 _BLOCK_SECONDS = 0.5
@@ -56,21 +57,14 @@ class Runner:
         Records named in `omit` are dropped. If it is interrupted, `finished_records` holds
         what it had.
         """
-        kept: Records = {}
-        count, latest = 0, [state]
+        kept, latest = RecordStore(steps // thin), [state]
         try:
             for parts, records in self._blocks(kernel, state, shared, steps, thin, omit):
-                latest, added = parts, 0
-                for name, pieces in records.items():
-                    added, width, *shape = pieces[0].shape
-                    if name not in kept:
-                        size = (steps // thin, width * len(pieces), *shape)
-                        kept[name] = np.empty(size, pieces[0].dtype)
-                    np.concatenate(pieces, axis=1, out=kept[name][count : count + added])
-                count += added
+                latest = parts
+                kept.add(records)
         finally:
-            self.finished_records = {name: value[:count] for name, value in kept.items()}
-        return _join(latest), kept
+            self.finished_records = kept.finish()
+        return _join(latest), self.finished_records
 
     def stream(self, kernel: Kernel, shared: Any, steps: int) -> Iterator[Records]:
         """Run a stage that has no state, yielding each replica's records block by block."""
