@@ -144,7 +144,7 @@ def test_what_is_no_checkpoint_is_refused(unfinished):
         jobs.call(WALK, checkpoint=unfinished)
 
 
-def test_ctrl_c_without_a_checkpoint_hands_over_the_first_draws(unbroken, monkeypatch):
+def test_ctrl_c_without_a_checkpoint_hands_over_every_draw_shown(unbroken, monkeypatch):
     expected = unbroken(WALK).draws["intercept"]
 
     def interrupt(self, count):
@@ -156,7 +156,8 @@ def test_ctrl_c_without_a_checkpoint_hands_over_the_first_draws(unbroken, monkey
     monkeypatch.setattr(Progress, "advance", interrupt)
     with pytest.raises(KeyboardInterrupt) as caught:
         jobs.call(WALK)
-    np.testing.assert_array_equal(caught.value.partial.draws["intercept"], expected[:, :500])
+    shown = 1100 // jobs.CALLS[WALK]["thin"]
+    np.testing.assert_array_equal(caught.value.partial.draws["intercept"], expected[:, :shown])
 
 
 class WithAPeer(Local):

@@ -86,9 +86,9 @@ class Runner:
         stage = {"index": self._stage, "kernel": kernel.key[0], "steps": steps}
         done = 0
         for entry in self.checkpoint.replay(stage) if self.checkpoint else ():
-            self.progress.advance(entry["done"] - done)
-            done, state = entry["done"], entry["state"]
+            count, done, state = entry["done"] - done, entry["done"], entry["state"]
             yield [state], {name: [value] for name, value in entry["records"].items()}
+            self.progress.advance(count)
         program = block_program(kernel, self.cache, self.jit_compile)
         parts = _split(state, kernel.replicas)
         shared = tf.nest.map_structure(_tensor, shared)
@@ -110,8 +110,9 @@ class Runner:
             done += count
             if self.checkpoint:
                 self.checkpoint.add(stage, done, _join(parts), records, seconds)
-            self.progress.advance(count if count_steps else 0)
             yield parts, records
+            # Last, so that Ctrl-C loses no step that the bar has shown.
+            self.progress.advance(count if count_steps else 0)
 
     def _affordable_steps(self, kernel: Kernel) -> int:
         guess = kernel.cost * _GUESSED_SECONDS_PER_NUMBER
