@@ -13,7 +13,7 @@ BIN := $(VENV)/bin
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 export TF_ENABLE_ONEDNN_OPTS ?= 0
 
-.PHONY: demo test lint notebooks install-check reference bench bench-gpu uci calibration api-docs
+.PHONY: demo test test-slow lint notebooks install-check reference bench bench-gpu uci calibration api-docs
 
 $(VENV)/.installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -30,7 +30,10 @@ demo: $(VENV)/.installed
 	$(BIN)/python -m tfbayes
 
 test: $(VENV)/.installed
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile -m 'not slow'
+
+test-slow: $(VENV)/.installed
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile -m slow
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -30,6 +30,7 @@ def test_worked_example_has_mass_two_and_the_exact_moments(quasi):
 
 
 @pytest.mark.parametrize("quasi", [False, True])
+@pytest.mark.slow
 def test_a_hundred_million_points_need_no_more_memory(quasi):
     tracemalloc.start()
     estimate = tb.integrate(bell, bounds=CUBE, num_draws=10**8, quasi=quasi, seed=0)

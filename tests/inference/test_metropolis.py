@@ -98,6 +98,7 @@ def test_a_light_tailed_independence_proposal_is_flagged():
         tb.metropolis_hastings(tfd.Cauchy(0.0, 1.0), tfd.Normal(0.0, 1.0), num_draws=2000, seed=0)
 
 
+@pytest.mark.slow
 def test_a_badly_scaled_scipy_density_is_learned_without_xla():
     sd = np.logspace(-2, 2, 10)
     whiten = np.linalg.inv(np.linalg.cholesky(np.outer(sd, sd) * (0.95 + 0.05 * np.eye(10))))

@@ -69,6 +69,7 @@ def test_a_start_that_misses_the_support_is_an_error():
 
 
 @pytest.mark.filterwarnings("ignore::tfbayes.InferenceWarning")
+@pytest.mark.slow
 def test_a_funnel_is_right_or_flagged():
     target = tb.Target(problems.funnel, np.zeros(10))
     for seed in range(6):

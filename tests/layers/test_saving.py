@@ -28,6 +28,7 @@ np.savez(sys.argv[2], *model.get_weights())
 """
 
 
+@pytest.mark.slow
 def test_a_classifier_trains_with_callbacks_and_loads_in_a_new_process(tmp_path):
     rng = np.random.default_rng(0)
     y = rng.integers(2, size=300)

@@ -63,6 +63,7 @@ def sine_model(sine):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_a_trained_network_in_any_units(method, sine, sine_model):
     before, far = variables(sine.network), np.array([[-5.0], [5.0]])
     result = method(sine_model, seed=0)

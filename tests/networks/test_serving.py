@@ -47,6 +47,7 @@ def moments(prediction):
     return [prediction.mean(), prediction.variance()]
 
 
+@pytest.mark.slow
 def test_served_models_give_the_same_numbers_in_new_processes(sine, tmp_path, monkeypatch):
     x, classes = np.linspace(-3, 3, 7, dtype="float32")[:, None], (sine.y > 0).astype(int)
     classifier = keras.Sequential(

@@ -78,6 +78,7 @@ def loopback_only():
     return pytest.skip("Workers listen on every interface, and no network namespace can be made.")
 
 
+@pytest.mark.slow
 def test_when_a_worker_dies_the_other_says_so_and_both_resume_exactly(tmp_path):
     with jobs.Child("cluster", tmp_path, log=tmp_path / "log", prefix=loopback_only()) as child:
         broken = child.listen()
