@@ -1,25 +1,27 @@
-"""`tb.sample` on a logistic regression of any size, with any number of chains and workers."""
+"""`tb.sample` on a logistic regression of any size, with any number of chains."""
 
 import functools
-import resource
-import sys
 
 import tensorflow as tf
 import tensorflow_probability as tfp
 
 import tfbayes as tb
 from benchmarks import problems
-from benchmarks.harness import first_and_warm
+from benchmarks.harness import first_and_warm, peak_megabytes
 
 tfd = tfp.distributions
 
 
-def _model(rows, parameters):
+def logistic_model(parameters, *data):
     return tb.Model(
         {"weights": tfd.Sample(tfd.Normal(0.0, 1.0), parameters)},
         lambda p, x: tfd.Bernoulli(logits=tf.linalg.matvec(x, p["weights"]), dtype=tf.float32),
-        *problems.logistic_data(rows, parameters),
+        *data,
     )
+
+
+def _model(rows, parameters):
+    return logistic_model(parameters, *problems.logistic_data(rows, parameters))
 
 
 def _time(model, repeats, **options):
@@ -28,13 +30,8 @@ def _time(model, repeats, **options):
     return times | {"gradients": posterior.info["num_gradients"]}, posterior
 
 
-def _peak_megabytes():
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
-
-
 def growth(rows, draws, chains, parameters, prediction_rows, repeats):
-    imports = _peak_megabytes()
+    imports = peak_megabytes()
     model = _model(rows, parameters)
     times, posterior = _time(model, repeats, num_chains=chains, num_draws=draws, num_warmup=200)
     new_x, _ = problems.logistic_data(prediction_rows, parameters)
@@ -44,13 +41,7 @@ def growth(rows, draws, chains, parameters, prediction_rows, repeats):
         return prediction.mean(), prediction.variance()
 
     predicting, _ = first_and_warm(predict, repeats)
-    yield times | {"predict": predicting["warm"], "memory": _peak_megabytes() - imports}
-
-
-def worker(rows, parameters, distributed, **options):
-    # The strategy has to exist before any other TensorFlow op runs.
-    strategy = tf.distribute.MultiWorkerMirroredStrategy() if distributed else None
-    yield _time(_model(rows, parameters), strategy=strategy, **options)[0]
+    yield times | {"predict": predicting["warm"], "memory": peak_megabytes() - imports}
 
 
 def chain_sweep(rows, parameters, chains, num_draws, repeats):

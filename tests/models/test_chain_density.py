@@ -7,7 +7,7 @@ import tensorflow_probability as tfp
 
 import tfbayes as tb
 from tfbayes.inference.core.resumption import probe_points
-from tfbayes.models.chain_density import ChainDensity
+from tfbayes.models.densities.for_chains import ChainDensity
 from tfbayes.models.probe import log_prob_at
 from tfbayes.models.target import as_problem
 

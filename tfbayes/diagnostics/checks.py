@@ -136,14 +136,21 @@ def energy(energies: np.ndarray) -> list[Doubt]:
 
 
 def precision(
-    log_prob: np.ndarray, columns: np.ndarray, label: Label, remedies: Remedies
+    log_prob: np.ndarray,
+    columns: np.ndarray,
+    label: Label,
+    remedies: Remedies,
+    is_summed: bool = False,
 ) -> list[Doubt]:
-    """Whether rounding is coarse beside the density's changes, or beside the draws' spread."""
+    """Whether rounding is coarse beside the density's changes, or beside the draws' spread.
+
+    `is_summed` says that the density's terms were added up in float64.
+    """
     log_prob, columns = _few(log_prob.ravel()), _few(columns.reshape(-1, columns.shape[-1]))
     dtype = columns.dtype
     remedy = sentence(remedies.float64) if dtype == np.float32 else "Centre and scale the problem"
     size = np.median(np.abs(log_prob[np.isfinite(log_prob)])) if np.isfinite(log_prob).any() else 0
-    if size * np.finfo(dtype).eps > 0.1:
+    if size * np.finfo(np.float64 if is_summed else dtype).eps > 0.1:
         return [
             Doubt(
                 "precision",

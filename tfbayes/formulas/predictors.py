@@ -60,13 +60,15 @@ class Predictor:
         terms += [x[f"{key}offset"]] if f"{key}offset" in x else []
         return tf.broadcast_to(sum(terms, np.float64(0)), x[f"{key}fixed"].shape[:1])
 
-    def fixed_matrix(self) -> np.ndarray:
-        """The training rows' columns for the fixed vector."""
-        columns = self.design.arrays["fixed"]
+    def fixed_matrix(self, x: Any = None) -> np.ndarray:
+        """The columns for the fixed vector, at the rows `x` or else at the table's."""
+        columns = self.design.arrays["fixed"] if x is None else x[f"{self.role.key}fixed"]
         return np.c_[np.ones((len(columns), int(self.has_intercept))), columns]
 
-    def array_of(self, effects: Effects, kind: str) -> Any:
-        """The training rows' "codes", "terms" or "basis". Terms of 1 are written out."""
+    def array_of(self, effects: Effects, kind: str, x: Any = None) -> Any:
+        """The same rows' "codes", "terms" or "basis". Terms of 1 are written out."""
+        if x is not None:
+            return x.get(f"{effects.key} {kind}", np.ones((len(x[f"{self.role.key}fixed"]), 1)))
         ones = np.ones((len(self._weights), 1))
         return self.design.arrays.get(f"{effects.key.removeprefix(self.role.key)} {kind}", ones)
 

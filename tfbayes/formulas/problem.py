@@ -10,11 +10,13 @@ import tensorflow as tf
 from tfbayes.data import columns
 from tfbayes.data.rows.annotations import read_row_weights
 from tfbayes.data.rows.given import GivenRows
-from tfbayes.data.rows.source import row_weights
+from tfbayes.data.rows.source import Rows, row_weights
+from tfbayes.data.rows.streams import Stream, length
 from tfbayes.data.targets import TargetReader
 from tfbayes.diagnostics import remedies
 from tfbayes.errors import ModelError
 from tfbayes.formulas import pilot
+from tfbayes.formulas.dataset import Sampled
 from tfbayes.formulas.parameters.fixed import Cutpoints
 from tfbayes.formulas.parameters.layout import RegressionLayout
 from tfbayes.formulas.parameters.part import Part, Positive
@@ -42,12 +44,15 @@ class RegressionProblem(RowProblem):
 
     def __init__(self, spec: Specification, data: Any) -> None:
         self.spec, self._family, (first, others) = spec, spec.response, spec.parsed()
+        data, stream = data if isinstance(data, Sampled) else (data, None)
         self._frame, self._beside = frame, beside = usable_rows(spec, data)
         self._groups: Groups = "seen"
+        self._response = first.response
         y = read_response(spec, first.response, frame)
         self.y_reader = TargetReader.of(y, tf.float64, declared=True)
-        given = GivenRows(frame, y, beside.get("row_weights"), beside.get("censored"))
+        given = GivenRows(frame, y, beside.get("row_weights"), beside.get("censored"), stream)
         weights = row_weights({"y": y} | read_row_weights(given.row_weights, len(y), tf.float64))
+        weights = weights * stream.found.counts if stream else weights
         if not weights.any():
             raise ModelError("Every row has a weight of 0. Give some rows a positive one.")
         named = {"": first} | {f"{name} ": each for name, each in others.items()}
@@ -68,8 +73,7 @@ class RegressionProblem(RowProblem):
         values = self.read_y(y).numpy()
         if not self._family.has_trials:
             return Summary(values, weights)
-        trials = self._trials(self._frame)
-        columns.reject_rows(y, values > trials, "more successes than trials", "Correct the data.")
+        _check_successes(y, trials := self._trials(self._frame))
         return Summary(values / np.maximum(trials, 1), weights * np.maximum(trials, 1e-9))
 
     def _build_parts(self, summary: Summary, weights: np.ndarray, priors: Priors) -> None:
@@ -128,13 +132,12 @@ class RegressionProblem(RowProblem):
         own = [*[None] * len(self._main), *self._family.own.items()]
         channels = [
             pilot.Channel(
-                each, self.num_rows, named[1].link(named[1].typical(summary)) if named else 0.0
+                each, len(self._frame), named[1].link(named[1].typical(summary)) if named else 0.0
             )
             for each, named in zip(self.predictors, own, strict=True)
         ]
-        pilot.fit(
-            channels, self.slopes_at(self._cutpoints.typical if self._cutpoints else np.zeros(0))
-        )
+        cutpoints = self._cutpoints.typical if self._cutpoints else np.zeros(0)
+        pilot.fit(channels, self.slopes_at(cutpoints, self.data))
         for channel, named in zip(channels, own, strict=True):
             if named and channel.predictor is None and channel.fixed:
                 value = named[1].inverse_link(tf.constant(channel.fixed.value[0, 0]))
@@ -144,7 +147,7 @@ class RegressionProblem(RowProblem):
         if self._cutpoints:
             self._cutpoints.centre_at(min(2 / total_weight**0.5, 1.0))
 
-    def slopes_at(self, cutpoints: np.ndarray) -> pilot.Slopes:
+    def slopes_at(self, cutpoints: np.ndarray, rows: Any) -> pilot.Slopes:
         def graph(channels: tf.Tensor, cutpoints: tf.Tensor, data: Any) -> tuple:
             rows = tf.unstack(channels)
             links = zip(self._family.own.items(), rows[len(self._main) :], strict=True)
@@ -158,20 +161,20 @@ class RegressionProblem(RowProblem):
         program = self.cache.program("slopes", graph, False)
 
         def slopes(channels: np.ndarray) -> tuple[float, np.ndarray]:
-            total, slopes = program(channels, cutpoints, self.data)
+            total, slopes = program(channels, cutpoints, rows)
             return float(total), slopes.numpy()
 
         return slopes
 
-    def channels(self, values: Values) -> tuple[tf.Tensor, tf.Tensor]:
-        """At the training rows, as [channel, row], and any cutpoints."""
-        values, x = self.layout.unpacked(values), self.data["x"]
+    def channels(self, values: Values, x: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        """As [channel, row], and any cutpoints."""
+        values = self.layout.unpacked(values)
         rows = [each(values, x) for each in self._main]
         for (name, own), each in zip(
             self._family.own.items(), self.predictors[len(rows) :], strict=True
         ):
             log = None if each else tf.math.log(values[name] / (1 - values[name] * own.is_share))
-            rows.append(each(values, x) if each else tf.fill([self.num_rows], log))
+            rows.append(each(values, x) if each else tf.fill([length(x)], log))
         return tf.stack(rows), values.get("cutpoints", tf.zeros(0, tf.float64))
 
     def distribution(self, values: Values, x: Any, constants: Any) -> Any:
@@ -216,7 +219,23 @@ class RegressionProblem(RowProblem):
         return {name: tf.constant(value) for name, value in arrays.items()}
 
     def read_new_x(self, x: Any) -> Any:
+        if x is None and self.stream_fingerprint is not None:
+            raise ModelError("x is None, but the model holds only a sample. Pass its dataset.")
         return self.read_x(self._frame if x is None else x)
+
+    def stream_of_x(self, x: Any) -> Stream:
+        return Stream(x, 1, num_inputs=1)
+
+    def read_more_rows(self, given: GivenRows) -> Rows:
+        frame, beside = usable_rows(self.spec, given.x)
+        y = read_response(self.spec, self._response, frame, self.classes)
+        rows = self.read_rows(
+            GivenRows(frame, y, beside.get("row_weights"), beside.get("censored"))
+        )
+        if self._family.has_trials:
+            _check_successes(y, rows["x"]["trials"].numpy())
+        # So that all parts take one program.
+        return {k: tf.zeros(len(y), tf.bool) for k in ("above", "below") if k in self.data} | rows
 
     def _trials(self, frame: pd.DataFrame) -> np.ndarray:
         given, column = self.spec.beside["trials"], self._beside["trials"]
@@ -257,8 +276,11 @@ class RegressionProblem(RowProblem):
         ) if has_array else self._frame, list(names)
 
     def with_data(self, *data: Any) -> Self:
-        frame, beside = data
-        return type(self)(self.spec._replace(beside=self.spec.beside | beside), frame)
+        return type(self)(self.spec, *data)
 
     def priors_in_words(self) -> dict[str, str]:
         return {name: text for part in self._parts for name, text in part.describe().items()}
+
+
+def _check_successes(y: pd.Series, trials: np.ndarray) -> None:
+    columns.reject_rows(y, y.to_numpy() > trials, "more successes than trials", "Correct the data.")

@@ -6,11 +6,15 @@ from typing import Any, Self
 from formulaic.utils.context import capture_context
 
 from tfbayes import options
+from tfbayes.data.rows.streams import is_stream
 from tfbayes.errors import ModelError
+from tfbayes.formulas.dataset import open_table
 from tfbayes.formulas.problem import RegressionProblem
 from tfbayes.formulas.table import Specification
 from tfbayes.likelihoods.responses import RESPONSES
 from tfbayes.models.model import Model, ReadyMadeModel
+from tfbayes.models.opening import now_or_later
+from tfbayes.runtime.replicas import Local
 
 _PRIORS_SHOWN = 40
 
@@ -34,7 +38,8 @@ def regression(
     Args:
         formula: Such as "y ~ x * g + s(t) + offset(log(n)) + (1 + x | subject)". In a list, the
             later ones predict the family's own parameters, as in "noise_scale ~ x".
-        data: A DataFrame, or a dict of columns. Those that are not used do not matter.
+        data: A DataFrame, a dict of columns, or a `tf.data.Dataset` of such dicts, which is
+            streamed if large. Columns that are not used do not matter.
         family: "gaussian", "student", "lognormal", "gamma", "weibull", "beta", "bernoulli",
             "binomial", "poisson", "negative_binomial", "zero_inflated_poisson", "ordinal" or
             "categorical".
@@ -63,7 +68,7 @@ def regression(
     spec = Specification(
         [*formulas], family, priors, _beside(trials, censored, row_weights), drops, context
     )
-    return Regression(RegressionProblem(spec, data))
+    return Regression(spec, data)
 
 
 def _beside(trials: Any, censored: Any, row_weights: Any) -> dict[str, Any]:
@@ -74,11 +79,21 @@ def _beside(trials: Any, censored: Any, row_weights: Any) -> dict[str, Any]:
 class Regression(ReadyMadeModel):
     _problem: RegressionProblem
 
+    def __init__(self, spec: Specification, data: Any) -> None:
+        def open_among(replicas: Local) -> RegressionProblem:
+            return RegressionProblem(
+                spec, open_table(spec, data, replicas) if is_stream(data) else data
+            )
+
+        super().__init__(now_or_later(data, open_among))
+        self._spec = spec
+
     def with_data(  # type: ignore[override]
         self, data: Any, *, trials: Any = None, censored: Any = None, row_weights: Any = None
     ) -> Self:
         """The same formulas on another table, with its own levels and default priors."""
-        return type(self)(self._problem.with_data(data, _beside(trials, censored, row_weights)))
+        beside = self._spec.beside | _beside(trials, censored, row_weights)
+        return type(self)(self._spec._replace(beside=beside), data)
 
     def __repr__(self) -> str:
         problem = self._problem

@@ -15,6 +15,8 @@ from tfbayes.formulas.terms.columns import Columns, columns_used, one_term, requ
 from tfbayes.formulas.terms.parsing import Parsed, parse
 from tfbayes.likelihoods.responses import RESPONSES, Response
 
+MISSING_REMEDY = 'Pass missing="drop" to leave such rows out, or fill them in.'
+
 
 class Specification(NamedTuple):
     """The arguments of `regression` but for the table, and the caller's variables."""
@@ -45,8 +47,11 @@ class Specification(NamedTuple):
 def as_table(data: Any, name: str) -> pd.DataFrame:
     if not isinstance(data, pd.DataFrame | Mapping):
         raise ModelError(
-            f"{name} must be a DataFrame or a dict of columns, not {type(data).__name__}."
+            f"{name} must be a DataFrame, a dict of columns or a dataset, not "
+            f"{type(data).__name__}."
         )
+    if isinstance(data, Mapping):
+        data = {key: _from_dataset(column) for key, column in data.items()}
     is_one_row = isinstance(data, Mapping) and all(np.ndim(each) == 0 for each in data.values())
     frame = tidy_names(as_frame([data] if is_one_row else data, name))
     if not len(frame):
@@ -54,27 +59,48 @@ def as_table(data: Any, name: str) -> pd.DataFrame:
     return frame
 
 
-def usable_rows(spec: Specification, data: Any) -> tuple[pd.DataFrame, dict[str, pd.Series]]:
-    """The columns that the formulas read, and `trials`, `censored` and `row_weights` if given."""
-    frame, (first, others) = as_table(data, "data"), spec.parsed()
+def _from_dataset(column: Any) -> Any:
+    """TensorFlow's text is bytes, and its parsers often give a column the shape [row, 1]."""
+    if not isinstance(column, np.ndarray):
+        return column
+    column = column[:, 0] if column.shape[1:] == (1,) else column
+    if column.ndim == 1 and column.size and isinstance(column[0], bytes):
+        return pd.Series(column).str.decode("utf-8").to_numpy()
+    return column
+
+
+def term_lists(spec: Specification) -> list[Any]:
+    """Every right-hand side, and every offset, smooth and group's terms, as formulaic's terms."""
+    first, others = spec.parsed()
+    return [terms for each in (first, *others.values()) for terms in _terms_of(each)]
+
+
+def _terms_of(parsed: Parsed) -> list[Any]:
+    calls = map(one_term, parsed.offsets + parsed.smooths)
+    return [parsed.fixed, *calls, *(group.terms for group in parsed.groups)]
+
+
+def columns_needed(spec: Specification, frame: pd.DataFrame) -> list[str]:
+    first, others = spec.parsed()
     names = columns_used(_response_terms(first.response, frame), frame)
     for each in (first, *others.values()):
-        parts = [
-            each.fixed,
-            *map(one_term, each.offsets + each.smooths),
-            *(k.terms for k in each.groups),
-        ]
-        names += [name for part in parts for name in columns_used(part, frame)]
+        names += [name for terms in _terms_of(each) for name in columns_used(terms, frame)]
         names += [name for group in each.groups for name in group.factor]
     names += [value for value in spec.beside.values() if isinstance(value, str)]
     require_columns(frame, names)
+    return list(dict.fromkeys(names))
+
+
+def usable_rows(spec: Specification, data: Any) -> tuple[pd.DataFrame, dict[str, pd.Series]]:
+    """The columns that the formulas read, and `trials`, `censored` and `row_weights` if given."""
+    frame = as_table(data, "data")
+    names = columns_needed(spec, frame)
     beside = {name: _column(frame, name, value) for name, value in spec.beside.items()}
-    frame = frame[list(dict.fromkeys(names))]
+    frame = frame[names]
     parts = [*(column for _, column in frame.items()), *beside.values()]
     if not spec.drops_missing:
         for column in parts:
-            remedy = 'Pass missing="drop" to leave such rows out, or fill them in.'
-            columns.reject_rows(column, column.isna(), "a missing value", remedy)
+            columns.reject_rows(column, column.isna(), "a missing value", MISSING_REMEDY)
     is_whole = np.all([column.notna().to_numpy() for column in parts], 0)
     lacking = {column.name: int(column.isna().sum()) for column in parts if column.hasnans}
     if not is_whole.any():
@@ -111,8 +137,10 @@ def _response_terms(code: str, frame: pd.DataFrame) -> Any:
     return one_term(f"`{code.strip('`')}`" if is_name else f"I({code})")
 
 
-def read_response(spec: Specification, code: str, frame: pd.DataFrame) -> pd.Series:
-    """Numbers or, for a family of classes, a categorical column."""
+def read_response(
+    spec: Specification, code: str, frame: pd.DataFrame, classes: list[Any] | None = None
+) -> pd.Series:
+    """Numbers or, for a family of classes, a categorical column, whose `classes` may be known."""
     family, name = spec.response, code.strip("`")
     if name in frame.columns:
         y = frame[name]
@@ -122,6 +150,8 @@ def read_response(spec: Specification, code: str, frame: pd.DataFrame) -> pd.Ser
             frame.index,
             name=code,
         )
+    if classes:
+        return _as_classes(y, classes)
     levels = columns.find_levels(y, declared=True)
     if family.classes is None or (family.classes == "two" and levels is None):
         if levels is not None:
@@ -147,6 +177,10 @@ def read_response(spec: Specification, code: str, frame: pd.DataFrame) -> pd.Ser
             f"Column '{name}' has the classes {levels[:8]}, but family=\"{spec.family}\" needs "
             f"{'two' if family.classes == 'two' else 'at least two'}."
         )
+    return _as_classes(y, levels)
+
+
+def _as_classes(y: pd.Series, levels: list[Any]) -> pd.Series:
     return pd.Series(
         pd.Categorical.from_codes(columns.codes(y, levels), levels, True), y.index, name=y.name
     )

@@ -1,5 +1,6 @@
 """`fit_laplace`."""
 
+from functools import partial
 from typing import Any
 
 from tfbayes import options
@@ -8,11 +9,13 @@ from tfbayes.formulas.laplace.fit import marginal_laplace
 from tfbayes.formulas.problem import RegressionProblem
 from tfbayes.inference.approximate.laplace import gaussian_at_mode
 from tfbayes.inference.core.run import Run
+from tfbayes.models.row_problem import RowProblem
 from tfbayes.models.target import as_problem
 from tfbayes.networks.fits.laplace import network_laplace
 from tfbayes.networks.problem import NetworkProblem
 from tfbayes.results.approximation import Approximation
 from tfbayes.runtime.precision import without_tf32
+from tfbayes.runtime.replicas import replicas_of
 
 
 @without_tf32
@@ -24,6 +27,7 @@ def fit_laplace(
     seed: Any = None,
     progress: bool | None = None,
     jit_compile: bool | None = None,
+    strategy: Any = None,
 ) -> Approximation:
     """A Gaussian at the mode of the unconstrained density, with the curvature there.
 
@@ -41,19 +45,24 @@ def fit_laplace(
         curvature_rows: For a network, how many rows its curvature is summed over and scaled up
             from. By default all, if that is cheap or some weights are used by few rows, and
             otherwise at least 1,024.
+        strategy: A `tf.distribute.Strategy`, over whose replicas the rows of a `Model` are split.
     """
-    problem = as_problem(target)
+    problem = as_problem(target, replicas=(replicas := replicas_of(strategy)))
+    split = "rows" if replicas.count > 1 and isinstance(problem, RowProblem) else "chains"
+    begin: Any = partial(
+        Run, "fit_laplace", problem, seed, progress, replicas=replicas, split=split, streams=True
+    )
     num_rows = options.optional_count("curvature_rows", curvature_rows)
     kinds = ("auto", "full", "diagonal")
     if isinstance(problem, NetworkProblem):
         options.choice("curvature", curvature, (*kinds, "kronecker"))
-        on_network = Run("fit_laplace", problem, seed, progress, jit_compile, streams=True)
+        on_network = begin(jit_compile)
         return on_network.execute(lambda: network_laplace(on_network, curvature, num_rows))
     if num_rows:
         raise ModelError("curvature_rows is for a model from neural_network. Leave it out.")
     options.choice("curvature", curvature, kinds)
     if isinstance(problem, RegressionProblem) and problem.has_effects:
-        with_effects = Run("fit_laplace", problem, seed, progress, False)
+        with_effects = begin(False)
         return with_effects.execute(lambda: marginal_laplace(with_effects))
-    run = Run("fit_laplace", problem, seed, progress, jit_compile, gradient=None, streams=True)
+    run = begin(jit_compile, gradient=None)
     return run.execute(lambda: gaussian_at_mode(run, curvature))

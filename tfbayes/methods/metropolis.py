@@ -21,6 +21,7 @@ from tfbayes.inference.mcmc.metropolis.walk import RandomWalk
 from tfbayes.inference.mcmc.policy import ChainOptions
 from tfbayes.results.posterior import Posterior
 from tfbayes.runtime.precision import without_tf32
+from tfbayes.runtime.replicas import replicas_of
 
 _TARGET_ESS = 4000
 
@@ -69,7 +70,7 @@ def metropolis_hastings(
         seed,
         progress,
         jit_compile,
-        strategy=strategy,
+        replicas=replicas_of(strategy),
         checkpoint=checkpoint,
     )
     if run.problem is not problem:  # The checkpoint's run read the problem in an older way.

@@ -7,6 +7,7 @@ from typing import Any
 from tfbayes import options
 from tfbayes.errors import ModelError
 from tfbayes.inference.core.run import Run
+from tfbayes.inference.core.splitting import SPLITS
 from tfbayes.inference.mcmc.gradient_policy import sample_by_gradients
 from tfbayes.inference.mcmc.moves import MOVES
 from tfbayes.inference.mcmc.policy import ChainOptions
@@ -22,7 +23,7 @@ from tfbayes.networks.problem import NetworkProblem
 from tfbayes.results.posterior import Posterior
 from tfbayes.runtime.checkpoints.folder import stored_identity
 from tfbayes.runtime.precision import without_tf32
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import replicas_of
 
 
 @without_tf32
@@ -44,6 +45,7 @@ def sample(
     jit_compile: bool | None = None,
     checkpoint: str | os.PathLike | None = None,
     strategy: Any = None,
+    split: str = "auto",
 ) -> Posterior:
     """Gradient MCMC that tunes itself and stops when it has enough.
 
@@ -68,7 +70,10 @@ def sample(
         temperature: For "stochastic" on a nonlinear network: each row counts for 1 / `temperature`.
             By default 1, which is the posterior, but 0.1 for a large classifier.
         checkpoint: A folder to save to, and to go on from.
-        strategy: A `tf.distribute.Strategy` over whose replicas the chains are split.
+        strategy: A `tf.distribute.Strategy` over whose replicas the work is split.
+        split: "chains" gives each replica some of the chains, and all rows. "rows" gives each some
+            of the rows, and sums over them at every gradient; mini-batch chains then share only
+            the reading. "auto" takes rows for a streamed dataset, or where a gradient is dear.
     """
     chosen = ChainOptions(
         options.choice("method", method, ("auto", *MOVES, "stochastic")),
@@ -81,13 +86,14 @@ def sample(
     )
     if (chosen.target_accept or 0) >= 1:
         raise ModelError(f"target_accept must lie between 0 and 1, not {target_accept}.")
-    problem = as_problem(target)
+    options.choice("split", split, SPLITS)
+    problem = as_problem(target, replicas=(replicas := replicas_of(strategy)))
     batches = BatchOptions(
         options.positive_number("num_epochs", num_epochs),
         options.optional_count("batch_size", batch_size),
         options.positive_number("temperature", temperature),
     )
-    in_batches = _takes_batches(problem, chosen, batches, checkpoint)
+    in_batches = _takes_batches(problem, chosen, batches, stored_identity(checkpoint, replicas))
     run: Run[Any] = Run(
         "sample",
         problem,
@@ -95,7 +101,8 @@ def sample(
         progress,
         jit_compile,
         gradient=True,
-        strategy=strategy,
+        replicas=replicas,
+        split=split,
         checkpoint=checkpoint,
         streams=in_batches,
     )
@@ -108,7 +115,7 @@ def sample(
 
 
 def _takes_batches(
-    problem: Problem, chosen: ChainOptions, batches: BatchOptions, checkpoint: Any
+    problem: Problem, chosen: ChainOptions, batches: BatchOptions, stored: dict[str, Any]
 ) -> bool:
     is_asked = chosen.method == "stochastic" or any(asdict(batches).values())
     if is_asked and not isinstance(problem, RowProblem):
@@ -125,6 +132,5 @@ def _takes_batches(
     if is_asked or chosen.method != "auto" or not isinstance(problem, NetworkProblem):
         return is_asked
     # A run that began before there were mini-batch chains goes on as it began.
-    stored = stored_identity(checkpoint, Local())
     is_for_hmc = chosen.target_accept or (stored and "num_epochs" not in stored)
     return not is_for_hmc and prefers_batches(problem)

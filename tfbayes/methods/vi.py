@@ -20,6 +20,7 @@ from tfbayes.networks.problem import NetworkProblem
 from tfbayes.ops.keras_backend import keras_for
 from tfbayes.results.approximation import Approximation
 from tfbayes.runtime.precision import without_tf32
+from tfbayes.runtime.replicas import replicas_of
 
 _MAX_AUTOMATIC_FULL_RANK = 100
 _STREAMED_BATCH = 512
@@ -65,9 +66,10 @@ def fit_vi(
             which is the posterior, but 0.1 for a large classifier.
         checkpoint: A folder to save to, and to go on from.
         strategy: A `tf.distribute.Strategy`, over whose replicas the batch, or else the draws, are
-            split. Their parameters are averaged every 50 steps.
+            split. Their parameters are averaged every 50 steps. Workers share a dataset's files.
     """
-    keras, problem = keras_for("fit_vi"), as_problem(target)
+    keras, replicas = keras_for("fit_vi"), replicas_of(strategy)
+    problem = as_problem(target, replicas=replicas)
     if options.choice("family", family, ("auto", *FAMILIES)) == "auto":
         family = "full_rank" if problem.layout.size <= _MAX_AUTOMATIC_FULL_RANK else "mean_field"
     if optimizer is not None and not isinstance(optimizer, keras.optimizers.Optimizer):
@@ -95,7 +97,8 @@ def fit_vi(
         progress,
         jit_compile,
         gradient=True,
-        strategy=strategy,
+        replicas=replicas,
+        split="auto",
         checkpoint=checkpoint,
         streams=True,
     )

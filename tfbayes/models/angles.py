@@ -12,7 +12,7 @@ import scipy.optimize
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfbayes.models.density import Density
+from tfbayes.models.densities.density import Density
 from tfbayes.models.layout import Layout, with_bijectors
 from tfbayes.ops.circle import TURN, wrap
 from tfbayes.runtime.compiled.program import ProgramCache, to_numpy

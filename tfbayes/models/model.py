@@ -8,12 +8,15 @@ import numpy as np
 from tfbayes import options
 from tfbayes.data.rows.given import given_rows
 from tfbayes.errors import ModelError
+from tfbayes.models.opening import Unopened, now_or_later
+from tfbayes.models.problem import Problem
 from tfbayes.models.row_problem import RowProblem
 from tfbayes.models.target import Handle, Target
 from tfbayes.models.written_model import WrittenModel
 from tfbayes.prediction.forecast import DrawsForecast
 from tfbayes.prediction.predictive import Predictive
 from tfbayes.runtime import seeds
+from tfbayes.runtime.replicas import Local
 
 
 class Model(Target):
@@ -28,6 +31,7 @@ class Model(Target):
             column (the integer codes, for text and categories) and `x` itself acts as the matrix
             of all columns. None if there are no predictors. Or a `tf.data.Dataset` or a
             `keras.utils.PyDataset` of `(x, y)` or `(x, y, weight)`, which is streamed if large.
+            A strategy's workers each read their share of its files.
         y: The observations, one a row.
         init: Starting values for some or all of the parameters, by name. By default a start is
             found: the middle of the prior or, if that has no density, one of the prior's draws.
@@ -53,8 +57,13 @@ class Model(Target):
     ) -> None:
         if not callable(likelihood):
             raise ModelError("likelihood must be a function from (params, x) to a distribution.")
-        given = given_rows(x, y, row_weights, censored, num_rows)
-        Handle.__init__(self, WrittenModel(type(self).__name__, prior, likelihood, given, init))
+
+        def open_among(replicas: Local) -> RowProblem:
+            given = given_rows(x, y, row_weights, censored, num_rows, replicas=replicas)
+            return WrittenModel(name, prior, likelihood, given, init)
+
+        name = type(self).__name__
+        Handle.__init__(self, now_or_later(x, open_among))
 
     def with_data(  # type: ignore[override]
         self,
@@ -66,7 +75,12 @@ class Model(Target):
         num_rows: int | None = None,
     ) -> Self:
         """The same model on other data. Data of the same shapes reuse the compiled programs."""
-        return self._holding(self._problem.with_data(x, y, row_weights, censored, num_rows))
+
+        def open_among(replicas: Local) -> RowProblem:
+            given = given_rows(x, y, row_weights, censored, num_rows, replicas=replicas)
+            return self._among(replicas).with_data(given)
+
+        return self._holding(now_or_later(x, open_among))
 
     def prior_predictive(self, x: Any, *, seed: Any = None, num_draws: int = 4000) -> Predictive:
         """The `Predictive` of `y` at `x` before the data are seen."""
@@ -82,5 +96,5 @@ class Model(Target):
 class ReadyMadeModel(Model):
     """The `Model` that a function such as `linear_regression` returns."""
 
-    def __init__(self, problem: RowProblem) -> None:
+    def __init__(self, problem: Problem | Unopened) -> None:
         Handle.__init__(self, problem)

@@ -12,7 +12,7 @@ from tfbayes.diagnostics.remedies import Remedies
 from tfbayes.diagnostics.verdict import Doubt
 from tfbayes.models import angles, corrections
 from tfbayes.models.corrections import Correction
-from tfbayes.models.density import Density
+from tfbayes.models.densities.density import Density
 from tfbayes.models.layout import Layout, with_bijectors
 from tfbayes.models.supports import Angle
 from tfbayes.runtime.compiled.program import ProgramCache
@@ -78,9 +78,10 @@ class Problem(ABC):
         """The same problem, not streamed."""
         return self
 
-    def shares_of_data(self) -> Iterator[tuple[float, Any]]:
-        """Pairs of a share and some data. The log density is their log densities' average."""
-        yield 1.0, self.data
+    @property
+    def cost(self) -> int:
+        """About how many numbers a point takes, on all rows."""
+        return self.density().cost
 
     def fingerprinted(self, as_before: bool) -> Any:
         """The tensors by which a checkpoint knows the data, now or in release 0.1.0."""

@@ -2,7 +2,8 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -12,8 +13,16 @@ import tensorflow as tf
 from tfbayes.data.alignment import check_rows, row_index
 from tfbayes.data.reader import Reader, count_rows
 from tfbayes.data.rows.annotations import read_censored, read_row_weights
-from tfbayes.data.rows.given import GivenRows, given_rows
-from tfbayes.data.rows.source import Resident, Rows, RowSource, Streamed, row_weights, rows_of
+from tfbayes.data.rows.given import GivenRows
+from tfbayes.data.rows.source import (
+    Resident,
+    Rows,
+    RowSource,
+    Streamed,
+    row_bytes,
+    row_weights,
+    rows_of,
+)
 from tfbayes.data.rows.streams import Stream, is_stream, length, take
 from tfbayes.data.targets import TargetReader
 from tfbayes.diagnostics import statistics
@@ -23,9 +32,10 @@ from tfbayes.models.layout import Values
 from tfbayes.models.problem import Problem
 from tfbayes.prediction.adjusted import Calibration
 from tfbayes.prediction.forecast import Forecast
+from tfbayes.prediction.joined import over_replicas, over_stream, require_same_rows
 from tfbayes.prediction.plots import NamesOfY
-from tfbayes.prediction.streamed import over_stream
 from tfbayes.runtime.memory import require_memory
+from tfbayes.runtime.replicas import Local
 
 MakeForecast = Callable[["RowProblem", Any], Forecast]
 _MOST_COPIES, _EXAMPLE_ROWS = 2**14, 2000
@@ -51,6 +61,7 @@ class RowProblem(Problem):
     """
 
     rows: RowSource
+    stream_fingerprint: tf.Tensor | None
     x_reader: Reader
     y_reader: TargetReader
 
@@ -103,19 +114,16 @@ class RowProblem(Problem):
         weight = tf.constant(self.num_rows / length(rows), self.dtype)
         return {**rows, "constants": self.data["constants"], "weight": weight}
 
-    def shares_of_data(self) -> Iterator[tuple[float, Any]]:
-        if not self.is_streamed:
-            return super().shares_of_data()
-        return ((length(k) / self.num_rows, self.standing_for_all(k)) for k in self.rows.parts())
+    @property
+    def cost(self) -> int:
+        return self.density().cost * self.num_rows // length(rows_of(self.data))
 
     def with_all_rows(self) -> Self:
         if not self.is_streamed:
             return self
         if "all rows" not in self.found:
-            sample = tf.nest.flatten(rows_of(self.data))
-            size = sum(np.asarray(part).nbytes for part in sample) / length(sample)
             require_memory(
-                3.0 * size * self.num_rows,
+                3.0 * row_bytes(rows_of(self.data)) * self.num_rows,
                 "This method needs all rows at once, and holding the dataset",
                 'Use fit_laplace, fit_vi with a batch_size, or sample with method="stochastic".',
             )
@@ -148,14 +156,20 @@ class RowProblem(Problem):
         return inputs
 
     def forecast_at(
-        self, x: Any, make: MakeForecast, calibration: Calibration | None = None
+        self,
+        x: Any,
+        make: MakeForecast,
+        calibration: Calibration | None = None,
+        replicas: Local | None = None,
     ) -> Forecast:
         """For the user's rows `x`. A large dataset is predicted a part at a time."""
-
-        def at(part: Any) -> Forecast:
-            return self.forecast(make, self.read_new_x(part), calibration)
-
-        return over_stream(self.stream_of_x(x), at) if is_stream(x) else at(x)
+        at, replicas = partial(self.forecast, make, calibration=calibration), replicas or Local()
+        if is_stream(x):
+            return over_stream(self.stream_of_x(x), lambda k: at(self.read_new_x(k)), replicas)
+        inputs = self.read_new_x(x)
+        if replicas.num_workers > 1:
+            require_same_rows(tf.nest.map_structure(np.asarray, inputs), replicas)
+        return over_replicas(inputs, at, replicas)
 
     def forecast(
         self, make: MakeForecast, inputs: Any, calibration: Calibration | None
@@ -237,9 +251,10 @@ class RowProblem(Problem):
         rows, weight = self.read_rows(given), {}
         self.index = row_index({"y": given.y, "x": given.x}, length(rows))
         self.response_name, self._example_x = _name_of(given.y), _as_table(given.x)
-        self.rows = Resident(rows)
+        self.rows, self.stream_fingerprint = Resident(rows), None
         if given.stream:
-            self.rows, counts = Streamed(*given.stream, self.read_more_rows), given.stream[1].counts
+            self.rows = streamed = Streamed(given.stream, self.read_more_rows, rows)
+            self.stream_fingerprint, counts = streamed.fingerprint, given.stream.found.counts
             assert counts is not None
             rows |= {"row_weights": tf.constant(row_weights(rows) * counts, self.dtype)}
             weight = {"weight": tf.constant(self.num_rows / counts.sum(), self.dtype)}
@@ -248,11 +263,10 @@ class RowProblem(Problem):
         typical = unweighted(rows)
         self.data = {**rows, **weight, "constants": self.constants(typical["x"], typical["y"])}
         self._sampled_data = self.data if given.stream else None
-        self.stream_fingerprint = self.rows.fingerprint if given.stream else None
 
     def with_data(self, *data: Any) -> Self:
         other = self.copy_for_new_data()
-        other.bind(given_rows(*data))
+        other.bind(*data)
         other.follow_with(*data)
         return other
 

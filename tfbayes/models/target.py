@@ -15,23 +15,32 @@ from tfbayes.errors import ModelError, warn_at_caller
 from tfbayes.models import corrections
 from tfbayes.models.distributions import Named, as_named, is_distribution
 from tfbayes.models.layout import Layout, flat_start, layout_from_init
+from tfbayes.models.opening import Unopened
 from tfbayes.models.prior_start import other_starts, typical_start
 from tfbayes.models.problem import Problem
 from tfbayes.runtime.compiled.program import ProgramCache
+from tfbayes.runtime.replicas import Local
 
 
 class Handle:
     """What users hold. It keeps its `Problem`, whose members are not public API, out of sight."""
 
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
+    def __init__(self, problem: Problem | Unopened) -> None:
+        self._held = problem
+
+    @property
+    def _problem(self) -> Any:
+        return self._among(Local())
+
+    def _among(self, replicas: Local) -> Any:
+        return self._held.among(replicas) if isinstance(self._held, Unopened) else self._held
 
     @property
     def dtype(self) -> tf.DType:
         """The dtype of the parameters."""
         return self._problem.dtype
 
-    def _holding(self, problem: Problem) -> Self:
+    def _holding(self, problem: Problem | Unopened) -> Self:
         other = copy.copy(self)
         Handle.__init__(other, problem)
         return other
@@ -164,15 +173,18 @@ class _DistributionProblem(FunctionProblem):
 _DISTRIBUTION_PROBLEMS = ProgramCache(size=8)
 
 
-def as_problem(target: Any, examples: Callable[[], Any] | None = None) -> Problem:
+def as_problem(
+    target: Any, examples: Callable[[], Any] | None = None, replicas: Local | None = None
+) -> Problem:
     """The checked `Problem` of anything that a method takes as its target.
 
     A bare function starts at 0, or else at the most probable of a batch of `examples()`.
+    `replicas` share the reading of a dataset.
     """
     if isinstance(target, Problem):
         problem = target
     elif isinstance(target, Handle):
-        problem = target._problem  # noqa: SLF001 (the one way past the handle)
+        problem = target._among(replicas or Local())  # noqa: SLF001 (the one way past the handle)
     elif is_distribution(target):
         named = as_named(target, "target")
         problem = _DISTRIBUTION_PROBLEMS.get(named.key(), lambda: _DistributionProblem(named))

@@ -25,8 +25,8 @@ from tfbayes.ops.keras_backend import keras_for
 from tfbayes.ops.networks import keras_call
 from tfbayes.ops.networks.keras_internals import all_layers
 from tfbayes.prediction.forecast import DrawsForecast
+from tfbayes.prediction.joined import over_stream
 from tfbayes.prediction.predictive import Predictive
-from tfbayes.prediction.streamed import over_stream
 from tfbayes.runtime import seeds
 from tfbayes.runtime.compiled.program import ProgramCache
 

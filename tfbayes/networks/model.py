@@ -7,9 +7,12 @@ from tfbayes.data.rows.given import GivenRows, given_rows
 from tfbayes.data.rows.streams import is_stream
 from tfbayes.errors import ModelError
 from tfbayes.models.model import Model, ReadyMadeModel
+from tfbayes.models.opening import Unopened, now_or_later
+from tfbayes.models.problem import Problem
 from tfbayes.networks.inputs import batch_rank
 from tfbayes.networks.problem import NetworkChoices, NetworkProblem
-from tfbayes.networks.weights import require_keras
+from tfbayes.networks.weights import require_keras, snapshot
+from tfbayes.runtime.replicas import Local
 
 
 def neural_network(
@@ -55,12 +58,23 @@ def neural_network(
     """
     choices = NetworkChoices(likelihood, weights, prior_scale, noise_scale)
     require_keras(network, "neural_network")
-    given = open_rows(network, x, y, row_weights, validation, num_rows)
-    return NetworkModel(NetworkProblem(network, *given, choices))
+    present = snapshot(network)
+
+    def open_among(replicas: Local) -> NetworkProblem:
+        given = open_rows(network, x, y, row_weights, validation, num_rows, replicas)
+        return NetworkProblem(network, *given, choices, values=present)
+
+    return NetworkModel(now_or_later(x, open_among), network)
 
 
 def open_rows(
-    network: Any, x: Any, y: Any, row_weights: Any, validation: Any, num_rows: int | None
+    network: Any,
+    x: Any,
+    y: Any,
+    row_weights: Any,
+    validation: Any,
+    num_rows: int | None,
+    replicas: Local | None = None,
 ) -> tuple[GivenRows, GivenRows | None]:
     """The training rows and the validation rows."""
     rank = batch_rank(network)
@@ -70,14 +84,16 @@ def open_rows(
             f"validation must be (x, y) or a dataset, not {type(validation).__name__}. Set aside "
             "rows that the network was not trained on."
         )
-    given = given_rows(x, y, row_weights, None, num_rows, rank)
+    given = given_rows(x, y, row_weights, None, num_rows, rank, replicas)
     if validation is None:
         return given, None
     return given, partial(given_rows, x_rank=rank)(*(validation if is_pair else [validation]))
 
 
 class NetworkModel(ReadyMadeModel):
-    _problem: NetworkProblem
+    def __init__(self, problem: Problem | Unopened, network: Any) -> None:
+        super().__init__(problem)
+        self._network = network
 
     def with_data(  # type: ignore[override]
         self,
@@ -92,5 +108,10 @@ class NetworkModel(ReadyMadeModel):
 
         Data of the same shapes reuse the compiled programs.
         """
-        given = open_rows(self._problem.network, x, y, row_weights, validation, num_rows)
-        return type(self)(self._problem.with_data(*given))
+        network, present = self._network, snapshot(self._network)
+
+        def open_among(replicas: Local) -> NetworkProblem:
+            given = open_rows(network, x, y, row_weights, validation, num_rows, replicas)
+            return self._among(replicas).with_data(*given, present)
+
+        return type(self)(now_or_later(x, open_among), network)

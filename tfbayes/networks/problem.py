@@ -28,7 +28,7 @@ from tfbayes.networks.inputs import InputReader, batch_rank, check_indices, inpu
 from tfbayes.networks.serving import predictive_model
 from tfbayes.networks.targets import NetworkTargets, Pairing
 from tfbayes.networks.validation.rows import read_validation
-from tfbayes.networks.weights import Weights
+from tfbayes.networks.weights import Weights, snapshot
 from tfbayes.ops import random
 from tfbayes.ops.networks import keras_call
 from tfbayes.options import positive_number
@@ -65,8 +65,9 @@ class NetworkProblem(RowProblem):
         validation: GivenRows | None,
         choices: NetworkChoices,
         as_before: bool = False,
+        values: list[np.ndarray] | None = None,
     ) -> None:
-        """`as_before` reads the arguments as release 0.1.0 did."""
+        """`as_before` reads the arguments as release 0.1.0 did. `values` are the weights' own."""
         self.network, self._choices, self._as_before = network, choices, as_before
         self.prior_scale, noise = positive_number("prior_scale", choices.prior), choices.noise
         family = family_of(choices.likelihood)
@@ -94,7 +95,7 @@ class NetworkProblem(RowProblem):
         self.cache.prefers_plain = (
             self.weights.has_convolutions and self.weights.is_dear and Local().on_cpu
         )
-        self._bind_rows(given, validation)
+        self._bind_rows(given, validation, values)
         few, constants = some_rows(self.data["x"], _PROBE_ROWS), self.data["constants"]
         start = layout.free.from_columns(self.start)
         check_rows_are_separate(lambda x: self.outputs(start, x, constants), few, "the network")
@@ -111,7 +112,10 @@ class NetworkProblem(RowProblem):
         other._bind_rows(*data)  # noqa: SLF001
         return other
 
-    def _bind_rows(self, given: GivenRows, validation: GivenRows | None) -> None:
+    def _bind_rows(self, given: GivenRows, validation: GivenRows | None, values: Any) -> None:
+        # A network that was not built then has more weights now.
+        is_whole = values is not None and len(values) == len(self.network.weights)
+        self._values = values if is_whole else snapshot(self.network)
         self._has_soft_labels = False
         self.bind(given)
         self._has_soft_labels = "soft_labels" in self.data
@@ -277,7 +281,7 @@ class NetworkProblem(RowProblem):
 
         program, size = self.cache.program("masks", counted, False), self.rows_a_pass
         x = tf.nest.map_structure(np.asarray, x)
-        values = [tf.constant(value) for value in self.weights.snapshot()]
+        values = [tf.constant(value) for value in self._values]
         found = map_rows(program, x, min(size, len(tf.nest.flatten(x)[0])), values)
         return self.head.like_y(found, self.row_shape)
 
@@ -287,7 +291,7 @@ class NetworkProblem(RowProblem):
 
     def constants(self, x: Any, y: tf.Tensor) -> dict[str, Any]:
         """The network's other values and the prior's numbers. Also sets the starting point."""
-        weights, values, targets = self.weights, self.weights.snapshot(), y.numpy().astype(float)
+        weights, values, targets = self.weights, self._values, y.numpy().astype(float)
         self.head.refuse_classifier(targets)
         start = {name: values[place] for name, place in weights.places.items()}
         unused = [np.zeros(0, np.float32)] * len(start)

@@ -60,7 +60,7 @@ class Weights:
         """`x` is a few rows of inputs. Release 0.1.0 knew only `one_last_layer`."""
         self.network = network
         reads, example = self._watch(x)
-        self.anatomy = dissect(network, self.snapshot(), x, example)
+        self.anatomy = dissect(network, snapshot(network), x, example)
         self.row_cost = self.anatomy.row_cost
         self.is_dear = self.row_cost > _DEAR_ROW
         self.has_convolutions = any("Conv" in op for op in self.anatomy.ops)
@@ -108,16 +108,6 @@ class Weights:
                 f"The weights must be all float32 or all float64, not "
                 f"{sorted({v.dtype for v in chosen})}. Give every layer the same dtype."
             )
-
-    def snapshot(self) -> list[np.ndarray]:
-        values = [np.array(variable.numpy()) for variable in self.network.weights]
-        for variable, value in zip(self.network.weights, values, strict=True):
-            if not np.isfinite(value).all():
-                raise ModelError(
-                    f"The network's {variable.path} is not finite, so its training has diverged. "
-                    "Train it again with a lower learning rate, or on scaled data."
-                )
-        return values
 
     def _watch(self, x: Any) -> tuple[list[int], Any]:
         """The variables in the order in which they are read, and the outputs."""
@@ -172,3 +162,14 @@ class Weights:
             f"weights lists {getattr(wanted, 'name', wanted)!r}, which is not a layer of this "
             f"network. Those with weights are {[each.name for each in layers if each.weights]}."
         )
+
+
+def snapshot(network: Any) -> list[np.ndarray]:
+    values = [np.array(variable.numpy()) for variable in network.weights]
+    for variable, value in zip(network.weights, values, strict=True):
+        if not np.isfinite(value).all():
+            raise ModelError(
+                f"The network's {variable.path} is not finite, so its training has diverged. "
+                "Train it again with a lower learning rate, or on scaled data."
+            )
+    return values

@@ -33,6 +33,11 @@ class Moments(NamedTuple):
     noise_entropy: np.ndarray | None
 
 
+def joined_moments(parts: list[Any]) -> Moments:
+    fields = zip(*parts, strict=True)
+    return Moments(*(None if f[0] is None else np.concatenate(f) for f in fields))  # type: ignore[arg-type]
+
+
 class Forecast(Protocol):
     """The distribution of `y` at some rows."""
 

@@ -1,5 +1,6 @@
 """What a `Posterior` and an `Approximation` have in common."""
 
+import contextlib
 import html
 import os
 from abc import ABC, abstractmethod
@@ -28,6 +29,7 @@ from tfbayes.results.plots import model as model_plots
 from tfbayes.results.plots import parameters as parameter_plots
 from tfbayes.results.plots import run as run_plots
 from tfbayes.runtime import archive
+from tfbayes.runtime.replicas import replicas_of
 
 _ROWS_SHOWN, _IN_A_FOREST, _PAIRED = 20, 50, 4
 _SHORT = 6
@@ -110,7 +112,12 @@ class Result(ABC):
         return leave_one_out(problem, self._few_draws(NUM_DRAWS), self.diagnostics)
 
     def predict(
-        self, x: Any, *, new_groups: bool = False, num_draws: int | None = None
+        self,
+        x: Any,
+        *,
+        new_groups: bool = False,
+        num_draws: int | None = None,
+        strategy: Any = None,
     ) -> Predictive:
         """The posterior predictive at the rows `x`.
 
@@ -120,13 +127,17 @@ class Result(ABC):
                 drawn from the population. If its column is left out, all rows are one new group.
             num_draws: The most draws to average over. By default a posterior's own, up to 20,000,
                 or up to 4,000 of an approximation, and as few as 16 for a large network.
+            strategy: A `tf.distribute.Strategy`, over whose replicas the rows are split. Means and
+                variances are found at once. For all else, every worker must make the same calls.
         """
         report, count = self._report, options.optional_count("num_draws", num_draws, 2)
         problem = self._row_problem("predict")
         problem = problem.with_groups("new") if options.flag("new_groups", new_groups) else problem
-        forecast = problem.forecast_at(
-            x, partial(self._forecast, num_draws=count), report.calibration
-        )
+        make, replicas = partial(self._forecast, num_draws=count), replicas_of(strategy)
+        forecast = problem.forecast_at(x, make, report.calibration, replicas)
+        if replicas.num_workers > 1:  # So that one worker may ask for them by itself.
+            with contextlib.suppress(ModelError), np.errstate(invalid="ignore", over="ignore"):
+                forecast.moments()
         return Predictive(forecast, x, report.diagnostics, report.calibration, problem.names_of_y)
 
     def plot(self, kind: str | None = None, *, names: Any = None) -> Any:

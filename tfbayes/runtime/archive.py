@@ -5,12 +5,14 @@ stands for the member of that name, and a key that itself starts with "$" is wri
 one. Nothing in a file is executed or used as a path.
 """
 
+import io
 import json
 import math
 import os
 import re
 import uuid
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +47,26 @@ def write(
 
     `version` is an older format that holds all of this content.
     """
+    members = _members(kind, content, version)
+    write_atomically(local_path(path), lambda file: np.savez(file, allow_pickle=False, **members))
+
+
+def write_atomically(path: Path, fill: Callable[[Any], None]) -> None:
+    temporary = path.with_name(f".{uuid.uuid4().hex}{TEMPORARY_SUFFIX}")
+    try:
+        with open(temporary, "wb") as file:
+            fill(file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    except OSError as error:
+        reason = f"Could not write ({error.strerror or error}); any earlier file is unchanged"
+        raise OSError(error.errno, reason, str(path)) from error
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _members(kind: str, content: dict[str, Any], version: int | None) -> dict[str, Any]:
     arrays: dict[str, Any] = {}
 
     def set_arrays_aside(value: Any, key: str) -> Any:
@@ -65,19 +87,18 @@ def write(
 
     header = {"format": FORMAT, "version": version or VERSIONS[kind], "kind": kind}
     text = json.dumps({**header, "content": set_arrays_aside(content, "")})
-    path = local_path(path)
-    temporary = path.with_name(f".{uuid.uuid4().hex}{TEMPORARY_SUFFIX}")
-    try:
-        with open(temporary, "wb") as file:
-            np.savez(file, allow_pickle=False, header=np.array(text.encode()), **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    except OSError as error:
-        reason = f"Could not write ({error.strerror or error}); any earlier file is unchanged"
-        raise OSError(error.errno, reason, str(path)) from error
-    finally:
-        temporary.unlink(missing_ok=True)
+    return {"header": np.array(text.encode()), **arrays}
+
+
+def to_bytes(content: dict[str, Any]) -> bytes:
+    """A message for another worker. Like a file, it can hold no code."""
+    np.savez(buffer := io.BytesIO(), allow_pickle=False, **_members("message", content, 1))
+    return buffer.getvalue()
+
+
+def from_bytes(message: bytes) -> dict[str, Any]:
+    with np.load(io.BytesIO(message), allow_pickle=False) as arrays:
+        return _parse(arrays, "A worker's message")[1]
 
 
 def read(path: str | os.PathLike, max_bytes: int = MAX_BYTES) -> tuple[str, dict[str, Any]]:

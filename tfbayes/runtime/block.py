@@ -33,6 +33,8 @@ class Stepper:
         capacity: The most steps in a block.
         cost: About how many numbers a step computes on one replica.
         replicas: The number of parts that run side by side.
+        is_collective: Whether all workers take each step together, and join in its sums. Its loop
+            is then a plain graph around what the step itself compiles.
     """
 
     key: tuple
@@ -41,6 +43,7 @@ class Stepper:
     capacity: int
     cost: float
     replicas: int = 1
+    is_collective: bool = False
 
 
 def num_rows(records: Records) -> int:
@@ -64,6 +67,7 @@ def block_program(stepper: Stepper, cache: ProgramCache, jit_compile: bool | Non
 
     A block's noise depends on its seed alone, so running it in several parts changes no draw.
     """
+    jit_compile = False if stepper.is_collective else jit_compile
 
     def draw_noise(state: State, shared: Any, control: tf.Tensor) -> tuple:
         return state, shared, stepper.noise(control[:2], shared, control[2]), control[3:]

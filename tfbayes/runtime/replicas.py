@@ -1,146 +1,159 @@
-"""Where the parts of a block run: on threads of one device, or on a strategy's replicas."""
+"""Where work runs: on threads of one device, or on the devices and workers of a strategy."""
 
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from tfbayes.errors import InferenceError, ModelError
-from tfbayes.runtime.compiled.program import Program, to_numpy
+from tfbayes.runtime import archive
+from tfbayes.runtime.collectives import collectives_of
+from tfbayes.runtime.compiled.program import Program
+
+Value = TypeVar("Value")
 
 
 class Local:
-    """One device. A compiled loop on a small model uses one core, so parts go to threads."""
+    """One worker. A compiled loop on a small model uses one core, so parts go to threads.
 
-    worker = 0
+    Attributes:
+        devices: This worker's.
+        count: The devices of all workers.
+    """
+
+    worker, num_workers, count = 0, 1, 1
+    strategy: Any = None
 
     def __init__(self) -> None:
         # Placement by an op, not a constant, which would stay on the host.
-        self.device = tf.identity(tf.constant(0.0)).device
-        self.on_cpu = "CPU" in self.device
+        self.devices = [tf.identity(tf.constant(0.0)).device]
         self._threads: ThreadPoolExecutor | None = None
+
+    @property
+    def on_cpu(self) -> bool:
+        return "CPU" in self.devices[0]
 
     def run(self, program: Program, states: list, shared: Any, controls: np.ndarray) -> list:
         def part(index: int) -> tuple:
             state, records = program(states[index], shared, controls[index])
             return state, {name: np.asarray(memoryview(value)) for name, value in records.items()}
 
-        def placed(index: int) -> tuple:
-            with tf.device(self.device):  # A device scope holds for one thread only.
-                return part(index)
+        return self.side_by_side(part, range(len(states)), in_turn=not program.traces)
 
-        if len(states) == 1 or not program.traces:
-            return [part(index) for index in range(len(states))]
+    def side_by_side(self, fn: Callable, items: Sequence, in_turn: bool = False) -> list:
+        """`fn` of each item, on its own thread. The items take this worker's devices in turn."""
+
+        def placed(index: int) -> Any:
+            with tf.device(self.devices[index % len(self.devices)]):  # It holds for one thread.
+                return fn(items[index])
+
+        if len(items) < 2 or in_turn:
+            return [placed(index) for index in range(len(items))]
         self._threads = self._threads or ThreadPoolExecutor()
-        others = [
-            self._threads.submit(copy_context().run, placed, index)
-            for index in range(1, len(states))
-        ]
-        return [part(0), *(other.result() for other in others)]
+        others = [self._threads.submit(copy_context().run, placed, k) for k in range(1, len(items))]
+        return [placed(0), *(other.result() for other in others)]
+
+    def on_devices(self, fn: Callable, items: Iterable) -> Iterator:
+        """The same for any number of items, one on each device at a time."""
+        items, is_first = iter(items), True
+        while some := list(itertools.islice(items, len(self.devices))):
+            yield from self.side_by_side(fn, some, in_turn=is_first)  # The first call traces.
+            is_first = False
+
+    def own_slice(self, count: int) -> slice:
+        """This worker's share of so many things. The shares follow one another."""
+        return slice(*(count * (self.worker + k) // self.num_workers for k in (0, 1)))
+
+    def from_each(self, make: Callable[[], Any]) -> list:
+        """What `make` gives on every worker: JSON values and arrays. If one raises, all do."""
+        return [make()]
+
+    def everywhere(self, make: Callable[[], Value]) -> Value:
+        """This worker's `make()`, once it has succeeded on all."""
+        made: list[Value] = []
+        self.from_each(lambda: made.append(make()))
+        return made[0]
 
     def share(self, values: np.ndarray) -> np.ndarray:
         """Every worker's `values`, stacked."""
-        return values[None]
+        return np.stack(self.from_each(lambda: values))
+
+    def shared_out(self, fn: Callable, items: Sequence) -> list:
+        """`fn` of every item, each worked out by one worker."""
+        count = self.num_workers
+        found = self.from_each(lambda: [fn(item) for item in items[self.worker :: count]])
+        return [found[index % count][index // count] for index in range(len(items))]
+
+    def sum(self, nest: Any) -> Any:
+        """Over the workers, of a nest of float64 arrays."""
+        return nest
+
+    def sum_in_graph(self, values: tf.Tensor, points: tf.Tensor) -> tf.Tensor:
+        return values
 
     def close(self) -> None:
         if self._threads:
             self._threads.shutdown()
+        self._threads = None
 
 
-class Distributed(Local):
-    """A `tf.distribute` strategy. Every worker ends each block holding all replicas' results."""
+class OnOneWorker(Local):
+    """A `tf.distribute` strategy whose devices are all in this process."""
 
     def __init__(self, strategy: Any) -> None:
-        if not isinstance(strategy, tf.distribute.Strategy):
-            raise ModelError(
-                f"strategy must be a tf.distribute.Strategy, not {type(strategy).__name__}."
-            )
-        self.strategy = strategy
-        self.count = strategy.num_replicas_in_sync
+        super().__init__()
+        self.strategy, self.count = strategy, strategy.num_replicas_in_sync
+        with contextlib.suppress(RuntimeError):  # The default strategy has no devices of its own.
+            self.devices = list(strategy.extended.worker_devices)
+
+
+class OnWorkers(OnOneWorker):
+    """A strategy of several processes, which must all make the same calls in the same order."""
+
+    def __init__(self, strategy: Any) -> None:
+        super().__init__(strategy)
+        self._collectives = collectives_of(strategy)
+        self.worker, self.num_workers = self._collectives.worker, self._collectives.num_workers
+
+    def from_each(self, make: Callable[[], Any]) -> list:
         try:
-            self.device = strategy.extended.worker_devices[0]
-        except RuntimeError:  # The default strategy has no devices of its own.
-            self.device = Local().device
-        self.on_cpu = "CPU" in self.device
-        self._threads = None
-        ids = strategy.experimental_distribute_values_from_function(
-            lambda context: context.replica_id_in_sync_group
+            own = archive.to_bytes({"value": make()})
+        except Exception as error:  # Or the others would wait for this worker.
+            fault = {"error": str(error), "is_model": isinstance(error, ModelError)}
+            with contextlib.suppress(InferenceError):
+                self._collectives.gather(archive.to_bytes(fault))
+            raise
+        messages = [archive.from_bytes(each) for each in self._collectives.gather(own)]
+        for worker, each in enumerate(messages):
+            if "error" in each:
+                kind = ModelError if each["is_model"] else InferenceError
+                raise kind(f"On worker {worker}: {each['error']}")
+        return [each["value"] for each in messages]
+
+    def sum(self, nest: Any) -> Any:
+        parts = tf.nest.flatten(nest)
+        if not sum(map(np.size, parts)):
+            return nest
+        total = self._collectives.sum(np.concatenate([np.ravel(part) for part in parts]))
+        pieces = np.split(total, np.cumsum([np.size(part) for part in parts])[:-1])
+        shaped = [k.reshape(np.shape(part)) for k, part in zip(pieces, parts, strict=True)]
+        return tf.nest.pack_sequence_as(nest, shaped)
+
+    def sum_in_graph(self, values: tf.Tensor, points: tf.Tensor) -> tf.Tensor:
+        return self._collectives.sum_in_graph(values, points)
+
+
+def replicas_of(strategy: Any) -> Local:
+    if strategy is None:
+        return Local()
+    if not isinstance(strategy, tf.distribute.Strategy):
+        raise ModelError(
+            f"strategy must be a tf.distribute.Strategy, not {type(strategy).__name__}."
         )
-        self._ids = [int(each) for each in strategy.experimental_local_results(ids)]
-        self.worker = self._ids[0] // len(self._ids)
-        self._spread: dict[Any, Any] = {}
-        self._gatherers: dict[int, Any] = {}
-
-    def run(self, program: Program, states: list, shared: Any, controls: np.ndarray) -> list:
-        # Traced outside the strategy, so that nothing in a block tries to synchronise.
-        concrete = program.trace_for(states[0], shared, controls[0]).concrete
-        if concrete not in self._spread:
-            self._spread[concrete] = tf.function(
-                lambda flat: self.strategy.run(lambda *parts: concrete(*parts), tuple(flat)),
-                autograph=False,
-            )
-
-        def arguments(context: Any) -> list[tf.Tensor]:
-            index = context.replica_id_in_sync_group
-            flat = tf.nest.flatten((states[index], shared, controls[index]))
-            return [tf.convert_to_tensor(part) for part in flat]
-
-        flat = self.strategy.experimental_distribute_values_from_function(arguments)
-        local = to_numpy(self.strategy.experimental_local_results(self._spread[concrete](flat)))
-        if len(local) == self.count:
-            return list(local)
-        # Only the rows that were run, as one float64 vector a replica: collectives lack kernels
-        # for some types, and each is slow.
-        rows = slice(*controls[0, 3:])
-        sent = [(state, {k: v[rows] for k, v in records.items()}) for state, records in local]
-        vectors = [
-            np.concatenate([np.ravel(part) for part in tf.nest.flatten(each)], dtype=np.float64)
-            for each in sent
-        ]
-        outputs = []
-        for vector in self._gather(vectors):
-            state, records = _unpack(vector, sent[0])
-            whole = {name: np.empty_like(value) for name, value in local[0][1].items()}
-            for name, value in records.items():
-                whole[name][rows] = value
-            outputs.append((state, whole))
-        return outputs
-
-    def share(self, values: np.ndarray) -> np.ndarray:
-        if len(self._ids) == self.count:
-            return values[None]
-        return self._gather([values.astype(np.float64)] * len(self._ids))
-
-    def _gather(self, vectors: list[np.ndarray]) -> np.ndarray:
-        """Every replica's vector, given this worker's."""
-        length = len(vectors[0])
-        # A collective is traced for one length, so lengths are rounded up to a few.
-        size = max(64, 1 << (length - 1).bit_length())
-        padded = [tf.constant(np.pad(vector, (0, size - length))[None]) for vector in vectors]
-        values = self.strategy.experimental_distribute_values_from_function(
-            lambda context: padded[self._ids.index(context.replica_id_in_sync_group)]
-        )
-        if size not in self._gatherers:  # Called eagerly, `gather` traces anew at every call.
-            gather = tf.function(lambda each: self.strategy.gather(each, axis=0), autograph=False)
-            self._gatherers[size] = gather.get_concrete_function(values)
-        try:
-            return self._gatherers[size](values).numpy()[:, :length]
-        except tf.errors.OpError as error:
-            raise InferenceError(
-                "Another worker has stopped or cannot be reached. Start all workers again with "
-                "the same call; with a checkpoint they go on from where they were."
-            ) from error
-
-
-def _unpack(vector: np.ndarray, like: Any) -> Any:
-    parts = tf.nest.flatten(like)
-    pieces = np.split(vector, np.cumsum([part.size for part in parts])[:-1])
-    return tf.nest.pack_sequence_as(
-        like,
-        [
-            piece.reshape(part.shape).astype(part.dtype)
-            for piece, part in zip(pieces, parts, strict=True)
-        ],
-    )
+    is_alone = strategy.num_replicas_in_sync == 1 or collectives_of(strategy).num_workers == 1
+    return OnOneWorker(strategy) if is_alone else OnWorkers(strategy)

@@ -2,13 +2,15 @@
 
 A method is ordinary Python that asks for stages: so many steps of a stepper from a state. It tunes
 and checks between stages. The runner cuts each stage into blocks, and between blocks shows
-progress, lets Ctrl-C through, gathers the replicas and writes the checkpoint.
+progress, lets Ctrl-C through, gathers the workers and writes the checkpoint.
 
 Blocks are sized to take about half a second. Their size does not change the draws.
 """
 
+import itertools
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,8 @@ from tfbayes.runtime.record_store import RecordStore
 from tfbayes.runtime.replicas import Local
 
 _BLOCK_SECONDS = 0.5
+# Workers with chains of their own run this long by themselves, since each meeting makes them wait.
+_BLOCKS_APART = 4
 _GUESSED_SECONDS_PER_NUMBER = 1e-9
 
 
@@ -93,34 +97,64 @@ class Runner:
             yield [state], {name: [value] for name, value in join_records(saved.records).items()}
             self.progress.advance(done)
         program = block_program(stepper, self.cache, self.jit_compile)
-        parts = _split(state, stepper.replicas)
+        parts, own = _split(state, stepper.replicas), self._own_parts(stepper)
         shared = tf.nest.map_structure(_tensor, shared)
-        while done < steps:
+        is_apart = self.replicas.num_workers > 1 and not stepper.is_collective
+
+        def run_block(done: int, count: int) -> list[Records]:
+            """Moves this worker's parts, and returns the records that are wanted of each."""
             block, start = divmod(done, stepper.capacity)
-            count = min(steps - done, stepper.capacity - start, self._affordable_steps(stepper))
             controls = np.empty((stepper.replicas, 5), np.int32)
-            controls[:, :2] = seeds.derive(self.seed, stage["index"], block, count=stepper.replicas)
+            controls[:, :2] = seeds.derive(self.seed, self.num_stages, block, count=len(parts))
             controls[:, 2:] = block, start, start + count
-            began = time.perf_counter()
-            outputs = self.replicas.run(program, parts, shared, controls)
-            # Workers must cut their blocks alike, so all go by the slowest one's clock.
-            seconds = float(self.replicas.share(np.array([time.perf_counter() - began])).max())
-            self._step_seconds[stepper.key] = seconds / count
+            outputs = self.replicas.run(program, parts[own], shared, controls[own])
+            parts[own] = [part for part, _ in outputs]
             rows = slice(start + (-done - 1) % thin, start + count, thin)
-            parts = [part for part, _ in outputs]
-            names = [name for name in outputs[0][1] if name not in omit]
-            records = {name: [each[name][rows] for _, each in outputs] for name in names}
-            done += count
+            return [{k: v[rows] for k, v in each.items() if k not in omit} for _, each in outputs]
+
+        while done < steps:
+            counts, began = self._next_blocks(stepper, done, steps, is_apart), time.perf_counter()
+            starts = itertools.accumulate(counts, initial=done)
+            blocks = [run_block(*pair) for pair in zip(starts, counts, strict=False)]
+            by_part = [join_records(list(each)) for each in zip(*blocks, strict=True)]
+            seconds, done = time.perf_counter() - began, done + sum(counts)
+            # Workers must cut their blocks alike, so all go by the slowest one's clock.
+            if is_apart:
+                needs_state = done == steps or self.checkpoint is not None
+                seconds, by_part, states = self._meet(seconds, by_part, parts[own] * needs_state)
+                parts[:] = states or parts
+            else:
+                seconds = max(self.replicas.from_each(partial(float, seconds)))
+            self._step_seconds[stepper.key] = seconds / sum(counts)
+            records = {name: [each[name] for each in by_part] for name in by_part[0]}
             if self.checkpoint:
                 joined = {name: np.concatenate(each, axis=1) for name, each in records.items()}
                 self.checkpoint.add(StageProgress(stage, done, _join(parts), [joined]), seconds)
-            yield parts, records
+            yield list(parts), records
             # Last, so that Ctrl-C loses no step that the bar has shown.
-            self.progress.advance(count if count_steps else 0)
+            self.progress.advance(sum(counts) if count_steps else 0)
 
-    def _affordable_steps(self, stepper: Stepper) -> int:
+    def _own_parts(self, stepper: Stepper) -> slice:
+        return slice(None) if stepper.is_collective else self.replicas.own_slice(stepper.replicas)
+
+    def _next_blocks(self, stepper: Stepper, done: int, steps: int, is_apart: bool) -> list[int]:
+        """The steps in each of the blocks that run before the workers next meet."""
         guess = stepper.cost * _GUESSED_SECONDS_PER_NUMBER
-        return max(1, int(_BLOCK_SECONDS / self._step_seconds.get(stepper.key, guess)))
+        affordable = max(1, int(_BLOCK_SECONDS / self._step_seconds.get(stepper.key, guess)))
+        stop = min(steps, done + _BLOCKS_APART * affordable)
+        counts: list[int] = []
+        while done < stop and (is_apart or not counts):
+            counts.append(min(stop - done, stepper.capacity - done % stepper.capacity, affordable))
+            done += counts[-1]
+        return counts
+
+    def _meet(
+        self, seconds: float, records: list[Records], states: list[State]
+    ) -> tuple[float, list[Records], list[State]]:
+        """The longest of the workers' times, and the records and states of all their parts."""
+        own = [seconds, records, tf.nest.map_structure(np.asarray, states)]
+        times, *lists = zip(*self.replicas.from_each(lambda: own), strict=True)
+        return max(times), sum(lists[0], []), sum(lists[1], [])
 
 
 def _tensor(value: Any) -> tf.Tensor:

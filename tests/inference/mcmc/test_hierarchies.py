@@ -12,7 +12,7 @@ from tests import problems
 from tfbayes.inference.mcmc import drawing
 from tfbayes.inference.mcmc.geometry.curve_fit import CurveFitter
 from tfbayes.inference.mcmc.geometry.points import straighten
-from tfbayes.models.density import with_gradient
+from tfbayes.models.densities.density import with_gradient
 from tfbayes.ops.mcmc.hamiltonian import Point
 
 tfb, tfd = tfp.bijectors, tfp.distributions

@@ -7,7 +7,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfbayes import ops
-from tfbayes.models.density import with_gradient
+from tfbayes.models.densities.density import with_gradient
 from tfbayes.ops import random
 from tfbayes.ops.mcmc import chees, delayed, metropolis, nuts
 from tfbayes.ops.mcmc.curve import Bends, Curve
@@ -44,9 +44,10 @@ def metropolis_move(**options):
     return lambda x, seed: kernel.one_step(x, kernel.bootstrap_results(x), seed)[0]
 
 
-def gradient_move(step, metric, step_size=0.9, curve=None, **options):
+def gradient_move(step, metric, step_size=0.9, curve=None, skips_values=False):
     plain = with_gradient(log_prob)
     density = curve.straightened(plain) if curve else plain
+    on_the_way = density if skips_values else None
 
     def move(x, seed):
         first, second = random.split(seed)
@@ -56,7 +57,7 @@ def gradient_move(step, metric, step_size=0.9, curve=None, **options):
             random.normal(x.shape, first, x.dtype),
         )
         point = curve.straighten(Point(x, *plain(x))) if curve else Point(x, *plain(x))
-        point = step(density, metric, point, size, tf.constant(4), momentum, choice, **options)[0]
+        point = step(density, metric, point, size, tf.constant(4), momentum, choice, on_the_way)[0]
         return (curve.bend(point) if curve else point).position
 
     return move

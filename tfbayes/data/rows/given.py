@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfbayes import options
+from tfbayes.data.rows.shards import Surveyed, survey_among
 from tfbayes.data.rows.streams import Stream, is_stream, take
-from tfbayes.data.rows.survey import Survey, hashes, survey
+from tfbayes.data.rows.survey import hashes, survey
 from tfbayes.errors import ModelError
+from tfbayes.runtime.replicas import Local
 
 
 class GivenRows(NamedTuple):
@@ -21,13 +23,13 @@ class GivenRows(NamedTuple):
     y: Any
     row_weights: Any = None
     censored: Any = None
-    stream: tuple[Stream, Survey] | None = None
+    stream: Surveyed | None = None
     order: np.ndarray | None = None
 
     def as_they_came(self) -> "GivenRows":
         """All the rows, in memory, and in their own order."""
         if self.stream:
-            return GivenRows(*survey(self.stream[0], whole=True).rows)
+            return GivenRows(*survey(self.stream.stream, whole=True).rows)
         return self if self.order is None else GivenRows(*take(self[:2], np.argsort(self.order)))
 
 
@@ -38,8 +40,9 @@ def given_rows(
     censored: Any = None,
     num_rows: Any = None,
     x_rank: int = 2,
+    replicas: Local | None = None,
 ) -> GivenRows:
-    """`x_rank` is the number of axes in a batch of the first input."""
+    """`x_rank` counts the axes in a batch of the first input. `replicas` share the reading."""
     num_rows = options.optional_count("num_rows", num_rows)
     if not is_stream(x):
         if y is None:
@@ -53,12 +56,16 @@ def given_rows(
     )
     if not (y is None and row_weights is None and censored is None):
         raise misfit
-    stream = Stream(x, x_rank, num_rows)
-    found = survey(stream)
-    if len(found.rows) not in (2, 3):
+    surveyed = survey_among(Stream(x, x_rank, num_rows), replicas)
+    if len(surveyed.found.rows) not in (2, 3):
         raise misfit
+    return surveyed_rows(surveyed)
+
+
+def surveyed_rows(surveyed: Surveyed) -> GivenRows:
+    found = surveyed.found
     if found.counts is not None:
-        return GivenRows(*found.rows)._replace(stream=(stream, found))
+        return GivenRows(*found.rows)._replace(stream=surveyed)
     if not found.is_shuffled:
         return GivenRows(*found.rows)
     # Sorted, a shuffled dataset is the same model every time.

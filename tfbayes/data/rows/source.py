@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
 
 from tfbayes.data.rows.given import GivenRows
-from tfbayes.data.rows.streams import Stream, joined, length, num_bytes, take
-from tfbayes.data.rows.survey import Survey
-from tfbayes.errors import InferenceError, ModelError
+from tfbayes.data.rows.shards import Shard, Surveyed, gather_rows, rows_by_shard
+from tfbayes.data.rows.streams import joined, length, num_bytes, take
+from tfbayes.data.rows.survey import hashes
+from tfbayes.data.rows.windows import Cursor, LatestWindow, Windows
+from tfbayes.errors import ModelError
+from tfbayes.runtime.replicas import Local
 
 # Tensors by name, each with one entry a row: "x", "y", and those of the rest that apply.
 Rows = dict[str, Any]
@@ -22,42 +26,49 @@ def rows_of(data: dict[str, Any]) -> Rows:
     return {key: data[key] for key in ROW_KEYS if key in data}
 
 
+def row_bytes(rows: Any) -> int:
+    return num_bytes(tf.nest.map_structure(np.asarray, take(rows, slice(1))))
+
+
 def row_weights(rows: Rows) -> np.ndarray:
     return np.asarray(rows.get("row_weights", np.ones(length(rows))), np.float64)
-
-
-class Windows(Protocol):
-    """The rows, repeated without end and cut into windows of `size`, to draw mini-batches from."""
-
-    size: int
-
-    def at(self, index: int) -> Rows: ...
 
 
 class RowSource(Protocol):
     num_rows: int
 
-    @property
-    def fingerprint(self) -> Any:
-        """Tensors that are equal for the same rows. Those of a stream may come in any order."""
-
     def parts(self) -> Iterator[Rows]:
         """One pass."""
 
-    def windows(self, batch_size: int) -> Windows: ...
+    def own_count(self, replicas: Local) -> int:
+        """About how many rows are this worker's."""
+
+    def own_parts(self, replicas: Local, size: int | None = None) -> Iterator[Rows]:
+        """One pass over this worker's rows, of which there may be none, `size` at a time."""
+
+    def windows(self, batch_size: int, replicas: Local) -> Windows:
+        """Every worker gets the same ones."""
 
 
 class Resident:
     """Rows in memory. They are one part, and every window."""
 
     def __init__(self, rows: Rows) -> None:
-        self.fingerprint = self._rows = rows
+        self._rows = rows
         self.num_rows = self.size = length(rows)
 
     def parts(self) -> Iterator[Rows]:
         yield self._rows
 
-    def windows(self, batch_size: int) -> Windows:
+    def own_count(self, replicas: Local) -> int:
+        return len(range(self.num_rows)[replicas.own_slice(self.num_rows)])
+
+    def own_parts(self, replicas: Local, size: int | None = None) -> Iterator[Rows]:
+        own, size = replicas.own_slice(self.num_rows), size or self.num_rows
+        for start in range(own.start, own.stop, size):
+            yield take(self._rows, slice(start, min(start + size, own.stop)))
+
+    def windows(self, batch_size: int, replicas: Local) -> Windows:
         return self
 
     def at(self, index: int) -> Rows:
@@ -65,54 +76,78 @@ class Resident:
 
 
 class Streamed:
-    """Rows that are read afresh for each pass, and turned into tensors by `read`."""
+    """Rows that are read afresh for each pass, and turned into tensors by `read`.
 
-    def __init__(self, stream: Stream, found: Survey, read: Callable[[GivenRows], Rows]) -> None:
-        self.stream, self.num_rows, self._found, self._read = stream, found.num_rows, found, read
-        self._most = max(WINDOW_BYTES * length(found.rows) // num_bytes(found.rows), 1)
+    Args:
+        example: Some rows as they are read, which can be wider than they come.
+    """
 
-    @property
-    def fingerprint(self) -> tf.Tensor:
-        return tf.constant(self._found.fingerprint)
+    def __init__(
+        self, surveyed: Surveyed, read: Callable[[GivenRows], Rows], example: Rows
+    ) -> None:
+        self._stream, found, self._shard = surveyed
+        self.num_rows, self.fingerprint = found.num_rows, tf.constant(found.fingerprint)
+        widest = max(row_bytes(example), row_bytes(found.rows))
+        self._read, self._most = read, max(WINDOW_BYTES // widest, 1)
 
     def parts(self) -> Iterator[Rows]:
         """In two sizes at most, since a program is compiled for each."""
-        return map(self.read, _cut(self.stream.chunks(), self._most))
+        return self.own_parts(Local())
 
-    def windows(self, batch_size: int) -> Windows:
-        most = min(self._most, self.num_rows)
-        return _StreamedWindows(self, math.ceil(most / batch_size) * batch_size)
+    def own_count(self, replicas: Local) -> int:
+        if shard := self._shard_for(replicas):
+            return shard.counts[replicas.worker]
+        return math.ceil(self.num_rows / replicas.num_workers)
 
-    def read(self, part: tuple) -> Rows:
+    def own_parts(self, replicas: Local, size: int | None = None) -> Iterator[Rows]:
+        shard, count = self._shard_for(replicas), replicas.num_workers
+        chunks = self._checked_pass(shard, replicas)
+        if count > 1 and not shard:  # By their contents, since each worker shuffles otherwise.
+            chunks = (take(k, hashes(k) % np.uint64(count) == replicas.worker) for k in chunks)
+        return map(self._read_part, _cut(chunks, size or self._most))
+
+    def windows(self, batch_size: int, replicas: Local) -> Windows:
+        size = math.ceil(min(self._most, self.num_rows) / batch_size) * batch_size
+        shard = self._shard_for(replicas)
+        cursor = Cursor(
+            shard.stream if shard else self._stream,
+            self.own_count(replicas) if shard else self.num_rows,
+        )
+
+        def window(index: int) -> Rows:
+            if not shard:
+                return self._read_part(joined(cursor.read(index * size, (index + 1) * size)))
+            # A share from every shard, so that it is a fair sample however the files are sorted.
+            ends = [rows_by_shard(shard.counts, k * size) for k in (index, index + 1)]
+            read = partial(cursor.read, *(each[replicas.worker] for each in ends))
+            return self._read_part(joined(gather_rows(replicas, shard.stream, read)))
+
+        return LatestWindow(size, window)
+
+    def _shard_for(self, replicas: Local) -> Shard | None:
+        if replicas.num_workers == 1 and self._shard and self._shard.is_private:
+            raise ModelError(
+                "This needs all rows on one worker, but with auto_shard_policy OFF each has only "
+                'its own. Use a method with the strategy, and not split="chains".'
+            )
+        return self._shard if replicas.num_workers > 1 else None
+
+    def _checked_pass(self, shard: Shard | None, replicas: Local) -> Iterator[tuple]:
+        count, expected = 0, self.own_count(replicas) if shard else self.num_rows
+        for chunk in (shard.stream if shard else self._stream).chunks():
+            count += length(chunk)
+            yield chunk
+        if count != expected:
+            raise ModelError(
+                f"The dataset gave {expected:,} rows when the model was made, and gives {count:,} "
+                "now. Make the model again, from files and filters that do not change."
+            )
+
+    def _read_part(self, part: tuple) -> Rows:
         try:
             return self._read(GivenRows(*part))
         except ModelError as error:
             raise ModelError(f"In a later part of the dataset: {error}") from error
-
-
-class _StreamedWindows:
-    def __init__(self, source: Streamed, size: int) -> None:
-        self._source, self.size, self._index = source, size, -2
-        self._rows: Rows = {}
-
-    def at(self, index: int) -> Rows:
-        """Quick for the same window or the next. Any other is found by reading from the start."""
-        if index not in (self._index, self._index + 1):
-            self._next = _cut(self._endless(index * self.size % self._source.num_rows), self.size)
-        if index != self._index:
-            self._rows = {}  # So that two are not held at once.
-            self._rows, self._index = self._source.read(next(self._next)), index
-        return self._rows
-
-    def _endless(self, skip: int) -> Iterator[tuple]:
-        while True:  # It is read for as long as the run lasts, and no pass is empty.
-            try:
-                for chunk in self._source.stream.chunks():
-                    if skip < length(chunk):
-                        yield take(chunk, slice(skip, None))
-                    skip = max(skip - length(chunk), 0)
-            except tf.errors.OpError as error:
-                raise InferenceError(f"Reading the dataset failed: {error.message}") from error
 
 
 def _cut(chunks: Iterator[tuple], size: int) -> Iterator[tuple]:

@@ -1,12 +1,14 @@
 """`Stream`: passes over a `tf.data.Dataset` or a `keras.utils.PyDataset`, as NumPy arrays."""
 
+import copy
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfbayes.data.rows.files import stages_of
 from tfbayes.errors import ModelError, private_member
 
 _CHUNK_BYTES = 2**23
@@ -14,6 +16,7 @@ _ROWS_A_BATCH = 1024
 # Python code can yield for ever without saying so.
 _MOST_GENERATED_BATCHES = 200_000
 _MOST_BATCHES = 2**32
+EMPTY = "The dataset is empty. Check its filters, and drop_remainder."
 _ENDLESS = "Pass num_rows, the length of one pass, or leave out repeat()."
 
 
@@ -29,15 +32,27 @@ class Stream:
         x_rank: The number of axes in a batch of the first input, to tell batches from single rows.
         num_rows: Ends each pass after so many rows.
         num_inputs: If given, whatever comes beside that many inputs is dropped.
+        keep: Maps a chunk to a mask of the rows to keep.
+
+    Attributes:
+        given: The source, as the user passed it.
+        num_dropped: The rows that `keep` left out of the last whole pass.
     """
 
     def __init__(
-        self, source: Any, x_rank: int, num_rows: int | None = None, num_inputs: int | None = None
+        self,
+        source: Any,
+        x_rank: int,
+        num_rows: int | None = None,
+        num_inputs: int | None = None,
+        keep: Callable[[tuple], np.ndarray] | None = None,
     ) -> None:
-        self._num_rows, self._num_inputs = num_rows, num_inputs
+        self.given, self.is_cut_short, self.num_dropped = source, num_rows is not None, 0
+        self._num_rows, self._num_inputs, self._keep = num_rows, num_inputs, keep
+        self._may_be_empty = False
         self._is_tensorflow = isinstance(source, tf.data.Dataset)
-        stages = [type(each).__name__ for each in _stages(source)] if self._is_tensorflow else []
-        self.has_shuffle_stage = any("Shuffle" in name for name in stages)
+        stages = [type(each).__name__ for each in stages_of(source)] if self._is_tensorflow else []
+        self.mixes_rows = any("Shuffle" in name or "Interleave" in name for name in stages)
         is_generated = any("FlatMap" in name or "Generator" in name for name in stages)
         is_bounded = num_rows or not is_generated or source.cardinality() >= 0
         self._most_batches = _MOST_BATCHES if is_bounded else _MOST_GENERATED_BATCHES
@@ -45,12 +60,27 @@ class Stream:
             raise ModelError(
                 f"The dataset repeats for ever, so its rows cannot be counted. {_ENDLESS}"
             )
-        if self._is_tensorflow and not _is_batched(source.element_spec, x_rank):
-            source = source.batch(_ROWS_A_BATCH)
-        self._source = source
+        self._is_of_rows = self._is_tensorflow and not _is_batched(source.element_spec, x_rank)
+        self._source = source.batch(_ROWS_A_BATCH) if self._is_of_rows else source
+
+    def on_shard(self, dataset: tf.data.Dataset) -> "Stream":
+        """The same reading of a part of the source."""
+        other = copy.copy(self)
+        source = dataset.batch(_ROWS_A_BATCH) if self._is_of_rows else dataset
+        vars(other).update(_source=source, _may_be_empty=True)
+        return other
 
     def chunks(self) -> Iterator[tuple]:
         """One pass, as tuples like the source's elements, of several megabytes each."""
+        dropped = 0
+        for chunk in self._whole_chunks():
+            if self._keep and not (is_kept := self._keep(chunk)).all():
+                chunk, dropped = take(chunk, is_kept), dropped + int(np.sum(~is_kept))
+            if length(chunk):
+                yield chunk
+        self.num_dropped = dropped
+
+    def _whole_chunks(self) -> Iterator[tuple]:
         held: list[tuple] = []
         size, count, wanted = 0, 0, self._num_rows
         for batch in self._batches():
@@ -63,8 +93,8 @@ class Stream:
                 yield chunk
             if count == wanted:
                 break
-        if not count:
-            raise ModelError("The dataset is empty. Check its filters, and drop_remainder.")
+        if not (count or self._may_be_empty):
+            raise ModelError(EMPTY)
         if wanted is not None and count < wanted:
             raise ModelError(
                 f"num_rows is {wanted:,}, but the dataset ends after {count:,} rows. Leave it out."
@@ -122,13 +152,6 @@ def joined(parts: Iterable[Any]) -> Any:
 
 def _num_batches(source: Any) -> int | None:
     return len(source) if hasattr(source, "__len__") else source.num_batches
-
-
-def _stages(dataset: tf.data.Dataset) -> list[Any]:
-    stages = [dataset]
-    for stage in stages:
-        stages += private_member(stage, "_inputs")()
-    return stages
 
 
 def _is_endless(source: Any) -> bool:

@@ -3,12 +3,14 @@
 Each row is known by a hash of its contents, so that nothing here depends on the rows' order.
 """
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.data.rows.streams import Stream, joined, length, num_bytes, take
+from tfbayes.data.rows.streams import EMPTY, Stream, joined, length, num_bytes, take
 from tfbayes.errors import ModelError, warn_at_caller
 from tfbayes.runtime.memory import require_memory
 
@@ -22,6 +24,9 @@ _MOST_CHANGED = 0.15
 # The share of the variance of y that may lie between chunks, beyond which the rows are in order.
 _MOST_BETWEEN_CHUNKS = 0.2
 
+# Chooses rows that a sample must not miss, such as the first of each category.
+Pick = Callable[[tuple], np.ndarray]
+
 
 class Survey(NamedTuple):
     """What a pass showed.
@@ -30,6 +35,7 @@ class Survey(NamedTuple):
         rows: All the rows, or else a sample of the distinct ones.
         counts: How often each row of a sample occurs. None if `rows` are all of them.
         is_shuffled: Whether another pass may bring the rows in another order.
+        telling: The rows that a `Pick` chose from all, if there was one.
     """
 
     num_rows: int
@@ -37,6 +43,8 @@ class Survey(NamedTuple):
     rows: tuple
     counts: np.ndarray | None
     is_shuffled: bool
+    telling: Any
+    num_dropped: int
 
 
 def hashes(rows: Any) -> np.ndarray:
@@ -49,52 +57,92 @@ def hashes(rows: Any) -> np.ndarray:
     return total
 
 
-class _Tally:
+class Tally:
     """The distinct rows with the lowest hashes, and how often each has come."""
 
     def __init__(self, size: int) -> None:
-        self._size, self.num_rows, self.total = size, 0, 0
+        self.size = size
         self.keys: np.ndarray = np.zeros(0, np.uint64)
         self.counts: np.ndarray = np.zeros(0)
         self.rows: Any = None
 
-    def add(self, chunk: Any, keys: np.ndarray) -> None:
+    def add(self, chunk: Any, keys: np.ndarray, counts: np.ndarray | None = None) -> None:
         """A `chunk` of None keeps no rows."""
-        self.num_rows, self.total = self.num_rows + len(keys), self.total + int(keys.sum())
-        is_full = len(self.keys) == self._size
+        is_full = len(self.keys) == self.size
         low = np.flatnonzero(keys <= self.keys[-1]) if is_full else np.arange(len(keys))
-        counts = np.concatenate([self.counts, np.ones(len(low))])
+        counts = np.concatenate([self.counts, np.ones(len(low)) if counts is None else counts[low]])
         found = np.unique(np.concatenate([self.keys, keys[low]]), True, True)
-        self.keys, self.counts = found[0][: self._size], np.bincount(found[2], counts)[: self._size]
+        self.keys, self.counts = found[0][: self.size], np.bincount(found[2], counts)[: self.size]
         if chunk is not None:
             rows = take(chunk, low) if self.rows is None else joined([self.rows, take(chunk, low)])
-            self.rows = take(rows, found[1][: self._size])
+            self.rows = take(rows, found[1][: self.size])
 
 
-def survey(stream: Stream, whole: bool = False) -> Survey:
-    """Read the stream once, and again as far as it takes to see whether passes agree."""
-    held: list[tuple] | None = []
-    size, first_keys, levels, tally = 0, np.zeros(0), [], _Tally(0)
-    for chunk in stream.chunks():
-        _check_finite(chunk, tally.num_rows)
-        keys = hashes(chunk)
-        if not tally.num_rows:
-            fitting = _SAMPLE_BYTES * len(keys) // max(num_bytes(chunk), 1)
-            most = int(np.clip(fitting, _LEAST_SAMPLED, _MOST_SAMPLED))
-            first_keys, tally = keys, _Tally(most)
-        tally.add(chunk, keys)
-        levels.append(_level(chunk))
-        size += num_bytes(chunk)
-        if whole:
-            require_memory(3.0 * size, "Holding the dataset", "Pass a part of it, with take().")
-        held = None if held is None or (size > RESIDENT_BYTES and not whole) else [*held, chunk]
-    is_shuffled = _compare_passes(stream, tally, first_keys, most) or stream.has_shuffle_stage
+class Totals(NamedTuple):
+    """What adds up over the parts of a stream. `levels` has a row for each chunk."""
+
+    num_rows: int
+    num_bytes: int
+    hash_sum: int
+    num_dropped: int
+    levels: list
+
+
+class Look:
+    """A pass over a stream, and another as far as it takes to see whether passes agree.
+
+    Args:
+        most_held: The stream is held if it has no more bytes than this.
+    """
+
+    def __init__(self, stream: Stream, most_held: float, pick: Pick | None) -> None:
+        self.held: list[tuple] | None = []
+        self.tally, self.telling = Tally(0), None
+        count, size, total, levels, first_keys = 0, 0, 0, [], np.zeros(0)
+        for chunk in stream.chunks():
+            _check_finite(chunk, count)
+            keys = hashes(chunk)
+            if not count:
+                fitting = _SAMPLE_BYTES * len(keys) // max(num_bytes(chunk), 1)
+                first_keys = keys
+                self.tally = Tally(int(np.clip(fitting, _LEAST_SAMPLED, _MOST_SAMPLED)))
+            self.tally.add(chunk, keys)
+            self.telling = pick and most_telling([self.telling, chunk], pick)
+            levels.append(_level(chunk))
+            count, size, total = count + len(keys), size + num_bytes(chunk), total + int(keys.sum())
+            if most_held == math.inf:
+                require_memory(3.0 * size, "Holding the dataset", "Pass a part of it, with take().")
+            self.held = None if self.held is None or size > most_held else [*self.held, chunk]
+        self.totals = Totals(count, size, total, stream.num_dropped, levels)
+        is_reordered = count and _compare_passes(stream, self.tally, first_keys)
+        self.is_shuffled = bool(is_reordered or stream.mixes_rows)
+
+
+def most_telling(parts: list[Any], pick: Pick) -> tuple:
+    """Of rows that tell the same, the one with the lowest hash, whatever their order."""
+    rows = joined([each for each in parts if each is not None])
+    rows = take(rows, np.argsort(hashes(rows)))
+    return take(rows, pick(rows))
+
+
+def survey(stream: Stream, whole: bool = False, pick: Pick | None = None) -> Survey:
+    look = Look(stream, math.inf if whole else RESIDENT_BYTES, pick)
+    return conclude(look.totals, look.tally, look.held, look.is_shuffled, look.telling)
+
+
+def conclude(
+    totals: Totals, tally: Tally, held: list[tuple] | None, is_shuffled: bool, telling: Any
+) -> Survey:
+    if not totals.num_rows:
+        raise ModelError(EMPTY)
     _warn_of_repeats(tally.counts)
-    fingerprint = f"{tally.num_rows} rows, {tally.total % 2**64:x}"
-    if held is not None:
-        return Survey(tally.num_rows, fingerprint, joined(held), None, is_shuffled)
-    _warn_of_order(np.array(levels))
-    return Survey(tally.num_rows, fingerprint, tally.rows, tally.counts, is_shuffled)
+    if held is None:
+        _warn_of_order(np.array(totals.levels))
+    rows, counts = (tally.rows, tally.counts) if held is None else (joined(held), None)
+    fingerprint = f"{totals.num_rows} rows, {totals.hash_sum % 2**64:x}"
+    return Survey(
+        totals.num_rows, fingerprint, rows, counts, is_shuffled, telling, totals.num_dropped
+    )
 
 
 def _check_finite(chunk: tuple, offset: int) -> None:
@@ -108,12 +156,12 @@ def _check_finite(chunk: tuple, offset: int) -> None:
                 )
 
 
-def _compare_passes(stream: Stream, first: _Tally, first_keys: np.ndarray, most: int) -> bool:
+def _compare_passes(stream: Stream, first: Tally, first_keys: np.ndarray) -> bool:
     """Warn if a second pass has other rows. Returns whether it has another order."""
-    second = _Tally(most)
+    second = Tally(first.size)
     for chunk in stream.chunks():
         keys = hashes(chunk)
-        if not second.num_rows and np.array_equal(keys, first_keys):
+        if not len(second.keys) and np.array_equal(keys, first_keys):
             return False
         second.add(None, keys)
     shared = first.keys[first.keys <= second.keys[-1]]

@@ -28,7 +28,7 @@ _UNCHECKED = (
 
 
 def marginal_laplace(run: Run[RegressionProblem]) -> Approximation:
-    marginal = Marginal(run.problem)
+    marginal = Marginal(run.problem, run.readers)
     run.progress.begin("finding the mode", None, "evaluation")
     mode, axes = _climb(run, marginal)
     outer = mode.point[marginal.outer]

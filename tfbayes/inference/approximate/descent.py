@@ -66,7 +66,7 @@ class Descent:
         optimizer = options.optimizer or keras_for("fit_vi").optimizers.Adam(
             0.05 if gaussian else 0.03, 0.9, 0.99
         )
-        replicas, draws, batch = run.strategy_replicas, options.num_draws or 16, options.batch_size
+        replicas, draws, batch = run.num_parts, options.num_draws or 16, options.batch_size
         if batch is None:
             draws = -(-draws // replicas)
         else:
@@ -83,7 +83,7 @@ class Descent:
         if batch is not None:
             # From the run's seed alone, so that a snapshot need not hold it.
             rng = np.random.default_rng(run.runner.seed)
-            self._windows = run.problem.rows.windows(batch * replicas)
+            self._windows = run.problem.rows.windows(batch * replicas, run.readers)
             self._shared["order"] = tf.constant(rng.permutation(self._windows.size))
             self.stage_steps = int(np.clip(2 * run.problem.num_rows // batch, 400, 2000))
         self.losses: list[np.ndarray] = []

@@ -23,7 +23,7 @@ class FitCheck(NamedTuple):
 
 def check_fit(run: Run, surrogate: Surrogate, remedy: str) -> FitCheck:
     """Reweigh draws from the fit: if the moments then change, the fit had them wrong."""
-    count = int(np.clip(min(2**32 // run.density.cost, 2**23 // run.dim), 500, 16_000))
+    count = int(np.clip(min(2**32 // run.problem.cost, 2**23 // run.dim), 500, 16_000))
     own = run.cast(surrogate.sample(count, run.rng))
     log_target = run.evaluate(own)
     invalid = int(np.sum(~(log_target < np.inf)))
@@ -41,7 +41,9 @@ def check_fit(run: Run, surrogate: Surrogate, remedy: str) -> FitCheck:
         )
     ess, pareto_k = statistics.weights_ess(log_weights), statistics.pareto_k(log_weights)
     problems = checks.invalid_density(invalid, run.remedies)
-    problems += checks.precision(log_target, own, run.layout.free.label, run.remedies)
+    problems += checks.precision(
+        log_target, own, run.layout.free.label, run.remedies, bool(run.sums)
+    )
     points, weights = _with_wider_draws(run, surrogate, own, log_target)
     mismatch = _mismatch(run, own, points, statistics.normalise(weights))
     if pareto_k > _MAX_PARETO_K and ess < 0.5 * count:

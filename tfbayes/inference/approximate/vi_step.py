@@ -35,7 +35,7 @@ def vi_stepper(
     path_only: bool,
 ) -> tuple[Stepper, PureOptimizer]:
     """`size` counts the family's parameters. The draws and the batch are one replica's."""
-    density, dim, dtype, replicas = run.density, run.dim, run.dtype, run.strategy_replicas
+    density, dim, dtype, replicas = run.density, run.dim, run.dtype, run.num_parts
     name = describe_optimizer(optimizer)
     pure = run.cache.get(("optimizer", name, size), lambda: PureOptimizer(optimizer, size, dtype))
     capacity = capacity_for(num_draws * dim + 2 * min(dim, MAX_TRACKED), 2**13)

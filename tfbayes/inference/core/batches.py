@@ -4,8 +4,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfbayes.data.rows.source import Windows, rows_of
+from tfbayes.data.rows.source import rows_of
 from tfbayes.data.rows.streams import length, take
+from tfbayes.data.rows.windows import Windows
 from tfbayes.models.row_problem import RowProblem
 
 

@@ -7,16 +7,17 @@ from dataclasses import replace
 from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
-import tensorflow as tf
 
 from tfbayes import options
 from tfbayes.diagnostics.verdict import Diagnostics, Doubt, announce
 from tfbayes.errors import warn_at_caller
-from tfbayes.inference.core import format_1
+from tfbayes.inference.core import format_1, splitting
 from tfbayes.inference.core.resumption import digest_like, problem_that_began
 from tfbayes.inference.core.start import check_start
+from tfbayes.models.densities.summed import SummedDensity
 from tfbayes.models.probe import possible_corrections
 from tfbayes.models.problem import Problem
+from tfbayes.models.row_problem import RowProblem
 from tfbayes.models.values import constrain
 from tfbayes.results.base import Report, Result
 from tfbayes.results.estimate import Estimate
@@ -27,13 +28,12 @@ from tfbayes.runtime.checkpoints.folder import (
     PARTIAL_FILE,
     RESULT_FILE,
     Checkpoint,
-    agreed_seed,
     stored_identity,
 )
 from tfbayes.runtime.checkpoints.snapshot import Snapshot
 from tfbayes.runtime.compiled.program import map_rows
 from tfbayes.runtime.progress import Progress
-from tfbayes.runtime.replicas import Distributed, Local
+from tfbayes.runtime.replicas import Local
 from tfbayes.runtime.runner import Runner
 
 P = TypeVar("P", bound=Problem)
@@ -50,12 +50,16 @@ class Run(Generic[P]):
     Args:
         gradient: True if the method needs one, None if it can use one, and False if it never does.
         checkpoint: A folder to save to, and to go on from.
+        split: What the `replicas` divide: "chains", "rows", or "auto" to choose.
         streams: Whether the method can leave a stream's rows where they are.
 
     Attributes:
         has_gradient: Whether the gradient is there to be used.
         recover: Set by a method to make a result of what it has, should it be interrupted.
         resumed: The snapshot to go on from, if the run has a checkpoint that holds one.
+        readers: The replicas that share the rows.
+        sums: The density, if it is a sum over parts of the rows.
+        num_parts: The replicas that take steps of their own. A resumed run keeps its number.
     """
 
     def __init__(
@@ -67,14 +71,16 @@ class Run(Generic[P]):
         jit_compile: bool | None,
         *,
         gradient: bool | None = False,
-        strategy: Any = None,
+        replicas: Local | None = None,
+        split: str = "chains",
         checkpoint: str | os.PathLike | None = None,
         streams: bool = False,
     ) -> None:
-        self.replicas = Local() if strategy is None else Distributed(strategy)
+        self.replicas = replicas or Local()
         self._folder, self._stored = checkpoint, stored_identity(checkpoint, self.replicas)
         self._given, problem = problem, cast(P, problem_that_began(problem, self._stored))
-        problem = problem if streams else problem.with_all_rows()
+        split = splitting.first_choice(split, problem, self._stored)
+        problem = problem if streams or split == "rows" else problem.with_all_rows()
         self.method, self.problem, self._user_seed = method, problem, seed
         self.jit_compile = options.flag("jit_compile", jit_compile)
         self.layout, self.cache = problem.layout, problem.cache
@@ -82,7 +88,7 @@ class Run(Generic[P]):
         self.remedies = problem.remedies
         self.progress = Progress(method, options.flag("progress", progress))
         root = seeds.root_seed(seed)
-        root = agreed_seed(root, self.replicas) if seed is None else root
+        root = self.replicas.from_each(lambda: root)[0] if seed is None else root
         self.runner = Runner(self.cache, root, self.progress, self.jit_compile, self.replicas)
         self.rng = np.random.default_rng(root)
         self.density = problem.density()
@@ -91,9 +97,25 @@ class Run(Generic[P]):
         self.resumed: Snapshot | None = None
         self.num_gradients = 0
         self.has_gradient = gradient is not False
-        self.data, self._is_started = problem.probe_data, False
+        self.data, self.sums = problem.probe_data, cast(SummedDensity | None, None)
         self.probe = check_start(self, needs_gradient=bool(gradient))
-        self.data, self._is_started = problem.data, True
+        self.data = problem.data
+        self._divide(split, streams)
+
+    def _divide(self, split: str, streams: bool) -> None:
+        problem, replicas = self.problem, self.replicas
+        if split == "auto":
+            is_worthwhile = not streams and splitting.rows_are_worthwhile(self)
+            split = "rows" if is_worthwhile else "chains"
+        self.split, self.readers = split, replicas if split == "rows" else Local()
+        self.num_parts = replicas.count
+        if split == "rows":
+            self.num_parts = self._stored.get(
+                "number of replicas", replicas.count if streams else 1
+            )
+            splitting.require_one_problem(self)
+        if isinstance(problem, RowProblem) and (split == "rows" or problem.is_streamed):
+            self.sums = SummedDensity(problem, self.readers, self.jit_compile, not streams)
 
     def execute(
         self,
@@ -102,6 +124,8 @@ class Run(Generic[P]):
     ) -> Outcome:
         """Run `body`, or fetch its result from a finished checkpoint, and announce the verdict."""
         settings = settings or {}
+        if self.split == "rows":
+            splitting.require_one_call(self.replicas, settings | {"seed": self.runner.seed})
         saved = None if self._folder is None else self._open(self._folder, settings)
         try:
             if saved and saved.finished:
@@ -131,7 +155,8 @@ class Run(Generic[P]):
         identity = {
             "method": self.method,
             **settings,
-            "number of replicas": self.strategy_replicas,
+            "number of replicas": self.num_parts,
+            "split": self.split,
             "jit_compile": self.jit_compile,
             "parameters": repr(self.problem),
             "data": digest_like(self.problem, self._stored),
@@ -139,7 +164,9 @@ class Run(Generic[P]):
             "log density": self.probe["log_prob"],
         }
         hint = possible_corrections(self.problem)
-        saved = Checkpoint(folder, identity, self._user_seed, self.replicas, hint)
+        saved = Checkpoint(
+            folder, identity, self._user_seed, self.replicas, hint, self.split == "rows"
+        )
         self.runner.checkpoint, self.runner.seed = saved, saved.seed
         self.rng = np.random.default_rng(saved.seed)
         return saved
@@ -189,19 +216,24 @@ class Run(Generic[P]):
                 interrupt.partial.save(saved.folder / PARTIAL_FILE)
 
     @property
-    def strategy_replicas(self) -> int:
-        return self.replicas.count if isinstance(self.replicas, Distributed) else 1
+    def split_facts(self) -> dict[str, str]:
+        """For `info`."""
+        return {"split": self.split} if self.replicas.count > 1 else {}
+
+    @property
+    def _call_cost(self) -> int:
+        return self.sums.part_cost if self.sums else self.density.cost
 
     def num_replicas(self, members: int, cost_each: float) -> int:
         """The parts that a batch is split into. It never depends on the number of cores."""
-        if isinstance(self.replicas, Distributed):
-            return self.replicas.count
+        if self.replicas.strategy is not None or self.split == "rows":
+            return self.num_parts
         worthwhile = members % 2 == 0 and members * cost_each >= _WORTH_TWO_THREADS
         return 2 if worthwhile and self.replicas.on_cpu and not self.density.in_python else 1
 
     def batch_size(self, most: int) -> int:
         """The largest power of two, up to `most`, that this density can take at once."""
-        return min(most, 1 << max(_BATCH_COST // self.density.cost, 1).bit_length() - 1)
+        return min(most, 1 << max(_BATCH_COST // self._call_cost, 1).bit_length() - 1)
 
     def cast(self, values: Any) -> np.ndarray:
         with np.errstate(over="ignore"):
@@ -220,16 +252,11 @@ class Run(Generic[P]):
     def _evaluate(self, name: str, points: np.ndarray) -> Any:
         # Only a few sizes, since each is compiled.
         size = self.batch_size(1024 if len(points) > 256 else 16)
-        size = 1 if len(points) < size and self.density.cost > 2**15 and size <= 16 else size
+        size = 1 if len(points) < size and self._call_cost > 2**15 and size <= 16 else size
+        if self.sums:
+            return self.sums.evaluate(name, self.cast(points), size)
         program = self.cache.program(name, getattr(self.density, name), self.jit_compile)
-        if not (self.problem.is_streamed and self._is_started):
-            return map_rows(program, self.cast(points), size, self.data)
-        total: Any = None
-        for share, data in self.problem.shares_of_data():
-            part = map_rows(program, self.cast(points), size, data)
-            part = tf.nest.map_structure(lambda v, by=share: by * v.astype(np.float64), part)
-            total = part if total is None else tf.nest.map_structure(np.add, total, part)
-        return total
+        return map_rows(program, self.cast(points), size, self.data)
 
     def constrain(self, flat: np.ndarray) -> dict[str, np.ndarray]:
         return constrain(self.layout, self.cache, flat)

@@ -108,9 +108,9 @@ def spread_starts(run: "Run", count: int, radius: Any) -> dict[str, np.ndarray]:
     """A chain state with `count` points around the start. The first is the start itself."""
     offsets = run.rng.uniform(-1, 1, (count, run.dim)) * radius
     offsets[0] = 0
-    floor = run.probe["log_prob"][0] - 50 - 2 * run.dim
     for attempt in range(12):
         state = state_at(run, run.start + offsets)
+        floor = state["log_prob"][0] - 50 - 2 * run.dim
         bad = ~(np.isfinite(state["log_prob"]) & (state["log_prob"] >= floor))
         if run.has_gradient:
             bad |= ~np.isfinite(state["gradient"]).all(axis=1)

@@ -36,11 +36,7 @@ class Chains(ABC):
         self.num_steps = self.counted_steps = 0
         self.state: State = {"counts": np.zeros((num_chains, len(self.COUNTED)))}
         self.shared: dict[str, Any] = {"data": run.data}
-        if num_chains % self.replicas:
-            raise ModelError(
-                f"num_chains = {num_chains} cannot be split evenly over the strategy's "
-                f"{self.replicas} replicas. Use a multiple of {self.replicas}."
-            )
+        require_even_split(num_chains, self.replicas)
 
     @abstractmethod
     def place(self, positions: np.ndarray) -> None:
@@ -105,11 +101,19 @@ class Chains(ABC):
         return healthy
 
 
+def require_even_split(num_chains: int, replicas: int) -> None:
+    if num_chains % replicas:
+        raise ModelError(
+            f"num_chains = {num_chains} cannot be split evenly over the strategy's {replicas} "
+            f"replicas. Use a multiple of {replicas}."
+        )
+
+
 def default_num_chains(run: Run, wanted: int) -> int:
     """`wanted`, rounded up to suit the strategy. A resumed run keeps the number that it had."""
     if (positions := stored_positions(run)) is not None:
         return len(positions)
-    return -(-wanted // run.strategy_replicas) * run.strategy_replicas
+    return -(-wanted // run.num_parts) * run.num_parts
 
 
 def stored_positions(run: Run) -> np.ndarray | None:

@@ -170,7 +170,7 @@ def judge(run: Run, draws: Draws, goal: Goal, remedy: str) -> tuple[list[Doubt],
     """The problems that any chains can have, and the facts behind them."""
     records, found = draws.records, draws.found
     problems = checks.precision(
-        records["lp"], records["position"], run.layout.free.label, run.remedies
+        records["lp"], records["position"], run.layout.free.label, run.remedies, bool(run.sums)
     )
     if found is None:
         return problems + [

@@ -6,17 +6,18 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes.inference.core.run import Run
+from tfbayes.inference.core.splitting import density_over_rows
 from tfbayes.inference.core.start import state_at
 from tfbayes.inference.mcmc.chains import Chains, count_events
 from tfbayes.inference.mcmc.geometry.metric_fit import MetricFitter
 from tfbayes.inference.mcmc.moves import MOVES
 from tfbayes.inference.mcmc.moves.move import MAX_STEPS, AdaptationSettings, Inputs
-from tfbayes.models.chain_density import ChainDensity
+from tfbayes.models.densities.for_chains import ChainDensity
 from tfbayes.ops import random
 from tfbayes.ops.batch import select
 from tfbayes.ops.mcmc import chees
 from tfbayes.ops.mcmc.curve import Bends, Curve
-from tfbayes.ops.mcmc.hamiltonian import Point
+from tfbayes.ops.mcmc.hamiltonian import Point, ValueAndGradient
 from tfbayes.ops.mcmc.metric import Metric, metric_from
 from tfbayes.ops.mcmc.shear import Shear
 from tfbayes.runtime.block import Records, State, Stepper, capacity_for
@@ -49,6 +50,8 @@ class GradientChains(Chains):
         replicas: int | None = None,
         density: ChainDensity | None = None,
     ) -> None:
+        if run.split == "rows":
+            density = density_over_rows(run, num_chains)
         self._density = density or ChainDensity.plain(run.problem)
         replicas = replicas or run.num_replicas(num_chains, 4 * self._density.cost)
         super().__init__(run, num_chains, replicas)
@@ -143,6 +146,7 @@ class GradientChains(Chains):
         """For `info`."""
         return {
             "method": self.move,
+            **self.run.split_facts,
             "acceptance_rate": self.total("acceptance") / self.num_transitions,
             "step_size": float(kept["step_size"].mean(dtype=np.float64)),
             "num_steps": self.num_steps,
@@ -163,7 +167,7 @@ def _stepper(
 ) -> Stepper:
     capacity, move = capacity_for(width * dim, 128), MOVES[name]
     # The program outlives this run, and must not hold its data.
-    values_and_gradients, value_is_dear = density.values_and_gradients, density.value_is_dear
+    codes, is_summed = (density.values_and_gradients, density.on_the_way), density.is_summed
 
     def noise(seed: tf.Tensor, *_: Any) -> dict[str, tf.Tensor]:
         seeds = random.split(seed, 3)
@@ -177,18 +181,23 @@ def _stepper(
 
     def step(state: State, shared: Any, noise: Any) -> tuple[State, Records]:
         settings = AdaptationSettings(*tf.unstack(shared["adaptation"]))
+        bends, level = shared.get("bends"), state["log_prob"]
 
-        def evaluate(points: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            return values_and_gradients(points, shared["data"])
+        def on_data(code: Any) -> ValueAndGradient:
+            def evaluate(points: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+                values, gradients = code(points, shared["data"])
+                # Measured from the chain's own level, a sum over any number of rows fits float32.
+                return tf.cast(values - level, dtype) if is_summed else values, gradients
 
-        before, bends = (
-            Point(state["position"], state["log_prob"], state["gradient"]),
-            shared.get("bends"),
-        )
+            return bends.straightened(evaluate) if bends else evaluate
+
+        evaluate, on_the_way = on_data(codes[0]), codes[1] and on_data(codes[1])
+        log_prob = tf.zeros(level.shape, dtype) if is_summed else level
+        before = Point(state["position"], log_prob, state["gradient"])
         start = bends.straighten(before) if bends else before
         point, report, length, extras, step_size, count = move.transition(
             Inputs(
-                bends.straightened(evaluate) if bends else evaluate,
+                evaluate,
                 shared["metric"],
                 shared["centre"],
                 settings,
@@ -196,12 +205,15 @@ def _stepper(
                 state["log_step"],
                 state["length"],
                 **noise,
-                value_is_dear=value_is_dear,
+                on_the_way=on_the_way,
             )
         )
         if bends:  # A chain that stays must not drift by rounding.
             has_moved = tf.reduce_any(point.position != start.position, -1)
             point = select(has_moved, bends.bend(point), before)
+        if is_summed:
+            point = point._replace(log_prob=level + tf.cast(point.log_prob, tf.float64))
+            report = report._replace(energy=tf.cast(report.energy, tf.float64) - level)
         rate, count = report.acceptance_rate, report.n_steps if count is None else count
         cut_off = tf.broadcast_to(tf.cast(count, dtype) >= settings.max_steps, rate.shape)
         events = (rate, report.n_steps, report.diverging, report.is_invalid, cut_off)
@@ -217,7 +229,7 @@ def _stepper(
         }, {**record, "log_length": length[:, 0]}
 
     key = name, width, is_bent, density.key
-    return Stepper(key, noise, step, capacity, 30 * width * density.cost, replicas)
+    return Stepper(key, noise, step, capacity, 30 * width * density.cost, replicas, is_summed)
 
 
 def _tuned_log_step(

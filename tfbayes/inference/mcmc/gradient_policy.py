@@ -14,7 +14,7 @@ from tfbayes.inference.mcmc.geometry.metric_fit import DenseOrLowRank
 from tfbayes.inference.mcmc.gradient_chains import GradientChains
 from tfbayes.inference.mcmc.policy import ChainOptions, Findings, Ledger, Policy
 from tfbayes.inference.mcmc.schedule import WindowedSchedule
-from tfbayes.models.chain_density import ChainDensity
+from tfbayes.models.densities.for_chains import ChainDensity
 from tfbayes.results.posterior import Posterior
 
 _REMEDY = "Raise num_draws and num_warmup, or reparameterise the model."
@@ -136,8 +136,9 @@ POLICY = Policy(WindowedSchedule(), RetryBudget(), _judge, DenseOrLowRank())
 
 
 def sample_by_gradients(run: Run, options: ChainOptions) -> Posterior:
-    density = ChainDensity.cheapest(run.problem, run.probe)
-    count = options.num_chains or default_num_chains(run, _affordable_chains(run, density.cost))
+    density = None if run.split == "rows" else ChainDensity.cheapest(run.problem, run.probe)
+    cost = density.cost if density else run.problem.cost
+    count = options.num_chains or default_num_chains(run, _affordable_chains(run, cost))
     drawing.require_room(run, count, options.num_draws)
     chains = GradientChains(
         run, options.method, count, POLICY.metric, options.target_accept, density=density

@@ -17,7 +17,7 @@ from tfbayes.errors import InferenceError
 from tfbayes.inference.approximate.mode import find_mode
 from tfbayes.inference.core.batches import mini_batch
 from tfbayes.inference.core.run import Run
-from tfbayes.inference.mcmc.chains import default_num_chains
+from tfbayes.inference.mcmc.chains import default_num_chains, require_even_split
 from tfbayes.inference.mcmc.drawing import require_room
 from tfbayes.inference.mcmc.policy import ChainOptions
 from tfbayes.inference.stochastic.course import BATCH_SIZE, BatchOptions, Course, Leg, first_state
@@ -44,7 +44,7 @@ def sample_anchored(run: Run, options: ChainOptions, batches: BatchOptions) -> P
     batch = min(batches.batch_size or BATCH_SIZE, run.problem.num_rows)
     count = options.num_chains or default_num_chains(run, _NUM_CHAINS)
     require_room(run, count, options.num_draws)
-    replicas = run.strategy_replicas
+    require_even_split(count, replicas := run.num_parts)
     course = Course(run, _stepper(run, count, replicas, batch), batch)
     leg = course.resumed_leg() or _trial(run, count, replicas, options)
     if leg.name == "trial":
@@ -65,6 +65,7 @@ def sample_anchored(run: Run, options: ChainOptions, batches: BatchOptions) -> P
     doubts, info = _judge(run, state, points)
     info |= {
         "method": "stochastic",
+        **run.split_facts,
         "batch_size": batch,
         "num_epochs": leg.steps * batch / run.problem.num_rows,
         "step_size": leg.numbers["step_size"],

@@ -46,7 +46,7 @@ class Course:
 
     def __init__(self, run: Run, stepper: Stepper, batch_size: int) -> None:
         self._run, self._stepper = run, stepper
-        self._windows = run.problem.rows.windows(batch_size)
+        self._windows = run.problem.rows.windows(batch_size, run.readers)
         size = self._windows.size
         self._epochs = 1 if run.problem.is_streamed else max(_SHUFFLED_AT_ONCE // size, 1)
         self._window_steps = max(self._epochs * size // batch_size, 1)

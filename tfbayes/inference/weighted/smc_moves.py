@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfbayes.inference.core.proposals import Proposal
 from tfbayes.inference.core.run import Run
-from tfbayes.models.density import with_gradient
+from tfbayes.models.densities.density import with_gradient
 from tfbayes.ops import random
 from tfbayes.ops.mcmc import chees, metropolis
 from tfbayes.ops.mcmc.hamiltonian import Point

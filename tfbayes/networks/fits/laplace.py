@@ -4,6 +4,7 @@ MacKay (1992), "A practical Bayesian framework for backpropagation networks"; Im
 Bauer (2021), "Improving predictions of Bayesian neural nets via local linearization".
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -47,7 +48,7 @@ def network_laplace(
         loc = run.layout.free.to_columns({**network.values, NOISE: np.log(noise)})
         spare = max(misfit.count - solve(scales, noise_factor**-2).determined.sum(), 1) / noise.size
         noise_sd = np.full(noise.size, (2 * spare) ** -0.5)
-    shortcut = Shortcut(network)
+    shortcut = Shortcut(network, run.readers)
     few_draws = _few_output_draws(problem)
 
     def fit_at(factor: float) -> Linearised:
@@ -57,7 +58,7 @@ def network_laplace(
         fit = Linearised(loc, blocks, network.joined, noise_sd, None, few_draws)
         return shortcut.added_to(fit) if curvature == "auto" else fit
 
-    factor, spread = prior_factor.choose(problem, fit_at, noise)
+    factor, spread = prior_factor.choose(problem, fit_at, noise, run.readers)
     fit, scales = fit_at(factor), scales * factor
     solution = solve(scales, noise_factor**-2)
     info = {
@@ -75,7 +76,7 @@ def network_laplace(
     # The evidence is the linearised network's. Its distance from the true one is not known.
     evidence = misfit.log_likelihood(noise_factor) - penalty, math.nan
     report = run.report([] if is_linear else misfit.doubts(), info, evidence)
-    return calibrated(Approximation(report, fit, run.layout), problem, spread)
+    return calibrated(Approximation(report, fit, run.layout), problem, spread, run.readers)
 
 
 def _few_output_draws(problem: NetworkProblem) -> int | None:
@@ -87,19 +88,24 @@ def _few_output_draws(problem: NetworkProblem) -> int | None:
 
 def _curvature(run: Run, network: Linearisation, kind: str, count: int) -> tuple[Solver, Misfit]:
     problem, misfit = network.problem, Misfit(network.problem, network.values, count)
-    chunks = network.chunks(lambda: curvature_rows.weighted_parts(problem, count))
+    replicas, passes = run.readers, itertools.count()
+    chunks = network.chunks(
+        lambda: curvature_rows.weighted_parts(problem, count, replicas), replicas
+    )
     # Choosing the prior afterwards counts as one more pass.
     run.progress.begin("fitting", count * (network_curvature.num_passes(kind) + 1), "row")
 
     def one_pass() -> Iterator[Chunk]:
-        is_first = not misfit.count
+        is_first = not next(passes)
         for chunk in chunks:
             if is_first:
                 misfit.add(chunk)
             yield chunk
-            run.progress.advance(chunk.size)
+            run.progress.advance(chunk.size * replicas.num_workers)
 
-    return network_curvature.accumulate(network, kind, one_pass), misfit
+    solve = network_curvature.accumulate(network, kind, one_pass, replicas)
+    misfit.pool(replicas)
+    return solve, misfit
 
 
 def _maximise_evidence(

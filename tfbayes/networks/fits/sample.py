@@ -46,7 +46,7 @@ class GradientBudget:
     stuck_rate: float = 0.5
 
     def affordable_steps(self, run: Run) -> float:
-        gradients = min(self.usual_gradients, self.usual_numbers / run.density.cost) / _NUM_CHAINS
+        gradients = min(self.usual_gradients, self.usual_numbers / run.problem.cost) / _NUM_CHAINS
         steps = gradients / (NetworkSchedule.default_steps + self.usual_draws)
         most = MAX_STEPS / NetworkSchedule.longest_over_mean
         return float(np.clip(steps, self.least_affordable_steps, most))
@@ -56,7 +56,7 @@ class GradientBudget:
         affordable = self.affordable_steps(chains.run)
         steps = max(chains.length / chains.step_size, self.least_counted_steps) * options.thin
         usual = max(round(self.usual_draws * affordable / steps), LEAST_DRAWS)
-        limit = self.max_numbers / (chains.run.density.cost + self.overhead) / _NUM_CHAINS
+        limit = self.max_numbers / (chains.run.problem.cost + self.overhead) / _NUM_CHAINS
         limit -= NetworkSchedule.default_steps * affordable
         return {"usual": usual, "left": max(usual, int(limit / steps))}
 
@@ -103,7 +103,7 @@ def network_sample(run: Run[NetworkProblem], options: ChainOptions) -> Posterior
     metric = TensorScales(tuple(map(math.prod, run.layout.free.shapes.values())))
     policy = Policy(NetworkSchedule(budget.affordable_steps(run)), budget, _judge, metric)
     # XLA's batched matrix products are slow on a CPU, so give each of a few chains a thread.
-    threaded = run.num_replicas(count, 4 * run.density.cost) > run.strategy_replicas and count <= 8
+    threaded = run.num_replicas(count, 4 * run.problem.cost) > run.num_parts and count <= 8
     replicas = count if threaded else None
     chains = GradientChains(run, options.method, count, metric, options.target_accept, replicas)
     return calibrated(run_chains(chains, policy, options), run.problem)

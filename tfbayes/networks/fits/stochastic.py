@@ -8,7 +8,7 @@ import numpy as np
 from tfbayes.diagnostics import checks, convergence
 from tfbayes.diagnostics.verdict import Doubt
 from tfbayes.inference.core.run import Run
-from tfbayes.inference.mcmc.chains import default_num_chains
+from tfbayes.inference.mcmc.chains import default_num_chains, require_even_split
 from tfbayes.inference.mcmc.drawing import require_room
 from tfbayes.inference.mcmc.policy import ChainOptions, Findings
 from tfbayes.inference.stochastic.anchored import sample_anchored
@@ -51,8 +51,9 @@ def network_stochastic(
     batch = min(batches.batch_size or BATCH_SIZE, problem.num_rows)
     count = options.num_chains or default_num_chains(run, 2 if problem.weights.is_dear else 4)
     # XLA's batched matrix products are slow on a CPU, so give each of a few chains a thread.
-    is_threaded = run.replicas.on_cpu and run.strategy_replicas == 1 and count <= 8
-    replicas = count if is_threaded else run.strategy_replicas
+    is_threaded = run.replicas.on_cpu and run.num_parts == 1 and count <= 8
+    replicas = count if is_threaded else run.num_parts
+    require_even_split(count, replicas)
     stepper = cyclical_stepper(run, count, replicas, batch)
     kept, dropped, cycle = _plan(
         problem, options, batches, batch, stepper.cost * replicas / count, count
@@ -79,6 +80,7 @@ def network_stochastic(
     doubts, info = _judge(run, positions)
     info |= problem.facts | {
         "method": "stochastic",
+        **run.split_facts,
         "batch_size": batch,
         "likelihood_temperature": temperature,
         "num_epochs": leg.steps * batch / problem.num_rows,

@@ -15,6 +15,7 @@ from tfbayes.models.row_problem import unweighted
 from tfbayes.networks.heads import Head
 from tfbayes.networks.linearised.jacobian import Chunk
 from tfbayes.networks.problem import NOISE, NetworkProblem
+from tfbayes.runtime.replicas import Local
 
 _SHIFT_STEPS = 30
 _JUDGED_ROWS = 4096
@@ -53,6 +54,12 @@ class Misfit:
             errors = (y - rows["outputs"]) / np.resize(self._noise, y.shape[1])
             self.squares += weights @ np.nansum(np.square(errors, dtype=float), 1)
         self._kept.append(joined([take(rows, slice(None, None, self._every))]))
+
+    def pool(self, replicas: Local) -> None:
+        """Take in the other workers' rows."""
+        own = [self.count, self.squares, self._log_likelihood], joined(self._kept)
+        sums, self._kept = map(list, zip(*replicas.from_each(lambda: own), strict=True))
+        self.count, self.squares, self._log_likelihood = np.sum(sums, 0)
 
     def log_likelihood(self, noise_factor: float) -> float:
         change = 0.5 * self.squares * (1 - noise_factor**-2) - self.count * math.log(noise_factor)

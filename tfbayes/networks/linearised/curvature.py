@@ -1,7 +1,9 @@
 """A network's Gauss-Newton curvature, summed over batches of rows."""
 
 import math
+import operator
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +16,9 @@ from tfbayes.networks.linearised.jacobian import Chunk, Linearisation
 from tfbayes.networks.problem import NOISE, NetworkProblem
 from tfbayes.ops.networks import gauss_newton
 from tfbayes.ops.networks.gauss_newton import Block
+from tfbayes.runtime.compiled.program import to_numpy
 from tfbayes.runtime.memory import require_memory
+from tfbayes.runtime.replicas import Local
 
 _MOST_FOR_FULL = 1500
 _MOST_PRODUCTS_FOR_CLASSES = 2**34
@@ -59,19 +63,24 @@ def num_passes(kind: str) -> int:
     return 2 if kind == "kronecker" else 1
 
 
-def accumulate(network: Linearisation, kind: str, chunks: Callable[[], Iterable[Chunk]]) -> Solver:
-    """`chunks` is called for each pass, and its rows have "row_weights"."""
+def accumulate(
+    network: Linearisation, kind: str, chunks: Callable[[], Iterable[Chunk]], replicas: Local
+) -> Solver:
+    """`chunks` gives this worker's for each pass, at least one, and its rows have "row_weights"."""
+    total = partial(_total, network, replicas)
     shapes = [gauss_newton.matrix_shape(s) for s in network.problem.weights.shapes.values()]
     if kind == "full":
-        return _full_solver(_total(network, _gram, chunks()), [math.prod(s) for s in shapes])
+        return _full_solver(total(_gram, chunks()), [math.prod(s) for s in shapes])
     bases: list[Block] = [{} for _ in shapes]
     if kind == "kronecker":
-        bases = tf.nest.map_structure(_eigenvectors, _total(network, _partial_traces, chunks()))
+        traces = total(_partial_traces, chunks())
+        # Each is found once, since two machines could choose different eigenvectors.
+        bases = tf.nest.pack_sequence_as(
+            traces, replicas.shared_out(_eigenvectors, tf.nest.flatten(traces))
+        )
     bases = tf.nest.map_structure(lambda b: b.astype(network.problem.dtype.as_numpy_dtype), bases)
     name = f"{kind} diagonals"
-    diagonals = _total(
-        network, _diagonals, chunks(), tf.nest.map_structure(tf.constant, bases), name=name
-    )
+    diagonals = total(_diagonals, chunks(), tf.nest.map_structure(tf.constant, bases), name=name)
 
     def solve(scales: np.ndarray, factor: float) -> Solution:
         gains = [factor * s**2 * diagonal for s, diagonal in zip(scales, diagonals, strict=True)]
@@ -104,6 +113,7 @@ def _full_solver(curvature: np.ndarray, sizes: list[int]) -> Solver:
 
 def _total(
     network: Linearisation,
+    replicas: Local,
     fn: Callable[..., Any],
     chunks: Iterable[Chunk],
     *shared: Any,
@@ -120,20 +130,26 @@ def _total(
         return fn([gauss_newton.weigh(piece, roots) for piece in pieces], *rest)
 
     program = network.program(name or fn.__name__, of_chunk)
-    totals: list[np.ndarray] = []
-    for outputs, pieces, rows, count in chunks:
+
+    def of_rows(chunk: Chunk) -> Any:
+        outputs, pieces, rows, count = chunk
         weights = tf.cast(rows["row_weights"] * (np.arange(network.rows) < count), problem.dtype)
-        sums = program(outputs, pieces, rows["y"], weights, noise, *shared)
-        parts = tf.nest.flatten(sums)
-        totals = totals or [np.zeros(part.shape) for part in parts]
-        for total, part in zip(totals, parts, strict=True):
-            total += part.numpy()
-    if not all(np.isfinite(total).all() for total in totals):
+        return to_numpy(program(outputs, pieces, rows["y"], weights, noise, *shared))
+
+    def own_total() -> Any:
+        sums = replicas.on_devices(of_rows, chunks)
+        total = tf.nest.map_structure(lambda part: part.astype(np.float64), next(sums))
+        for each in sums:
+            tf.nest.map_structure(operator.iadd, total, each)
+        return total
+
+    totals = replicas.sum(replicas.everywhere(own_total))
+    if not all(np.isfinite(total).all() for total in tf.nest.flatten(totals)):
         raise InferenceError(
             "The curvature is not finite: the network's outputs or their gradients overflow on the "
             "training rows. Scale x, or train the network again."
         )
-    return tf.nest.pack_sequence_as(sums, totals)
+    return totals
 
 
 def _gram(pieces: list) -> tf.Tensor:

@@ -1,14 +1,16 @@
 """Which rows the curvature is summed over: all of them, or a sample that is scaled up."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.data.rows.source import WINDOW_BYTES, Rows, row_weights
+from tfbayes.data.rows.source import WINDOW_BYTES, Resident, Rows, row_weights, rows_of
 from tfbayes.data.rows.streams import joined, length, num_bytes, take
+from tfbayes.diagnostics import statistics
 from tfbayes.networks.problem import NetworkProblem
 from tfbayes.runtime.compiled.rehearsal import INDEXING_OPS
+from tfbayes.runtime.replicas import Local
 
 _AFFORDABLE_NUMBERS, _ENOUGH_ROWS = 2**28, 1024
 # A column with fewer values other than 0 in the sample would have its weights badly judged.
@@ -33,18 +35,46 @@ def _has_rare_column(problem: NetworkProblem, count: int) -> bool:
     return False
 
 
-def weighted_parts(problem: NetworkProblem, count: int) -> Iterator[Rows]:
-    """About `count` rows, with "row_weights" that make them stand for all."""
-    share, rng = min(count / problem.num_rows, 1.0), np.random.default_rng(0)
+def weighted_parts(problem: NetworkProblem, count: int, replicas: Local) -> Iterator[Rows]:
+    """This worker's share of about `count` rows, with "row_weights" that make them stand for all.
+
+    It is never empty: a worker without rows gets one that has no weight.
+    """
+    share, at_hand = min(count / problem.num_rows, 1.0), rows_of(problem.data)
+    if problem.is_streamed and count > length(at_hand) // 2:
+        parts = _thinned(problem.rows.own_parts(replicas), share)
+    else:  # Chosen from rows that all workers have, so that their number makes no difference.
+        chosen = (
+            _from_sample(problem, count)
+            if problem.is_streamed
+            else next(_thinned([at_hand], share))
+        )
+        parts = Resident(chosen).own_parts(replicas)
+    yield next(parts, _as_arrays(take(at_hand, slice(1)), np.zeros(1)))
+    yield from parts
+
+
+def _from_sample(problem: NetworkProblem, count: int) -> Rows:
+    weights = row_weights(sample := rows_of(problem.data))
+    each = weights.sum() * float(problem.data["weight"]) / count
+    return _as_arrays(take(sample, statistics.resample(weights, count)), np.full(count, each))
+
+
+def _thinned(parts: Iterable[Rows], share: float) -> Iterator[Rows]:
     held: list[Rows] = []
-    for part in problem.rows.parts():
-        part = tf.nest.map_structure(np.asarray, part | {"row_weights": row_weights(part) / share})
+    rng = np.random.default_rng(0)
+    for part in parts:
+        part = _as_arrays(part, row_weights(part) / share)
         if share < 1:
             size = int(share * length(part) + rng.random())
             part = take(part, np.sort(rng.choice(length(part), size, replace=False)))
-        held.append(part)
+        held += [part] if length(part) else []
         if num_bytes(held) >= WINDOW_BYTES // 2:
             yield joined(held) if len(held) > 1 else part
             held = []
     if held:
         yield joined(held)
+
+
+def _as_arrays(rows: Rows, weights: np.ndarray) -> Rows:
+    return tf.nest.map_structure(np.asarray, rows | {"row_weights": weights})

@@ -17,7 +17,7 @@ from tfbayes.networks.linearised.jacobian import Linearisation
 from tfbayes.networks.problem import NOISE, SPREAD, NetworkProblem
 from tfbayes.ops.networks import gauss_newton, mixtures
 from tfbayes.ops.networks.gauss_newton import Block
-from tfbayes.prediction.forecast import DrawsForecast, Moments, noise_generator
+from tfbayes.prediction.forecast import DrawsForecast, Moments, joined_moments, noise_generator
 from tfbayes.runtime import seeds
 from tfbayes.runtime.compiled.program import ProgramCache
 
@@ -96,9 +96,7 @@ class LinearisedForecast:
         if self._problem.head.is_classifier:
             return self._class_moments()
         if not self._gaussian:
-            parts = [self._mixture(*batch).moments() for batch in self._batches()]
-            fields = zip(*parts, strict=True)
-            return Moments(*(None if f[0] is None else np.concatenate(f) for f in fields))  # type: ignore[arg-type]
+            return joined_moments([self._mixture(*batch).moments() for batch in self._batches()])
         pairs = [(mean, np.einsum("ncc->nc", spread).copy()) for mean, spread in self._batches()]
         mean, variance = (np.concatenate(p).reshape(self._shape) for p in zip(*pairs, strict=True))
         return Moments(mean, variance, np.zeros(self._shape) + np.square(self._noise), None)

@@ -15,6 +15,7 @@ from tfbayes.ops.networks.gauss_newton import Piece
 from tfbayes.ops.networks.jacobians import jacobian
 from tfbayes.runtime.compiled import graphs
 from tfbayes.runtime.memory import require_memory
+from tfbayes.runtime.replicas import Local
 
 _CHUNK_NUMBERS = 2**23
 _MOST_ROWS, _MOST_DEAR_ROWS = 256, 512
@@ -59,22 +60,30 @@ class Linearisation:
         )
         self.rows, self.is_factored = problem.cache.get((self._key, "size"), self._measure)
 
-    def chunks(self, parts: Callable[[], Iterable[Rows]]) -> "Chunks":
-        return Chunks(lambda: (chunk for part in parts() for chunk in self._cut(part)))
+    def chunks(
+        self, parts: Callable[[], Iterable[Rows]], replicas: Local | None = None
+    ) -> "Chunks":
+        """With `replicas`, the chunks take this worker's devices in turn."""
+        program = self.program("pieces", _linearised(self.problem, *self._key[1:]))
+
+        def linearise(padded: tuple[Rows, int]) -> Chunk:
+            rows, real = padded
+            outputs, pieces = program(self._own, self._fixed, rows.pop("x"))
+            return Chunk(outputs, pieces, rows, real)
+
+        each = replicas.on_devices if replicas else map
+        return Chunks(lambda: each(linearise, (k for part in parts() for k in self._cut(part))))
 
     def program(self, name: str, fn: Callable[..., Any]) -> Callable[..., Any]:
         """These run a few times only, so compiling them would cost more than it saves."""
         return self.problem.cache.program((self._key, name, self.problem.row_shape), fn, False)
 
-    def _cut(self, part: Rows) -> Iterator[Chunk]:
-        program = self.program("pieces", _linearised(self.problem, *self._key[1:]))
+    def _cut(self, part: Rows) -> Iterator[tuple[Rows, int]]:
         part, count = tf.nest.map_structure(np.asarray, part), length(part)
         for start in range(0, count, self.rows):
             real = min(self.rows, count - start)
             padded = np.minimum(start + np.arange(self.rows), count - 1)
-            rows = take(part, slice(start, start + real) if real == self.rows else padded)
-            outputs, pieces = program(self._own, self._fixed, rows.pop("x"))
-            yield Chunk(outputs, pieces, rows, real)
+            yield take(part, slice(start, start + real) if real == self.rows else padded), real
 
     def _measure(self) -> tuple[int, list[bool]]:
         """How many rows a chunk can have, and which pieces are the factors of a dense layer."""

@@ -9,9 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from tfbayes.models.row_problem import some_rows
-from tfbayes.networks.linearised.forecast import LinearisedForecast
 from tfbayes.networks.linearised.jacobian import Linearisation
 from tfbayes.networks.linearised.surrogate import Linearised
+from tfbayes.networks.linearised.trials import Trials
+from tfbayes.runtime.replicas import Local
 
 _CHECKED_ROWS = 256
 # The most by which the predictive sd of the outputs may typically be off, as a share of it.
@@ -21,14 +22,13 @@ _MAX_ERROR = 0.15
 class Shortcut:
     """Measures that multiple on some training rows, for fits about the weights of `network`."""
 
-    def __init__(self, network: Linearisation) -> None:
+    def __init__(self, network: Linearisation, replicas: Local) -> None:
         problem, layers = network.problem, list(network.problem.weights.layers.values())
         dense = {
             k for k, is_factored in zip(layers, network.is_factored, strict=False) if is_factored
         }
         self._tensors = [at for at, layer in enumerate(layers) if layer in dense]
-        self._problem, self._x = problem, some_rows(problem.data["x"], _CHECKED_ROWS)
-        self._forecasts: list[LinearisedForecast] = []
+        self._trials = Trials(problem, some_rows(problem.data["x"], _CHECKED_ROWS), replicas)
         self.applies = (
             problem.weights.is_dear
             and problem.weights.has_convolutions
@@ -41,12 +41,9 @@ class Shortcut:
         if not self.applies:
             return fit
         fits = fit, replace(fit, shortcut={"tensors": self._tensors, "inflation": 1.0})
-        self._forecasts = self._forecasts or [
-            LinearisedForecast(self._problem, each, self._x) for each in fits
-        ]
         whole, part = (
-            forecast.under(each).output_variances().sum(1)
-            for forecast, each in zip(self._forecasts, fits, strict=True)
+            self._trials.ask(each, lambda found, _: found.output_variances().sum(1))
+            for each in fits
         )
         with np.errstate(all="ignore"):
             log_ratios = np.log(whole / part)

@@ -12,19 +12,29 @@ from tfbayes.networks.validation import judge
 from tfbayes.networks.validation.spread import TUNING_DRAWS, TUNING_ROWS, best_spread
 from tfbayes.prediction import scores
 from tfbayes.prediction.adjusted import Calibration
+from tfbayes.prediction.joined import over_replicas
 from tfbayes.results.base import Result, internals
+from tfbayes.runtime.replicas import Local
 
 Outcome = TypeVar("Outcome", bound=Result)
 
 
-def calibrated(result: Outcome, problem: NetworkProblem, spread: float | None = None) -> Outcome:
+def calibrated(
+    result: Outcome,
+    problem: NetworkProblem,
+    spread: float | None = None,
+    replicas: Local | None = None,
+) -> Outcome:
     """`spread` is given if the method has tuned it already."""
     if problem.validation is None:
         return result
     inside, head = internals(result), problem.head
     spread = spread or _tune_on_draws(problem, inside.draws_for_prediction(TUNING_DRAWS))
     y = problem.validation["y"].numpy()
-    moments = inside.forecast(problem.with_spread(spread), problem.validation["x"], None).moments()
+    at_spread = problem.with_spread(spread)
+    moments = over_replicas(
+        problem.validation["x"], lambda x: inside.forecast(at_spread, x, None), replicas or Local()
+    ).moments()
     if head.is_classifier:
         shares, classes = scores.by_class(moments.mean, y)
         own = shares[np.arange(len(classes)), classes]

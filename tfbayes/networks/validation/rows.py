@@ -31,7 +31,7 @@ def read_validation(problem: "NetworkProblem", given: GivenRows) -> Rows:
     except ModelError as error:
         raise ModelError(f"In validation: {error}") from error
     if given.stream:
-        rows["row_weights"] = row_weights(rows) * given.stream[1].counts
+        rows["row_weights"] = row_weights(rows) * given.stream.found.counts
     if length(rows) < _LEAST_ROWS or not row_weights(rows).any():
         raise ModelError(
             f"validation has {np.count_nonzero(row_weights(rows))} rows, which are too few to tune "

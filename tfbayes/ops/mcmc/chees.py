@@ -30,11 +30,11 @@ def step(
     num_steps: tf.Tensor,
     momentum: tf.Tensor,
     log_uniform: tf.Tensor,
-    skips_values: bool = False,
+    on_the_way: ValueAndGradient | None = None,
 ) -> tuple[Point, Transition, Phase]:
     """One transition. Also returns the end of the trajectory, accepted or not."""
     start = launch(metric, point, momentum)
-    end = trajectory(density, metric, start, step_size, num_steps, skips_values)
+    end = trajectory(density, metric, start, step_size, num_steps, on_the_way)
     invalid = ends_invalid(start, end)
     (point, minus_energy), decision = metropolis.step(
         (point, -start.energy), (end.point, -end.energy), 0.0, log_uniform

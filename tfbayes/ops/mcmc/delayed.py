@@ -37,7 +37,7 @@ def step(
     num_steps: tf.Tensor,
     momentum: tf.Tensor,
     log_uniform: tf.Tensor,
-    skips_values: bool = False,
+    on_the_way: ValueAndGradient | None = None,
 ) -> tuple[Point, Transition, Phase]:
     """One transition. Also returns the end of the usual trajectory, whose acceptance it reports."""
     start = launch(metric, point, momentum)
@@ -47,7 +47,7 @@ def step(
         parts = tf.where(stage == _FINE, FINER_BY, 1)
         origin = _either(stage == _BACK, end._replace(momentum=-end.momentum), start)
         size = step_size / tf.cast(parts, step_size.dtype)
-        new = trajectory(density, metric, origin, size, num_steps * parts, skips_values)
+        new = trajectory(density, metric, origin, size, num_steps * parts, on_the_way)
         return (
             stage + 1,
             _either(stage == _USUAL, new, usual),

@@ -66,22 +66,23 @@ def trajectory(
     start: Phase,
     step_size: tf.Tensor,
     num_steps: tf.Tensor,
-    skips_values: bool,
+    on_the_way: ValueAndGradient | None,
 ) -> Phase:
     """The end of `num_steps` leapfrog steps.
 
-    With `skips_values`, only the last step computes the density's value. That compiles the density
-    twice, and drops the logs and gamma functions from all the other steps.
+    With `on_the_way`, all steps but the last call that, and leave its value unused. That compiles
+    the density twice, and drops the logs and gamma functions from those steps.
     """
     (point, momentum, _), size = start, step_size[:, None]
+    skips_values = on_the_way is not None
 
-    def evaluate(position: tf.Tensor) -> Point:
-        log_prob, gradient = density(position)
+    def evaluate(fn: ValueAndGradient, position: tf.Tensor) -> Point:
+        log_prob, gradient = fn(position)
         return Point(position, log_prob, _finite(gradient))
 
     # The loop follows the velocity of the position. The momentum is found once, from the impulse.
     def advance(count: tf.Tensor, last: Point, velocity: tf.Tensor, impulse: tf.Tensor) -> tuple:
-        new = evaluate(last.position + size * velocity)
+        new = evaluate(on_the_way or density, last.position + size * velocity)
         new = new._replace(log_prob=last.log_prob) if skips_values else new
         velocity += size * metric.accelerate(new.gradient)
         return count + 1, new, velocity, impulse + new.gradient
@@ -93,7 +94,7 @@ def trajectory(
         (int(skips_values), point, metric.push(halfway), tf.zeros_like(point.gradient)),
     )
     if skips_values:
-        last = evaluate(last.position + size * velocity)
+        last = evaluate(density, last.position + size * velocity)
     impulse += (0.5 if skips_values else -0.5) * last.gradient
     return launch(metric, last, halfway + size * metric.pull(impulse))
 

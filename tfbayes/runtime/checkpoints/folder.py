@@ -14,6 +14,7 @@ import numpy as np
 from tfbayes.errors import InferenceError, ModelError
 from tfbayes.runtime import archive, seeds
 from tfbayes.runtime.block import num_rows
+from tfbayes.runtime.checkpoints.copies import copy_fullest
 from tfbayes.runtime.checkpoints.identity import differences
 from tfbayes.runtime.checkpoints.snapshot import Snapshot, StageProgress
 from tfbayes.runtime.checkpoints.snapshot_files import SnapshotFiles
@@ -44,6 +45,7 @@ class Checkpoint:
             arrays, compared up to rounding.
         seed: The user's seed. None takes up the seed of the run in the folder.
         hint: More to say if the folder is from another run.
+        is_portable: Whether the run may go on with other workers than those that began it.
 
     Attributes:
         resumed: The snapshot to go on from, if the folder has one.
@@ -56,8 +58,9 @@ class Checkpoint:
         seed: Any,
         replicas: Local,
         hint: str = "",
+        is_portable: bool = False,
     ) -> None:
-        self._hint = hint
+        self._hint, self._is_portable = hint, is_portable
         self.folder = _own_folder(folder, replicas)
         if self.folder.exists() and not self.folder.is_dir():
             raise ModelError(f"checkpoint must be a folder, but {self.folder} is a file.")
@@ -79,9 +82,22 @@ class Checkpoint:
     def _open(self, identity: dict[str, Any], seed: Any, replicas: Local) -> None:
         path = self.folder / _IDENTITY_FILE
         stored = archive.read(path)[1] if path.exists() else None
-        own = stored["seed"] if stored and seed is None else seeds.root_seed(seed)
-        self.seed = agreed_seed(own, replicas) if seed is None else own
-        identity = {**identity, "seed": self.seed}
+        self.seed = seeds.root_seed(seed)
+        if seed is None:
+            found = replicas.from_each(lambda: [stored and stored["seed"], self.seed])
+            self.seed = next((old for old, _ in found if old), found[0][1])
+        finished = replicas.everywhere(lambda: self._claim(stored, identity | {"seed": self.seed}))
+        self.finished = bool(replicas.share(np.array([finished])).all())
+        if self._is_portable and not self.finished:
+            self._saving(lambda: copy_fullest(self.folder, replicas))
+        self._files = SnapshotFiles(self.folder)
+        self.resumed = None if self.finished else self._files.read_latest(replicas)
+        self._pending: _Pending | None = None
+        self._is_replaying = False
+        self._unsaved_seconds = math.inf  # So that the first block is saved at once.
+
+    def _claim(self, stored: dict[str, Any] | None, identity: dict[str, Any]) -> bool:
+        """Make the folder this run's, or refuse it. Returns whether it holds the result."""
         finished = (self.folder / RESULT_FILE).exists()
         if stored is not None:
             if changed := differences(stored, identity):
@@ -96,15 +112,10 @@ class Checkpoint:
                 "they are. Restore that file, or choose another folder."
             )
         else:
-            self._saving(lambda: archive.write(path, "run", identity))
+            self._saving(lambda: archive.write(self.folder / _IDENTITY_FILE, "run", identity))
         for leftover in self.folder.glob(f".*{archive.TEMPORARY_SUFFIX}"):
             leftover.unlink()
-        self.finished = bool(replicas.share(np.array([finished])).all())
-        self._files = SnapshotFiles(self.folder)
-        self.resumed = None if self.finished else self._files.read_latest(replicas)
-        self._pending: _Pending | None = None
-        self._is_replaying = False
-        self._unsaved_seconds = math.inf  # So that the first block is saved at once.
+        return finished
 
     def go_on_from(self, snapshot: Snapshot) -> None:
         """The method will repeat `snapshot`'s mark, and ask again for the stages since."""
@@ -180,16 +191,13 @@ class Checkpoint:
             ) from error
 
 
-def agreed_seed(seed: list[int], replicas: Local) -> list[int]:
-    """The first worker's seed, for a run whose workers each drew their own."""
-    words = np.array(seed, np.uint64).view(np.uint32)
-    return replicas.share(words)[0].astype(np.uint32).view(np.uint64).tolist()
-
-
 def stored_identity(folder: str | os.PathLike | None, replicas: Local) -> dict[str, Any]:
-    """Empty if the folder holds no run."""
-    path = None if folder is None else _own_folder(folder, replicas) / _IDENTITY_FILE
-    return archive.read(path)[1] if path and path.exists() else {}
+    """That in the first worker's folder that holds a run, or else empty."""
+    if folder is None:
+        return {}
+    path = _own_folder(folder, replicas) / _IDENTITY_FILE
+    found = replicas.from_each(lambda: archive.read(path)[1] if path.exists() else {})
+    return next(filter(None, found), {})
 
 
 def _own_folder(folder: str | os.PathLike, replicas: Local) -> Path:

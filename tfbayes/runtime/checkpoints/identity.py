@@ -5,7 +5,12 @@ from typing import Any
 import numpy as np
 
 # For each option that is newer than format 1, the value that gives the behaviour from before it.
-OLD_VALUES: dict[str, Any] = {"num_epochs": None, "batch_size": None, "temperature": None}
+OLD_VALUES: dict[str, Any] = {
+    "num_epochs": None,
+    "batch_size": None,
+    "temperature": None,
+    "split": "chains",
+}
 
 
 def differences(stored: dict[str, Any], identity: dict[str, Any]) -> list[str]:

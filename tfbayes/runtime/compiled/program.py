@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes.errors import InferenceError, ModelError, warn_at_caller
+from tfbayes.runtime.collectives import fault_of_workers
 from tfbayes.runtime.compiled import graphs
 from tfbayes.runtime.compiled.batching import one_at_a_time
 from tfbayes.runtime.memory import is_out_of_memory, out_of_memory
@@ -107,6 +108,8 @@ class Program:
         except tf.errors.OpError as error:
             if is_out_of_memory(error):
                 raise InferenceError(out_of_memory("The problem's code", error)) from error
+            if fault := fault_of_workers(error):
+                raise fault from error
             raise InferenceError(
                 f"The problem's own code failed during the run: {error.message.strip()[-800:]}\n"
                 "Make it give a log density of -inf there, and not raise an error."
@@ -130,7 +133,8 @@ class Program:
                         break
                     result = trace(flat)
                 except Exception as error:  # `vectorized_map` and XLA each raise many kinds.
-                    if isinstance(error, ModelError) or is_out_of_memory(error):
+                    is_final = is_out_of_memory(error) or fault_of_workers(error)
+                    if is_final or isinstance(error, ModelError):
                         raise
                     if sequential and not (xla and isinstance(error, tf.errors.OpError)):
                         raise

@@ -30,7 +30,7 @@ def _transition(step: Callable[..., Any], given: Inputs) -> Outputs:
         tf.cast(count, tf.int32),
         given.momentum,
         given.choice,
-        given.value_is_dear,
+        given.on_the_way,
     )
     ends = metric.whiten(tf.concat([given.point.position, end.point.position], 0) - given.centre)
     first, last = tf.split(ends, 2)

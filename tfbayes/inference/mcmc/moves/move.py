@@ -42,7 +42,7 @@ class Inputs(NamedTuple):
         jitter: One number in [0, 1) for all chains.
         momentum: Standard normal, [chain, dim].
         choice: One row of what the move's `draw_choices` gave.
-        value_is_dear: Whether the gradient alone costs much less than with the density's value.
+        on_the_way: `density` for where its value goes unused, if that makes it much cheaper.
     """
 
     density: ValueAndGradient
@@ -55,7 +55,7 @@ class Inputs(NamedTuple):
     jitter: tf.Tensor
     momentum: tf.Tensor
     choice: tf.Tensor
-    value_is_dear: bool = False
+    on_the_way: ValueAndGradient | None = None
 
 
 class Outputs(NamedTuple):

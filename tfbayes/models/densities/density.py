@@ -16,6 +16,9 @@ class Density:
     """`log_prob(params, data)` with its constraints' Jacobian, checked for shape as it is built.
 
     `values` and `values_and_gradients` are graph code on `(points, data)`.
+
+    Args:
+        is_term: Whether it is only a term of a density. It then has no Jacobian, and is float64.
     """
 
     def __init__(
@@ -25,8 +28,9 @@ class Density:
         start: np.ndarray,
         data: Any,
         batched: bool = False,
+        is_term: bool = False,
     ) -> None:
-        self._layout = layout
+        self._layout, self._is_term = layout, is_term
         point = layout.schema.pack(layout.constrain(tf.constant(start, layout.dtype)))
         self._user = UserFunction(log_prob, point, data, name="log_prob", batched=batched)
         self.is_batched = self._user.batched
@@ -62,6 +66,8 @@ class Density:
         layout = self._layout
         values, log_det = layout.constrain_with_log_det(flat)
         value = self._user.fn(layout.schema.pack(values), data)
+        if self._is_term:
+            return tf.cast(value, tf.float64)
         value = tf.reshape(tf.cast(value, layout.dtype), flat.shape[:-1])
         return value + log_det if layout.is_constrained() else value
 

@@ -1,0 +1,112 @@
+"""Sharding a `tf.data` pipeline by file: the same pipeline, on a run of its list of files.
+
+TensorFlow's own automatic sharding knows only some readers, deals files out in turn, which loses
+the rows' order, and shards pipelines whose meaning that changes, such as those with `take`.
+"""
+
+import hashlib
+import os
+import re
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfbayes.errors import private_member
+
+# Stages that give the same rows in all, however their input is divided.
+_ROW_BY_ROW = frozenset(
+    {"Map", "ParallelMap", "Filter", "ParallelFilter", "FlatMap", "ParseExample", "IgnoreErrors"}
+    | {"Interleave", "ParallelInterleave", "LegacyParallelInterleave", "Shuffle", "Prefetch"}
+    | {"Options", "Unbatch", "Batch", "ParallelBatch", "PaddedBatch"}
+)
+_SOURCES = ("TensorSlice", "CSV")
+
+
+def stages_of(dataset: tf.data.Dataset) -> list[Any]:
+    stages = [dataset]
+    for stage in stages:
+        stages += private_member(stage, "_inputs")()
+        # A reader of several files at once hides its interleaving stage.
+        inner = getattr(stage, "_impl", None)
+        stages += [inner] if "Interleave" in type(inner).__name__ else []
+    return stages
+
+
+class FileList:
+    """The list of names that a pipeline starts from, with any labels beside them.
+
+    Attributes:
+        obstacle: Why the pipeline cannot be sharded by file, or None if it can.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self.count = dataset, 0
+        self.obstacle: str | None = "it does not start from a list of files"
+        if not (isinstance(dataset, tf.data.Dataset) and _starts_from_names(dataset)):
+            return
+        try:
+            variant = tf.data.experimental.to_variant(dataset)
+            text = tf.raw_ops.DatasetToGraphV2(input_dataset=variant, external_state_policy=1)
+        except tf.errors.OpError as error:
+            self.obstacle = f"TensorFlow cannot copy it ({error.message[:100]})"
+            return
+        self._graph = tf.compat.v1.GraphDef.FromString(text.numpy())
+        self.obstacle = self._read_graph()
+
+    def _read_graph(self) -> str | None:
+        nodes = {node.name: node for node in self._graph.node}
+
+        def constant(name: str) -> Any:
+            node = nodes[name.partition(":")[0]]
+            return constant(node.input[0]) if node.op == "Identity" else node
+
+        self._lists: dict[str, Any] = {}
+        for node in nodes.values():
+            if not (found := re.fullmatch(r"(\w+)Dataset(V\d)?", node.op)):
+                continue
+            if found[1] in _SOURCES:
+                inputs = map(constant, node.input[: 1 if found[1] == "CSV" else None])
+                self._lists = {k.name: _value(k) for k in inputs}
+            elif found[1] not in _ROW_BY_ROW:
+                return f"it has a {found[1]} stage"
+            elif found[1].endswith("Batch") and _drops_remainder(constant(node.input[-1])):
+                return "it batches with drop_remainder"
+        sizes = {len(each) if each.ndim else 1 for each in self._lists.values()}
+        self.count = min(sizes, default=0)
+        return None if self.count else "it does not start from a list of files"
+
+    @property
+    def digest(self) -> str:
+        """Of the names without their folders, which machines may mount in different places."""
+        names = (k for each in self._lists.values() if each.dtype == object for k in each.flat)
+        return hashlib.sha256(b"\0".join(map(os.path.basename, names))).hexdigest()
+
+    def on(self, files: slice) -> tf.data.Dataset:
+        graph = tf.compat.v1.GraphDef()
+        graph.CopyFrom(self._graph)
+        for node in graph.node:
+            if node.name in self._lists:
+                tensor = node.attr["value"].tensor
+                tensor.CopyFrom(tf.make_tensor_proto(self._lists[node.name][files], tensor.dtype))
+        variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
+        shard = tf.data.experimental.from_variant(variant, self._dataset.element_spec)
+        return shard.with_options(self._dataset.options())
+
+
+def _starts_from_names(dataset: tf.data.Dataset) -> bool:
+    """Asked first, since copying a pipeline of arrays would copy the arrays."""
+    source = stages_of(dataset)[-1]
+    kinds = [part.dtype for part in tf.nest.flatten(source.element_spec)]
+    is_list = kinds[0] == tf.string and kinds.count(tf.string) == 1
+    return is_list or "Csv" in type(source).__name__
+
+
+def _value(constant: Any) -> np.ndarray:
+    tensor = constant.attr["value"].tensor
+    values = tf.io.parse_tensor(tensor.SerializeToString(), tensor.dtype)
+    return np.asarray(values.numpy(), values.dtype.as_numpy_dtype)
+
+
+def _drops_remainder(node: Any) -> bool:
+    return node.attr["dtype"].type == tf.bool and bool(_value(node))

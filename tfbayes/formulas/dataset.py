@@ -1,0 +1,114 @@
+"""A regression's table from a dataset: all of it if it is small, or else a telling sample."""
+
+import re
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from tfbayes.data.rows.given import surveyed_rows
+from tfbayes.data.rows.shards import Surveyed, survey_among
+from tfbayes.data.rows.streams import Stream, joined, length, take
+from tfbayes.data.rows.survey import Survey, hashes
+from tfbayes.diagnostics import statistics
+from tfbayes.errors import ModelError, warn_at_caller
+from tfbayes.formulas.table import (
+    MISSING_REMEDY,
+    Specification,
+    as_table,
+    columns_needed,
+    term_lists,
+)
+from tfbayes.formulas.terms.columns import columns_used
+from tfbayes.runtime.replicas import Local
+
+_LEAST_SAMPLED = 2**14
+
+
+class Sampled(NamedTuple):
+    """A table whose rows stand for those of a stream, each for as many as its survey counts."""
+
+    frame: pd.DataFrame
+    stream: Surveyed
+
+
+def open_table(spec: Specification, dataset: Any, replicas: Local) -> pd.DataFrame | Sampled:
+    kinds = _kinds(dataset)
+    for name, value in spec.beside.items():
+        if not isinstance(value, str) and np.ndim(value):
+            raise ModelError(f"With a dataset, {name} must be the name of one of its columns.")
+    empty = pd.DataFrame(columns=list(kinds))
+    names = columns_needed(spec, empty)  # The response's come first.
+    pairs = dataset.map(
+        tf.autograph.experimental.do_not_convert(
+            lambda k: ({name: k[name] for name in names}, k[names[0]])
+        )
+    )
+    stream = Stream(pairs, 1, keep=partial(_whole_rows, spec.drops_missing))
+    text = {name for name in names if kinds[name] in (tf.string, tf.bool)}
+    surveyed = survey_among(stream, replicas, partial(_telling, _categories(spec, empty, text)))
+    if dropped := (found := surveyed.found).num_dropped:
+        message = f"Dropped {dropped:,} of {found.num_rows + dropped:,} rows for missing values."
+        warn_at_caller(message, UserWarning)
+    if found.counts is None:
+        return as_table(surveyed_rows(surveyed).x, "data")
+    found = _with_telling_rows(found)
+    return Sampled(as_table(found.rows[0], "data"), surveyed._replace(found=found))
+
+
+def _kinds(dataset: Any) -> dict[str, tf.DType]:
+    spec = getattr(dataset, "element_spec", None)
+    if not isinstance(spec, dict) or not all(isinstance(k, tf.TensorSpec) for k in spec.values()):
+        raise ModelError(
+            "A dataset must be a tf.data.Dataset of dicts of columns, the response among them. "
+            "With make_csv_dataset, leave out label_name, and pass num_epochs=1."
+        )
+    return {name: each.dtype for name, each in spec.items()}
+
+
+def _whole_rows(drops_missing: bool, chunk: tuple) -> np.ndarray:
+    is_whole = np.ones(length(chunk), bool)
+    for name, values in chunk[0].items():
+        column = values.reshape(len(values), -1)
+        is_missing = (column == b"" if column.dtype == object else column != column).any(1)
+        if is_missing.any() and not drops_missing:
+            raise ModelError(
+                f"Column '{name}' of the dataset has a missing value. {MISSING_REMEDY}"
+            )
+        is_whole &= ~is_missing
+    return is_whole
+
+
+def _categories(spec: Specification, empty: pd.DataFrame, text: set[str]) -> list[list[str]]:
+    """The sets of columns of which every combination that occurs must be seen."""
+    first, others = spec.parsed()
+    found = [[*group.factor] for each in (first, *others.values()) for group in each.groups]
+    coded = set(re.findall(r"\bC\(\s*`?([^`,()]+?)`?\s*[,)]", " ".join(spec.formulas)))
+    for term in (term for terms in term_lists(spec) for term in terms):
+        found.append([name for name in columns_used([term], empty) if name in text | coded])
+    found += [[spec.beside["censored"]]] if isinstance(spec.beside.get("censored"), str) else []
+    if spec.response.classes and (name := first.response.strip("`")) in empty:
+        found.append([name])
+    return [list(each) for each in dict.fromkeys(map(tuple, found)) if each]
+
+
+def _telling(categories: list[list[str]], rows: tuple) -> np.ndarray:
+    """The first row of every category, and those with each column's least and greatest number."""
+    columns = {name: values.reshape(len(values), -1)[:, 0] for name, values in rows[0].items()}
+    frame = pd.DataFrame(columns)
+    chosen = [np.flatnonzero(~frame.duplicated(each)) for each in categories]
+    chosen += [np.r_[k.argmin(), k.argmax()] for k in columns.values() if k.dtype != object]
+    return np.unique(np.concatenate(chosen))
+
+
+def _with_telling_rows(found: Survey) -> Survey:
+    rows, counts = found.rows, found.counts
+    assert counts is not None
+    if np.ptp(counts):  # A transform such as scale() takes no weights, so repeat the rows.
+        rows = take(rows, statistics.resample(counts, max(len(counts), _LEAST_SAMPLED)))
+    extra = take(found.telling, ~np.isin(hashes(found.telling), hashes(rows)))
+    each = max(found.num_rows - length(extra), 1) / length(rows)
+    counts = np.r_[np.full(length(rows), each), np.ones(length(extra))]
+    return found._replace(rows=joined([rows, extra]), counts=counts)

@@ -1,0 +1,1 @@
+"""The forms in which methods evaluate a log density."""

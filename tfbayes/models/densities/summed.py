@@ -1,0 +1,196 @@
+"""A log density as its prior plus a sum over parts of the rows, on every device and worker.
+
+The sum is in float64. In float32, that of a million rows would round away a tenth of a nat.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfbayes.data.rows import source, survey
+from tfbayes.data.rows.source import Rows, rows_of
+from tfbayes.data.rows.streams import length, take
+from tfbayes.errors import ModelError
+from tfbayes.models.densities.density import Density
+from tfbayes.models.densities.for_chains import ChainDensity
+from tfbayes.models.densities.pooled import Pooling
+from tfbayes.models.row_problem import RowProblem
+from tfbayes.runtime.compiled.program import map_rows
+from tfbayes.runtime.memory import require_memory
+from tfbayes.runtime.replicas import Local
+
+# The numbers that a point takes in one part: few enough for a CPU's cache, or enough to fill a GPU.
+_PART_COST_ON_CPU, _PART_COST_ON_GPU = 2**20, 2**26
+# Each is a node in the graph of a step.
+_MOST_PARTS_A_DEVICE = 64
+
+
+class SummedDensity:
+    """All workers must make the same calls.
+
+    Args:
+        must_hold: Whether this worker's rows must be held in memory, however many they are.
+
+    Attributes:
+        part_cost: About how many numbers a point takes in one part.
+    """
+
+    def __init__(
+        self, problem: RowProblem, replicas: Local, jit_compile: bool | None, must_hold: bool
+    ) -> None:
+        self._problem, self._replicas, self._jit_compile = problem, replicas, jit_compile
+        self._constants = {"constants": problem.data["constants"]}
+        count, row_bytes = problem.rows.own_count(replicas), source.row_bytes(rows_of(problem.data))
+        holds = must_hold or not problem.is_streamed or count * row_bytes <= survey.RESIDENT_BYTES
+        row_cost = problem.cost / problem.num_rows
+        self._size = _part_size(count, row_cost, replicas, None if holds else row_bytes)
+        self.part_cost = math.ceil(self._size * row_cost)
+        self._key = ("parts", self._size, replicas.num_workers, *replicas.devices)
+        self._held_bytes = count * row_bytes * problem.is_streamed if holds else None
+        prior = partial(Density, partial(_log_prior, problem), problem.layout, problem.start)
+        self._prior = problem.cache.get("prior", partial(prior, self._constants))
+
+    def _parts(self) -> Iterable[Rows]:
+        if self._held_bytes is None:
+            return self._read_parts()
+        if self._key not in (found := self._problem.found):
+            require_memory(
+                1.2 * self._held_bytes,
+                "This method needs all rows at every step, and holding this worker's",
+                'Add workers, or use method="stochastic", fit_vi or fit_laplace.',
+                on_device=True,
+            )
+            found[self._key] = list(self._read_parts())
+        return found[self._key]
+
+    def _read_parts(self) -> Iterator[Rows]:
+        """All of one size, so that one program serves them. A short one repeats its last row."""
+        size, parts = self._size, self._problem.rows.own_parts(self._replicas, self._size)
+        for rows, device in zip(parts, itertools.cycle(self._replicas.devices), strict=False):
+            if (count := length(rows)) < size:
+                rows = take(rows, np.minimum(np.arange(size), count - 1))
+            with tf.device(device):
+                part = tf.nest.map_structure(tf.identity, rows | self._constants)
+            yield part | {"count": tf.constant(count, tf.int64)}
+
+    def _term(self, part: Rows) -> Density:
+        problem, key = self._problem, ("row terms", self._size, *sorted(part))
+        arguments = partial(_log_likelihood, problem), problem.layout, problem.start, part
+        try:
+            return problem.cache.get(key, lambda: Density(*arguments, is_term=True))
+        except ModelError as error:
+            raise ModelError(
+                "The likelihood fails on a part of the rows, as it does if it closes over an array "
+                'with a value for every row. Put that array in x, or use split="chains".'
+            ) from error
+
+    def evaluate(self, name: str, points: np.ndarray, size: int) -> Any:
+        """What the `Density`'s member of that name gives, `size` points at a time."""
+        cache, replicas = self._problem.cache, self._replicas
+
+        def of_part(part: Rows) -> Any:
+            term = self._term(part)
+            program = cache.program((name, term), getattr(term, name), self._jit_compile)
+            return map_rows(program, points, size, part)
+
+        def own_sum() -> Any:
+            total = tf.nest.map_structure(lambda each: np.zeros(each.shape), prior)
+            for found in replicas.on_devices(of_part, self._parts()):
+                total = tf.nest.map_structure(np.add, total, found)
+            return total
+
+        program = cache.program((name, self._prior), getattr(self._prior, name), self._jit_compile)
+        prior = map_rows(program, points, size, self._constants)
+        total = tf.nest.map_structure(np.add, prior, replicas.sum(replicas.everywhere(own_sum)))
+        return total if name == "values" else (total[0], total[1].astype(points.dtype))
+
+    def for_chains(self, num_chains: int, probe_points: np.ndarray) -> ChainDensity:
+        """Graph code for all chains at once. Each part is compiled, and the sums join them."""
+        problem, replicas, key = self._problem, self._replicas, ("chain density", self._key)
+        points = np.resize(probe_points, (num_chains, probe_points.shape[1]))
+
+        def compile_parts() -> tuple[list, list[list[Callable]], bool]:
+            if key not in problem.found:
+                problem.found[key] = self._cheapest(probe_points)
+            parts, codes, is_dear = problem.found[key]
+            pairs = [
+                (self._prior.values_and_gradients, self._constants),
+                *zip(codes, parts, strict=True),
+            ]
+            calls = [
+                [self._compiled(*pair, points, by) for pair in pairs] for by in (True, not is_dear)
+            ]
+            return [self._constants, *parts], calls, is_dear
+
+        data, calls, is_dear = replicas.everywhere(compile_parts)
+        whole, on_the_way = (partial(_graph_sum, replicas, each) for each in calls)
+        # Workers whose rows pool differently must still take the same sums.
+        is_dear = any(replicas.from_each(lambda: is_dear))
+        code_key = (self._key, replicas.strategy, is_dear, *calls[0])
+        return ChainDensity(
+            whole, data, problem.cost, code_key, on_the_way if is_dear else None, True
+        )
+
+    def _cheapest(self, points: np.ndarray) -> tuple[list, list[Callable], bool]:
+        """This worker's parts, pooled if they can be, the code for each, and if values are dear."""
+        if not (parts := list(self._parts())):
+            return [], [], False
+        terms, cache = [self._term(part) for part in parts], self._problem.cache
+        pooling = Pooling.of(terms[0], cache, points[0], parts[0])
+        if len(set(terms)) == 1:
+            program = cache.program(("plain", terms[0]), terms[0].values, False)
+            expected = np.sum([map_rows(program, points, 1, part) for part in parts], 0)
+            if pooled := pooling.over(parts, points, expected):
+                is_dear = pooling.value_is_dear(pooled.cost)
+                return [pooled.data], [pooled.values_and_gradients], is_dear
+        return parts, [k.values_and_gradients for k in terms], pooling.value_is_dear(terms[0].cost)
+
+    def _compiled(self, code: Callable, data: Any, points: np.ndarray, with_values: bool) -> Any:
+        def joined(points: tf.Tensor, data: Any) -> tf.Tensor:
+            values, gradients = (tf.cast(each, tf.float64) for each in code(points, data))
+            values = values if with_values else tf.zeros(values.shape, tf.float64)
+            return tf.concat([values[:, None], gradients], 1)
+
+        program = self._problem.cache.program((code, with_values), joined, self._jit_compile)
+        return program.trace_for(points, data).concrete
+
+
+def _graph_sum(replicas: Local, calls: list, points: tf.Tensor, data: list) -> tuple:
+    """The first of the `calls` and of the `data` is the prior's."""
+    prior = calls[0](points, *tf.nest.flatten(data[0]))
+    terms = [tf.zeros_like(prior)]
+    for call, part, device in zip(
+        calls[1:], data[1:], itertools.cycle(replicas.devices), strict=False
+    ):
+        with tf.device(device):
+            terms.append(call(points, *tf.nest.flatten(part)))
+    # In a fixed order, which `add_n` does not keep, so that a run can be repeated.
+    total = prior + replicas.sum_in_graph(tf.reduce_sum(tf.stack(terms), 0), points)
+    return total[:, 0], tf.cast(total[:, 1:], points.dtype)
+
+
+def _part_size(count: int, row_cost: float, replicas: Local, streamed_bytes: float | None) -> int:
+    """`streamed_bytes` is a row's size, if the rows are not held."""
+    num_devices = len(replicas.devices)
+    best_cost = _PART_COST_ON_CPU if replicas.on_cpu else _PART_COST_ON_GPU
+    each = max(math.ceil(count * row_cost / best_cost / num_devices), 1)
+    if streamed_bytes is None:
+        each = min(each, _MOST_PARTS_A_DEVICE)
+    else:
+        each = max(each, math.ceil(count * streamed_bytes / source.WINDOW_BYTES))
+    return max(math.ceil(count / min(each * num_devices, max(count, 1))), 2)
+
+
+def _log_prior(problem: RowProblem, params: Any, data: Any) -> tf.Tensor:
+    return problem.log_prior(problem.layout.schema.unpack(params), data)
+
+
+def _log_likelihood(problem: RowProblem, params: Any, part: Rows) -> tf.Tensor:
+    terms = problem.likelihood.log_prob(problem.layout.schema.unpack(params), part)
+    is_real = tf.range(terms.shape[0], dtype=tf.int64) < part["count"]
+    return tf.reduce_sum(tf.where(is_real, tf.cast(terms, tf.float64), np.float64(0)))

@@ -1,0 +1,113 @@
+"""The two collectives of a strategy that join its workers: a sum and a gather."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfbayes.errors import InferenceError
+
+_LOST = (
+    tf.errors.UnavailableError,
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+)
+_STOPPED = (
+    "Another worker has stopped or cannot be reached. Start all workers again with the same "
+    "call; with a checkpoint they go on from where they were."
+)
+_OUT_OF_STEP = (
+    "The workers have moved the same chains to different points, as machines that round "
+    "differently can. Use machines of one kind, with the same libraries. With a checkpoint, the "
+    "same call goes on from where they last agreed."
+)
+# Beside the size of a point, this is more than rounding.
+_MOST_APART = 1e-5
+
+
+def is_in_cluster() -> bool:
+    """Whether this process is one of several workers. It then sees the others' devices."""
+    devices = map(tf.DeviceSpec.from_string, (k.name for k in tf.config.list_logical_devices()))
+    return len({(each.job, each.task) for each in devices}) > 1
+
+
+def fault_of_workers(error: BaseException) -> InferenceError | None:
+    """What to raise in place of `error`, if it came from a collective in a graph."""
+    if not (isinstance(error, tf.errors.OpError) and is_in_cluster()):
+        return None
+    if _OUT_OF_STEP in error.message:
+        return InferenceError(_OUT_OF_STEP)
+    is_lost = isinstance(error, _LOST) or "ollective" in error.message
+    return InferenceError(_STOPPED) if is_lost else None
+
+
+class Collectives:
+    """Every worker must make the same calls, in the same order.
+
+    A strategy numbers its collectives as it traces them. So each is traced once, for any length,
+    and a worker that traces one of its programs again stays in step with the rest.
+    """
+
+    def __init__(self, strategy: Any) -> None:
+        self._strategy = strategy
+        ids = strategy.experimental_distribute_values_from_function(
+            lambda context: context.replica_id_in_sync_group
+        )
+        self._first, *others = (int(each) for each in strategy.experimental_local_results(ids))
+        self.worker = self._first // (1 + len(others))
+        self.num_workers = strategy.num_replicas_in_sync // (1 + len(others))
+        if self.num_workers > 1:
+            self._sum = self._traced(lambda k: strategy.reduce("sum", k, None), tf.zeros_like)
+            # An empty tensor crashes TensorFlow's gather.
+            self._gather = self._traced(lambda k: strategy.gather(k, 0), lambda k: 0 * k[:1])
+
+    def _traced(self, collective: Callable, for_other_devices: Callable) -> Any:
+        def of_vector(vector: tf.Tensor) -> tf.Tensor:
+            def on_replica(context: Any) -> tf.Tensor:
+                is_first = context.replica_id_in_sync_group == self._first
+                return vector if is_first else for_other_devices(vector)
+
+            return collective(
+                self._strategy.experimental_distribute_values_from_function(on_replica)
+            )
+
+        function = tf.function(of_vector, autograph=False)
+        return function.get_concrete_function(tf.TensorSpec([None], tf.float64))
+
+    def sum_in_graph(self, values: tf.Tensor, points: tf.Tensor) -> tf.Tensor:
+        """Of float64 `values`, with a row for each of the `points`, which all workers must share.
+
+        XLA cannot compile this on a CPU.
+        """
+        terms = tf.cast(points, tf.float64) * np.cos(np.arange(points.shape[1]))
+        own = tf.concat([values, mark := tf.reduce_sum(terms, 1, keepdims=True)], 1)
+        total = tf.reshape(self._sum(tf.reshape(own, [-1])), own.shape)
+        gap = tf.abs(total[:, -1] / self.num_workers - mark[:, 0])
+        is_apart = tf.reduce_any(gap > _MOST_APART * tf.reduce_sum(tf.abs(terms), 1))
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=~is_apart, data=[_OUT_OF_STEP])]):
+            return total[:, :-1]
+
+    def sum(self, vector: np.ndarray) -> np.ndarray:
+        return self._call(self._sum, vector)
+
+    def gather(self, message: bytes) -> list[bytes]:
+        """By worker. The bytes travel as float64, which every device's collectives take."""
+        words = np.frombuffer(message + bytes(-len(message) % 8), np.float64)
+        rest, messages = self._call(self._gather, np.r_[len(message), words]), []
+        while len(rest):
+            size = int(rest[0])
+            words, rest = np.split(rest[1:], [-(-size // 8)])
+            messages.append(words.tobytes()[:size])
+        return list(filter(None, messages))
+
+    def _call(self, collective: Any, vector: np.ndarray) -> np.ndarray:
+        try:
+            return collective(tf.constant(vector, tf.float64)).numpy()
+        except tf.errors.OpError as error:
+            raise InferenceError(_STOPPED) from error
+
+
+collectives_of = functools.cache(Collectives)
