@@ -22,13 +22,9 @@ seed_shift.install()
 
 @pytest.fixture
 def small_memory(monkeypatch):
-    """Datasets of a few thousand rows are streamed, in several chunks and windows."""
-    from tfbayes.data.rows import source, streams, survey
+    from tests.shards import shrink_memory
 
-    monkeypatch.setattr(streams, "_CHUNK_BYTES", 2**12)
-    monkeypatch.setattr(survey, "RESIDENT_BYTES", 2**13)
-    monkeypatch.setattr(survey, "_MOST_SAMPLED", 512)
-    monkeypatch.setattr(source, "WINDOW_BYTES", 2**14)
+    shrink_memory(monkeypatch.setattr)
 
 
 def pytest_collection_modifyitems(items):

@@ -10,6 +10,7 @@ import tensorflow as tf
 import tfbayes as tb
 from tfbayes.data.rows.given import given_rows
 from tfbayes.data.rows.source import Streamed
+from tfbayes.runtime.replicas import Local
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -118,10 +119,10 @@ def test_a_generator_that_never_ends_is_cut_off(monkeypatch):
 
 
 def test_windows_go_round_the_rows_and_can_start_anywhere(small_memory):
-    source = Streamed(*given_rows(ROWS.batch(33)).stream, lambda given: {"y": given.y})
+    source = Streamed(given_rows(ROWS.batch(33)).stream, lambda given: {"y": given.y}, {"y": Y})
     np.testing.assert_array_equal(np.concatenate([part["y"] for part in source.parts()]), Y)
-    windows = source.windows(100)
+    windows = source.windows(100, Local())
     assert windows.size == 700
     seen = np.concatenate([windows.at(index)["y"] for index in range(10)])
     np.testing.assert_array_equal(seen, np.resize(Y, 7000))
-    np.testing.assert_array_equal(source.windows(100).at(8)["y"], seen[5600:6300])
+    np.testing.assert_array_equal(source.windows(100, Local()).at(8)["y"], seen[5600:6300])

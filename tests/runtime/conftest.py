@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from tests.runtime import jobs
+from tests.runtime import jobs, workers
 from tfbayes.runtime.progress import Progress
 from tfbayes.runtime.replicas import Local
 from tfbayes.runtime.runner import Runner
@@ -51,3 +51,9 @@ def cut_off(monkeypatch):
         return caught.value.partial
 
     return cut
+
+
+@pytest.fixture(scope="session")
+def isolated():
+    reason = "Workers listen on every interface, and no network namespace can be made."
+    return workers.loopback_only() or pytest.skip(reason)

@@ -1,6 +1,4 @@
-import shutil
 import signal
-import subprocess
 import sys
 
 import numpy as np
@@ -8,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 import tfbayes as tb
+from tests import shards
 from tests.runtime import jobs
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="It needs POSIX processes.")
@@ -48,6 +47,15 @@ def test_every_program_runs_on_the_device_in_scope(mirrored, method):
 
 
 @pytest.mark.slow
+def test_two_devices_can_split_the_rows(mirrored):
+    shards.assert_exact_logistic(tb.load(mirrored[0] / "rows"))
+    shards.assert_exact_logistic(tb.load(mirrored[0] / "laplace.npz"))
+    assert mirrored[1]["parts on"] == ["CPU:0", "CPU:1"]
+    assert mirrored[1]["predictions differ by"] < 1e-6
+    assert mirrored[1]["networks differ by"] < 1e-4
+
+
+@pytest.mark.slow
 def test_what_cannot_be_split_is_refused(mirrored):
     assert "multiple of 2" in mirrored[1]["uneven"]
     with pytest.raises(tb.ModelError, match="tf.distribute.Strategy"):
@@ -64,17 +72,9 @@ def test_a_strategy_of_one_replica_changes_nothing(strategy, unbroken):
     assert jobs.digest(result) == jobs.digest(unbroken("metropolis_hastings"))
 
 
-def loopback_only():
-    for flags in ("-n", "-rn") if shutil.which("unshare") else ():
-        prefix = ["unshare", flags, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-        if subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
-            return prefix
-    return pytest.skip("Workers listen on every interface, and no network namespace can be made.")
-
-
 @pytest.mark.slow
-def test_when_a_worker_dies_the_other_says_so_and_both_resume_exactly(tmp_path):
-    with jobs.Child("cluster", tmp_path, log=tmp_path / "log", prefix=loopback_only()) as child:
+def test_when_a_worker_dies_the_other_says_so_and_both_resume_exactly(tmp_path, isolated):
+    with jobs.Child("cluster", tmp_path, log=tmp_path / "log", prefix=isolated) as child:
         broken = child.listen()
         survivor, dead = broken["facts"]
         assert broken["codes"][1] == -signal.SIGKILL, child.log.read_text()

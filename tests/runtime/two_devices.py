@@ -37,6 +37,26 @@ def changed_by_importing():
     return [name for name, value in global_state().items() if value != before[name]]
 
 
+def split_rows(folder, strategy):
+    import tfbayes as tb
+    from tests import shards
+    from tfbayes.models.target import as_problem
+
+    model, options = shards.logistic(shards.X, shards.CLASS), {"seed": 0, "strategy": strategy}
+    result = tb.sample(model, split="rows", target_ess=1000, checkpoint=f"{folder}/rows", **options)
+    tb.fit_laplace(model, **options).save(f"{folder}/laplace.npz")
+    parts = next(each for key, each in as_problem(model).found.items() if key[0] == "parts")
+    means = [result.predict(shards.X[:5], strategy=each).mean() for each in (strategy, None)]
+    network = shards.classifier(shards.X[:, None], shards.CLASS)
+    fits = [tb.fit_laplace(network, strategy=each) for each in (strategy, None)]
+    doubts = [each.predict(shards.X[:5, None]).epistemic_variance() for each in fits]
+    return {
+        "parts on": sorted({part["y"].backing_device[-5:] for part in parts}),
+        "predictions differ by": np.ptp(means, axis=0).max().item(),
+        "networks differ by": np.abs(doubts[0] / doubts[1] - 1).max().item(),
+    }
+
+
 def main(folder):
     changed = changed_by_importing()
     # This raises if the import has run any op.
@@ -61,6 +81,7 @@ def main(folder):
     except tb.ModelError as error:
         facts["uneven"] = str(error)
 
+    facts |= split_rows(folder, strategy)
     call = Trace.__call__
 
     def watched(self, flat):

@@ -74,7 +74,11 @@ class Collectives:
                 self._strategy.experimental_distribute_values_from_function(on_replica)
             )
 
-        function = tf.function(of_vector, autograph=False)
+        # Inlined in a loop, a collective is known by the loop's name, which differs between workers
+        # whose shards differ. They would then wait for one another for ever.
+        function = tf.function(
+            of_vector, autograph=False, experimental_attributes={"_noinline": True}
+        )
         return function.get_concrete_function(tf.TensorSpec([None], tf.float64))
 
     def sum_in_graph(self, values: tf.Tensor, points: tf.Tensor) -> tf.Tensor:

@@ -139,14 +139,17 @@ class Runner:
 
     def _next_blocks(self, stepper: Stepper, done: int, steps: int, is_apart: bool) -> list[int]:
         """The steps in each of the blocks that run before the workers next meet."""
-        guess = stepper.cost * _GUESSED_SECONDS_PER_NUMBER
-        affordable = max(1, int(_BLOCK_SECONDS / self._step_seconds.get(stepper.key, guess)))
+        affordable = self._affordable_steps(stepper)
         stop = min(steps, done + _BLOCKS_APART * affordable)
         counts: list[int] = []
         while done < stop and (is_apart or not counts):
             counts.append(min(stop - done, stepper.capacity - done % stepper.capacity, affordable))
             done += counts[-1]
         return counts
+
+    def _affordable_steps(self, stepper: Stepper) -> int:
+        guess = stepper.cost * _GUESSED_SECONDS_PER_NUMBER
+        return max(1, int(_BLOCK_SECONDS / self._step_seconds.get(stepper.key, guess)))
 
     def _meet(
         self, seconds: float, records: list[Records], states: list[State]

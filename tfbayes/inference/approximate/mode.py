@@ -11,6 +11,8 @@ from tfbayes.results.surrogates import Gaussian
 
 _ROUNDS = 12
 _PROBES = 32
+# In sds. Below it, the rounding of a long sum would keep the line search going.
+_SLOPE_WORTH_A_PASS = 5e-3
 
 
 class Mode(NamedTuple):
@@ -24,16 +26,24 @@ class Mode(NamedTuple):
 
 def find_mode(run: Run, dense: bool = True) -> Mode:
     """Alternate L-BFGS with whitening by the Hessian, or by its diagonal, until both agree."""
+    if run.problem.is_streamed:  # Every evaluation is a pass, so get as near as a sample allows.
+        with run.on_sample():
+            rough = _search(run, dense, None)
+        return _search(run, dense, None if rough.fault else rough.gaussian)
+    return _search(run, dense, None)
+
+
+def _search(run: Run, dense: bool, guess: Gaussian | None) -> Mode:
     point = run.start.astype(np.float64)
     # Differences must be wide enough to outweigh rounding, and more so for a second difference.
     width = (1e-3 if run.dtype.size == 8 else 0.05) * (1 if run.has_gradient else 4)
-    frame = Gaussian(point, axis_scales(run, point))
+    frame = guess or Gaussian(point, axis_scales(run, point))
     log_prob, fault, direction = -np.inf, "unbounded", None
     run.progress.begin("finding the mode", _ROUNDS, "round")
     for attempt in range(_ROUNDS):
         point, before = _climb(run, frame, width), log_prob
         log_prob = float(run.evaluate(point[None])[0])
-        frame = Gaussian(point, axis_scales(run, point) if attempt == 0 else frame.scale)
+        frame = Gaussian(point, frame.scale if attempt or guess else axis_scales(run, point))
         slope = _slopes(run, frame, np.zeros((1, run.dim)), width)[1][0]
         curvatures, axes = _curvatures(run, frame, width, dense)
         run.progress.advance(1)
@@ -67,7 +77,8 @@ def _climb(run: Run, frame: Gaussian, width: float) -> np.ndarray:
         # L-BFGS gives up at an infinite value, but steps back from a high one.
         return worst + 1 + np.square(white).sum(), 2 * white
 
-    settings = {"maxiter": 200, "maxfun": 400, "ftol": 0.0, "gtol": 1e-5, "maxcor": 20}
+    tolerance = _SLOPE_WORTH_A_PASS if run.sums else 1e-5
+    settings = {"maxiter": 200, "maxfun": 400, "ftol": 0.0, "gtol": tolerance, "maxcor": 20}
     found = scipy.optimize.minimize(
         objective, np.zeros(run.dim), jac=True, method="L-BFGS-B", options=settings
     )

@@ -35,17 +35,15 @@ def _best_start(run: Run, family: str) -> Gaussian:
     """By the loss, the better of the mode and the start. A hierarchy's mode can be a spike."""
     start = run.start.astype(np.float64)
     mode = find_mode(run, dense=family != "mean_field" or run.dim <= 300).gaussian
-    scales = axis_scales(run, start)
+    with run.on_sample():
+        scales = axis_scales(run, start)
     candidates = [
         Gaussian(each.loc, each.scale * factor)
         for each in (mode, Gaussian(start, scales))
         for factor in (1.0, 0.3, 0.03, 0.001)
     ]
-
-    def loss(gaussian: Gaussian) -> float:
-        points = gaussian.sample(32, np.random.default_rng(0))
-        with np.errstate(all="ignore"):
-            value = np.mean(gaussian.log_prob(points) - run.evaluate(points))
-        return float(value) if np.isfinite(value) else np.inf
-
-    return min(candidates, key=loss)
+    points = [each.sample(32, np.random.default_rng(0)) for each in candidates]
+    log_fit = np.array([k.log_prob(at) for k, at in zip(candidates, points, strict=True)])
+    with np.errstate(all="ignore"):
+        losses = np.mean(log_fit - run.evaluate(np.concatenate(points)).reshape(log_fit.shape), 1)
+    return candidates[np.argmin(np.where(np.isfinite(losses), losses, np.inf))]

@@ -1,8 +1,9 @@
 """One call of a method: its checked problem, its runner, and how it starts and ends."""
 
+import contextlib
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, Generic, TypeVar, cast
 
@@ -230,6 +231,15 @@ class Run(Generic[P]):
             return self.num_parts
         worthwhile = members % 2 == 0 and members * cost_each >= _WORTH_TWO_THREADS
         return 2 if worthwhile and self.replicas.on_cpu and not self.density.in_python else 1
+
+    @contextlib.contextmanager
+    def on_sample(self) -> Iterator[None]:
+        """Inside, a stream's weighted sample stands in for it, so that no pass is needed."""
+        sums, self.sums = self.sums, None if self.problem.is_streamed else self.sums
+        try:
+            yield
+        finally:
+            self.sums = sums
 
     def batch_size(self, most: int) -> int:
         """The largest power of two, up to `most`, that this density can take at once."""

@@ -150,4 +150,5 @@ def _affordable_chains(run: Run, cost: int) -> int:
     """Every chain pays for its own warm-up, so use many only where a batch is nearly free."""
     if not run.replicas.on_cpu:
         return 256 if cost < 2**16 else 64 if cost < 2**20 else 8
-    return 16 if cost < 2**11 else 8 if cost < 2**21 else 4
+    # Split by rows, all chains are one batch, and eight fill a CPU's vector registers.
+    return 16 if cost < 2**11 else 8 if cost < 2**21 or run.split == "rows" else 4

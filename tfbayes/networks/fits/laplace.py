@@ -4,6 +4,7 @@ MacKay (1992), "A practical Bayesian framework for backpropagation networks"; Im
 Bauer (2021), "Improving predictions of Bayesian neural nets via local linearization".
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -51,6 +52,7 @@ def network_laplace(
     shortcut = Shortcut(network, run.readers)
     few_draws = _few_output_draws(problem)
 
+    @functools.lru_cache(maxsize=1 if kind == "full" else None)  # A full fit can take gigabytes.
     def fit_at(factor: float) -> Linearised:
         run.progress.advance(count // (prior_factor.MOST_FITS + 1))
         blocks = solve(scales * factor, noise_factor**-2).blocks

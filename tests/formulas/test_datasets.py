@@ -1,0 +1,99 @@
+"""A regression on a dataset is the regression on its table."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+
+import tfbayes as tb
+from tests import shards
+from tfbayes.formulas.dataset import open_table
+from tfbayes.models.target import as_problem
+
+FRAME = pd.DataFrame(shards.TABLE)
+ROWS = tf.data.Dataset.from_tensor_slices(shards.TABLE)
+
+
+@pytest.fixture(scope="module")
+def names(tmp_path_factory):
+    return shards.write(tmp_path_factory.mktemp("table"))
+
+
+def test_a_small_dataset_gives_the_very_model_of_its_table(names):
+    ours, theirs = (tb.regression("level ~ x + group", k) for k in (shards.table(names), FRAME))
+    assert repr(ours) == repr(theirs)
+    for pair in zip(*(tf.nest.flatten(as_problem(k).data) for k in (ours, theirs)), strict=True):
+        np.testing.assert_array_equal(*pair)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("level ~ x + group", {}),
+        ("level ~ x + (1 | group)", {}),
+        ("class ~ x", {"family": "binomial", "trials": 1}),
+        ("level ~ x", {"censored": "class"}),
+    ],
+)
+# With many coefficients, the mode of the noise lies a little below its mean.
+@pytest.mark.filterwarnings("ignore:The fit does not match")
+def test_a_streamed_one_has_every_level_and_the_same_posterior(small_memory, formula, options):
+    model = tb.regression(formula.replace("class", "`class`"), ROWS, **options)
+    assert as_problem(model).is_streamed
+    fits = [tb.fit_laplace(each, seed=0) for each in (model, model.with_data(FRAME))]
+    found, expected = (each.summary() for each in fits)
+    assert list(found.index) == list(expected.index)
+    assert np.all(np.abs(found["mean"] - expected["mean"]) < 0.1 * expected["sd"])
+    np.testing.assert_allclose(found["sd"], expected["sd"], rtol=0.05)
+    np.testing.assert_allclose(
+        fits[0].predict(ROWS.take(5)).mean(), fits[0].predict(FRAME[:5]).mean(), rtol=1e-6
+    )
+
+
+def test_levels_ranges_and_default_priors_do_not_depend_on_the_workers(names, small_memory):
+    dataset = shards.table(names)
+    spec = as_problem(tb.regression("level ~ s(x) + (1 | group)", FRAME[::9])).spec
+    alone, *shared = (
+        each
+        for count in (1, 3)
+        for each in shards.on_threads(count, lambda k: open_table(spec, dataset, k))
+    )
+    assert len(alone.frame) < 600 and set(alone.frame["group"]) == set(FRAME["group"])
+    assert alone.frame["x"].agg(["min", "max"]).tolist() == [shards.X.min(), shards.X.max()]
+    assert alone.stream.found.counts.sum() == pytest.approx(len(FRAME))
+    for each in shared:
+        pd.testing.assert_frame_equal(each.frame, alone.frame)
+        np.testing.assert_array_equal(each.stream.found.counts, alone.stream.found.counts)
+
+
+def test_a_transform_counts_each_copy_of_a_row(small_memory):
+    table = {"x": np.repeat([0.0, 1.0], [2700, 300]), "y": np.tile([0.0, 1.0, 3.0], 1000)}
+    rows = tf.data.Dataset.from_tensor_slices(table)
+    problem = as_problem(tb.regression("y ~ 0 + center(x)", rows))
+    assert float(problem.read_x({"x": [0.0]})["fixed"][0, 0]) == pytest.approx(-0.1, abs=1e-3)
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_missing_values_are_refused_or_dropped_and_unused_columns_ignored(is_large, request):
+    if is_large:
+        request.getfixturevalue("small_memory")
+    gaps = {
+        "x": np.where(np.arange(3000) == 2500, np.nan, shards.X),
+        "notes": np.full(3000, np.nan),
+    }
+    gaps["group"] = np.where(np.arange(3000) < 2, "", shards.TABLE["group"])
+    rows = tf.data.Dataset.from_tensor_slices(shards.TABLE | gaps)
+    with pytest.raises(tb.ModelError, match="Column 'x' .* missing=.drop."):
+        tb.regression("level ~ x", rows)
+    with pytest.warns(UserWarning, match="Dropped 3 of 3,000 rows"):
+        model = tb.regression("level ~ x + group", rows, missing="drop")
+    assert "2,997 rows" in repr(model)
+
+
+def test_other_datasets_are_refused_with_the_remedy():
+    with pytest.raises(tb.ModelError, match="leave out label_name"):
+        tb.regression("level ~ x", ROWS.map(lambda row: (row, row["level"])))
+    with pytest.raises(tb.ModelError, match="needs a column 'z'"):
+        tb.regression("level ~ z", ROWS)
+    with pytest.raises(tb.ModelError, match="name of one of its columns"):
+        tb.regression("level ~ x", ROWS, row_weights=np.ones(3000))
