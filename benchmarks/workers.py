@@ -9,9 +9,9 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks import harness
+from benchmarks import harness, splits
 
-SIZES = {"rows": 20_000, "parameters": 20, "num_chains": 16, "num_draws": 500, "num_warmup": 200}
+MODELLED_ROWS, MODELLED_WORKERS = (10**5, 10**6, 10**7, 10**8, 10**9), (2, 4, 8, 16, 32, 64)
 
 
 def enter_loopback_namespace():
@@ -31,28 +31,40 @@ def free_addresses(count):
         return [f"127.0.0.1:{server.getsockname()[1]}" for server in held]
 
 
-def run_workers(cores, options):
+def run_workers(cores, job, env=None, **arguments):
     """Run a worker on each core, all at once, and return their outcomes."""
     cluster = {"worker": free_addresses(len(cores))}
 
     def run(index):
         config = {"cluster": cluster, "task": {"type": "worker", "index": index}}
-        return harness.run(
-            "scaling.worker",
-            env={"TF_CONFIG": json.dumps(config), "no_proxy": "127.0.0.1"},
-            cores=[cores[index]],
-            limit=options.limit,
-            repeats=options.repeats,
-            distributed=len(cores) > 1,
-            **SIZES,
-        )
+        own = {"TF_CONFIG": json.dumps(config), "no_proxy": "127.0.0.1"}
+        return harness.run(job, env=own | (env or {}), cores=[cores[index]], **arguments)
 
     with ThreadPoolExecutor(len(cores)) as pool:
         return list(pool.map(run, range(len(cores))))
 
 
+def print_model(alone, reduction):
+    """A ring of W workers takes W - 1 times as long over a small sum as a ring of two."""
+    row = alone["warm"] / (alone["gradients"] / splits.NUM_CHAINS) / splits.ROWS
+    print(
+        f"A row takes {row * 1e9:.0f} ns of a gradient, and a reduction {reduction * 1e3:.2f} ms."
+    )
+    print("The speed-ups below are a model, not measurements.")
+    table = [
+        [
+            f"{rows:,}",
+            *(row * rows / (row * rows / k + reduction * (k - 1)) for k in MODELLED_WORKERS),
+            round((row * rows / reduction) ** 0.5),
+        ]
+        for rows in MODELLED_ROWS
+    ]
+    harness.print_table(["Rows", *map(str, MODELLED_WORKERS), "Fastest with"], table)
+
+
 def main():
-    parser = harness.command_line(__doc__, repeats=1, limit=180)
+    parser = harness.command_line(__doc__, repeats=5, limit=900)
+    parser.add_argument("--jobs", nargs="+", choices=splits.JOBS, default=list(splits.JOBS))
     parser.add_argument(
         "--allow-listening",
         action="store_true",
@@ -67,19 +79,19 @@ def main():
         print("Skipped: no loopback-only network namespace can be made. See --allow-listening.")
         return
 
-    results = {count: run_workers(cores[:count], options) for count in (1, 2)}
-    harness.save("workers", results)
-    rows, warm = [], {}
-    for count, outcomes in results.items():
-        if errors := [outcome.error for outcome in outcomes if outcome.error]:
-            rows.append([count, errors[0]])
-            continue
-        slowest = max((o.records[0] for o in outcomes), key=lambda record: record["warm"])
-        warm[count] = slowest["warm"]
-        speedup = f"{warm[1] / warm[count]:.2f}×" if 1 in warm else None
-        rows.append([count, slowest["first"], warm[count], slowest["gradients"], speedup])
-    print("A logistic regression:", ", ".join(f"{key}={size}" for key, size in SIZES.items()))
-    harness.print_table(["Workers", "First (s)", "Warm (s)", "Gradients", "Speed-up"], rows)
+    def launch(job, is_shared, **arguments):
+        strategy = "workers" if is_shared else None
+        return run_workers(
+            cores[: 1 + is_shared], job, limit=options.limit, strategy=strategy, **arguments
+        )
+
+    results = splits.compare(launch, options.jobs, options)
+    sizes = [splits.NUM_CHAINS * (count + 1) for count in (splits.PARAMETERS, 10**5)]
+    small, large = run_workers(cores[:2], "sharing.reduction", sizes=sizes)[0].records
+    harness.save("workers", results | {"reduction": [small, large]})
+    print(f"A reduction for 100,000 parameters takes {large['seconds'] * 1e3:.0f} ms.")
+    if "rows" in results and results["rows"][0][0].records:
+        print_model(splits.slowest(results["rows"][0]), small["seconds"])
 
 
 if __name__ == "__main__":

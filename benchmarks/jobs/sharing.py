@@ -13,10 +13,21 @@ from benchmarks.networks import fashion
 from tfbayes.runtime.replicas import replicas_of
 
 _NUM_FILES = 8
+
+
+def _over_devices():
+    """All GPUs or, to try the job where there are fewer than two, two halves of the CPU."""
+    if len(tf.config.list_physical_devices("GPU")) > 1:
+        return tf.distribute.MirroredStrategy()
+    halves = [tf.config.LogicalDeviceConfiguration()] * 2
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], halves)
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
 STRATEGIES = {
     None: lambda: None,
     "workers": tf.distribute.MultiWorkerMirroredStrategy,
-    "devices": tf.distribute.MirroredStrategy,
+    "devices": _over_devices,
 }
 
 
@@ -43,10 +54,10 @@ def write_rows(folder, rows, parameters):
     yield {}
 
 
-def write_images(folder, epochs):
+def write_images(folder):
     data, network = fashion.load(), fashion.lenet(0)
     _write(folder, "images", *data.train)
-    network.fit(*data.train, fashion.BATCH_SIZE, epochs, verbose=0)
+    network.fit(*data.train, fashion.BATCH_SIZE, fashion.EPOCHS, verbose=0)
     network.save_weights(f"{folder}/lenet.weights.h5")
     yield {}
 
@@ -75,20 +86,13 @@ def by_rows(strategy, folder, parameters, **options):
     seconds, model = timed(logistic_model, parameters, _read(folder, "rows", [parameters]))
     record = _sample(model, strategy, split="rows", **options)
     record |= {"first": seconds + record["first"], "peak": peak_megabytes()}
-    yield record | {"held": _row_megabytes(parameters)}
+    yield record | {"held": _row_megabytes()}
 
 
-def _row_megabytes(parameters):
-    """Those of all live tensors with rows, each counted once."""
-    tensors = [k for k in gc.get_objects() if isinstance(k, tf.Tensor) and tf.is_tensor(k)]
-    return (
-        sum(
-            k.numpy().nbytes
-            for k in tensors
-            if not tf.is_symbolic_tensor(k) and k.shape[:1].num_elements() > 100 * parameters
-        )
-        / 1e6
-    )
+def _row_megabytes():
+    """Those of all live tensors that are long enough to hold rows."""
+    tensors = (k for k in gc.get_objects() if isinstance(k, tf.Tensor) and hasattr(k, "numpy"))
+    return sum(k.numpy().nbytes for k in tensors if k.shape[:1].num_elements() > 1000) / 1e6
 
 
 def laplace(strategy, folder, repeats, curvature_rows):

@@ -55,7 +55,13 @@ def test_the_survey_is_the_same_for_any_number_of_workers(names, count, is_large
 def test_files_that_are_shuffled_and_interleaved_give_one_model_too(names):
     def mixed():
         lines = tf.data.Dataset.list_files(names).interleave(tf.data.TextLineDataset)
-        return lines.map(lambda line: (line, tf.strings.length(line))).shuffle(50).batch(64)
+        return (
+            lines.map(
+                lambda line: (tf.strings.to_hash_bucket_fast(line, 2**40), tf.strings.length(line))
+            )
+            .shuffle(50)
+            .batch(64)
+        )
 
     datasets = [mixed() for _ in range(3)]
     assert FileList(datasets[0]).obstacle is None

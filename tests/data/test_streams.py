@@ -1,13 +1,17 @@
 """Datasets: how their rows are counted, recognised and cut into windows, and what is warned of."""
 
 import itertools
+import warnings
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
+import tensorflow_probability as tfp
 
 import tfbayes as tb
+from tests import shards
 from tfbayes.data.rows.given import given_rows
 from tfbayes.data.rows.source import Streamed
 from tfbayes.runtime.replicas import Local
@@ -126,3 +130,40 @@ def test_windows_go_round_the_rows_and_can_start_anywhere(small_memory):
     seen = np.concatenate([windows.at(index)["y"] for index in range(10)])
     np.testing.assert_array_equal(seen, np.resize(Y, 7000))
     np.testing.assert_array_equal(source.windows(100, Local()).at(8)["y"], seen[5600:6300])
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_text_in_a_dataset_is_read_as_it_is_in_a_table(is_large, request):
+    if is_large:
+        request.getfixturevalue("small_memory")
+    x = {"x": shards.X, "group": shards.TABLE["group"]}
+    y = np.where(shards.CLASS, "yes", "no")
+    rows = tf.data.Dataset.from_tensor_slices((x, y))
+    tfd = tfp.distributions
+    ours, theirs = (
+        tb.Model(
+            {"level": tfd.Sample(tfd.Normal(0.0, 1.0), 14)},
+            lambda p, x: tfd.Bernoulli(tf.gather(p["level"], x["group"]) + 0.6 * x["x"]),
+            *data,
+        )
+        for data in ([rows], [pd.DataFrame(x), pd.Series(y)])
+    )
+    with warnings.catch_warnings(action="ignore", category=tb.InferenceWarning):
+        found, expected = (tb.fit_laplace(each, seed=0) for each in (ours, theirs))
+    assert "level[g13]" in found.summary().index  # Only the last row has it.
+    pd.testing.assert_frame_equal(found.summary(), expected.summary(), atol=5e-3)
+    prediction = found.predict(rows.take(4))
+    assert list(prediction.classes) == ["no", "yes"]
+    np.testing.assert_allclose(prediction.mean(), found.predict(pd.DataFrame(x)[:4]).mean())
+
+
+def test_a_network_takes_classes_as_text(small_memory):
+    fits = [
+        tb.fit_laplace(
+            shards.classifier(tf.data.Dataset.from_tensor_slices((shards.X[:, None], y)))
+        )
+        for y in (np.where(shards.CLASS, "yes", "no"), shards.CLASS)
+    ]
+    found, expected = (each.predict(shards.X[:3, None]) for each in fits)
+    assert list(found.classes) == ["no", "yes"]
+    np.testing.assert_allclose(found.mean(), expected.mean(), atol=0.01)

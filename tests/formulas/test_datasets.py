@@ -37,6 +37,7 @@ def test_a_small_dataset_gives_the_very_model_of_its_table(names):
 )
 # With many coefficients, the mode of the noise lies a little below its mean.
 @pytest.mark.filterwarnings("ignore:The fit does not match")
+@pytest.mark.slow
 def test_a_streamed_one_has_every_level_and_the_same_posterior(small_memory, formula, options):
     model = tb.regression(formula.replace("class", "`class`"), ROWS, **options)
     assert as_problem(model).is_streamed

@@ -1,5 +1,6 @@
 """Runs that are killed or interrupted in another process, and taken up in this one."""
 
+import importlib
 import shutil
 import signal
 import sys
@@ -9,7 +10,12 @@ import numpy as np
 import pytest
 
 import tfbayes as tb
+from tests import shards
 from tests.runtime import jobs
+from tfbayes.models import opening
+from tfbayes.runtime.checkpoints import folder as checkpoints
+from tfbayes.runtime.progress import Progress
+from tfbayes.runtime.replicas import Local
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="It needs POSIX signals.")
 
@@ -65,3 +71,37 @@ def test_ctrl_c_stops_an_endless_run_and_keeps_its_draws(aftermath, tmp_path):
     assert "interrupted" in partial.diagnostics.problems[0]
     mean, sd = jobs.exact()
     assert np.all(np.abs(partial.draws["intercept"] - mean[1]) < 6 * sd[1])
+
+
+@pytest.mark.parametrize("method", ["fit_vi", "sample"])
+@pytest.mark.slow
+def test_mini_batches_on_shards_go_on_with_fewer_workers(
+    method, tmp_path, small_memory, monkeypatch
+):
+    """The workers are threads, whose replicas stand in for a strategy."""
+    for name in ("vi", "sample"):
+        module = importlib.import_module(f"tfbayes.methods.{name}")
+        monkeypatch.setattr(module, "replicas_of", lambda given: given or Local())
+    monkeypatch.setattr(opening, "is_in_cluster", lambda: True)
+    rows, advance = shards.pairs(shards.write(tmp_path)), Progress.advance
+    options = (
+        {"num_steps": 1600} if method == "fit_vi" else {"method": "stochastic", "target_ess": 1000}
+    )
+
+    def call(replicas):
+        model, folder = shards.logistic(rows), tmp_path / "run"
+        return getattr(tb, method)(model, strategy=replicas, checkpoint=folder, seed=0, **options)
+
+    def stop(self, count):
+        advance(self, count)
+        if self._phase in ("fitting", "sampling") and self._done >= 500:
+            raise tb.InferenceError("Stopped.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Progress, "advance", stop)
+        patch.setattr(checkpoints, "_SAVE_SECONDS", 0.0)
+        assert list(map(str, shards.on_threads(3, call))) == ["Stopped."] * 3
+    assert jobs.latest_snapshot(tmp_path / "run")["num_kept"] > 0
+    first, second = shards.on_threads(2, call)
+    assert jobs.digest(first) == jobs.digest(second)
+    shards.assert_exact_logistic(first)

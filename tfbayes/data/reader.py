@@ -198,7 +198,19 @@ class Reader:
         )
 
 
+def as_column(column: Any) -> Any:
+    """TensorFlow's text is bytes, and its parsers often give a column the shape [row, 1]."""
+    if not isinstance(column, np.ndarray):
+        return column
+    column = column[:, 0] if column.shape[1:] == (1,) else column
+    if column.ndim == 1 and column.size and isinstance(column[0], bytes):
+        return pd.Series(column).str.decode("utf-8").to_numpy()
+    return column
+
+
 def as_frame(value: Any, name: str) -> pd.DataFrame:
+    if isinstance(value, Mapping):
+        value = {key: as_column(part) for key, part in value.items()}
     check_rows({name: value})  # pandas would align the parts, and so reorder the rows.
     try:
         return pd.DataFrame(value)
@@ -215,7 +227,7 @@ def named_frame(value: Any, names: list[str], name: str) -> pd.DataFrame:
     if isinstance(value, Mapping):
         one_row = all(np.ndim(part) == 0 for part in value.values())
         return as_frame([value] if one_row else value, name)
-    frame = as_frame([value] if np.isscalar(value) else value, name)
+    frame = as_frame([value] if np.isscalar(value) else as_column(value), name)
     if any(isinstance(column, str) for column in frame.columns):
         return frame
     if frame.shape[1] != len(names):

@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
+from tfbayes.data.rows.categories import first_column, first_of_each, with_telling_rows
 from tfbayes.data.rows.given import surveyed_rows
 from tfbayes.data.rows.shards import Surveyed, survey_among
-from tfbayes.data.rows.streams import Stream, joined, length, take
-from tfbayes.data.rows.survey import Survey, hashes
+from tfbayes.data.rows.streams import Stream, length, take
+from tfbayes.data.rows.survey import Survey
 from tfbayes.diagnostics import statistics
 from tfbayes.errors import ModelError, warn_at_caller
 from tfbayes.formulas.table import (
@@ -54,7 +55,7 @@ def open_table(spec: Specification, dataset: Any, replicas: Local) -> pd.DataFra
         warn_at_caller(message, UserWarning)
     if found.counts is None:
         return as_table(surveyed_rows(surveyed).x, "data")
-    found = _with_telling_rows(found)
+    found = with_telling_rows(_with_copies(found))
     return Sampled(as_table(found.rows[0], "data"), surveyed._replace(found=found))
 
 
@@ -96,19 +97,16 @@ def _categories(spec: Specification, empty: pd.DataFrame, text: set[str]) -> lis
 
 def _telling(categories: list[list[str]], rows: tuple) -> np.ndarray:
     """The first row of every category, and those with each column's least and greatest number."""
-    columns = {name: values.reshape(len(values), -1)[:, 0] for name, values in rows[0].items()}
-    frame = pd.DataFrame(columns)
-    chosen = [np.flatnonzero(~frame.duplicated(each)) for each in categories]
-    chosen += [np.r_[k.argmin(), k.argmax()] for k in columns.values() if k.dtype != object]
-    return np.unique(np.concatenate(chosen))
+    numbers = [first_column(each) for each in rows[0].values() if each.dtype != object]
+    ends = [place for each in numbers for place in (each.argmin(), each.argmax())]
+    firsts = first_of_each([[rows[0][name] for name in each] for each in categories])
+    return np.union1d(firsts, ends).astype(int)
 
 
-def _with_telling_rows(found: Survey) -> Survey:
-    rows, counts = found.rows, found.counts
-    assert counts is not None
-    if np.ptp(counts):  # A transform such as scale() takes no weights, so repeat the rows.
-        rows = take(rows, statistics.resample(counts, max(len(counts), _LEAST_SAMPLED)))
-    extra = take(found.telling, ~np.isin(hashes(found.telling), hashes(rows)))
-    each = max(found.num_rows - length(extra), 1) / length(rows)
-    counts = np.r_[np.full(length(rows), each), np.ones(length(extra))]
-    return found._replace(rows=joined([rows, extra]), counts=counts)
+def _with_copies(found: Survey) -> Survey:
+    """A transform such as scale() takes no weights, so rows that come more often are repeated."""
+    assert found.counts is not None
+    if not np.ptp(found.counts):
+        return found
+    chosen = statistics.resample(found.counts, max(len(found.counts), _LEAST_SAMPLED))
+    return found._replace(rows=take(found.rows, chosen), counts=np.ones(len(chosen)))

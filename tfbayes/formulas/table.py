@@ -50,23 +50,11 @@ def as_table(data: Any, name: str) -> pd.DataFrame:
             f"{name} must be a DataFrame, a dict of columns or a dataset, not "
             f"{type(data).__name__}."
         )
-    if isinstance(data, Mapping):
-        data = {key: _from_dataset(column) for key, column in data.items()}
     is_one_row = isinstance(data, Mapping) and all(np.ndim(each) == 0 for each in data.values())
     frame = tidy_names(as_frame([data] if is_one_row else data, name))
     if not len(frame):
         raise ModelError(f"{name} has no rows. Pass a table with at least one.")
     return frame
-
-
-def _from_dataset(column: Any) -> Any:
-    """TensorFlow's text is bytes, and its parsers often give a column the shape [row, 1]."""
-    if not isinstance(column, np.ndarray):
-        return column
-    column = column[:, 0] if column.shape[1:] == (1,) else column
-    if column.ndim == 1 and column.size and isinstance(column[0], bytes):
-        return pd.Series(column).str.decode("utf-8").to_numpy()
-    return column
 
 
 def term_lists(spec: Specification) -> list[Any]:

@@ -9,6 +9,7 @@ from tfbayes.errors import ModelError
 from tfbayes.models.model import Model, ReadyMadeModel
 from tfbayes.models.opening import Unopened, now_or_later
 from tfbayes.models.problem import Problem
+from tfbayes.models.target import as_problem
 from tfbayes.networks.inputs import batch_rank
 from tfbayes.networks.problem import NetworkChoices, NetworkProblem
 from tfbayes.networks.weights import require_keras, snapshot
@@ -84,10 +85,12 @@ def open_rows(
             f"validation must be (x, y) or a dataset, not {type(validation).__name__}. Set aside "
             "rows that the network was not trained on."
         )
-    given = given_rows(x, y, row_weights, None, num_rows, rank, replicas)
+    given = given_rows(x, y, row_weights, None, num_rows, rank, replicas, keeps_text=True)
     if validation is None:
         return given, None
-    return given, partial(given_rows, x_rank=rank)(*(validation if is_pair else [validation]))
+    return given, partial(given_rows, x_rank=rank, keeps_text=True)(
+        *(validation if is_pair else [validation])
+    )
 
 
 class NetworkModel(ReadyMadeModel):
@@ -110,8 +113,8 @@ class NetworkModel(ReadyMadeModel):
         """
         network, present = self._network, snapshot(self._network)
 
-        def open_among(replicas: Local) -> NetworkProblem:
+        def open_among(replicas: Local) -> Problem:
             given = open_rows(network, x, y, row_weights, validation, num_rows, replicas)
-            return self._among(replicas).with_data(*given, present)
+            return as_problem(self, replicas=replicas).with_data(*given, present)
 
         return type(self)(now_or_later(x, open_among), network)

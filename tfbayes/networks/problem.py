@@ -21,7 +21,7 @@ from tfbayes.likelihoods.likelihood import Likelihood
 from tfbayes.likelihoods.support import check_support
 from tfbayes.models.layout import Layout, Schema, Values
 from tfbayes.models.row_problem import MakeForecast, RowProblem, Serving, some_rows
-from tfbayes.networks import corrections
+from tfbayes.networks import corrections, noise
 from tfbayes.networks import prior as network_prior
 from tfbayes.networks.heads import Head, family_of
 from tfbayes.networks.inputs import InputReader, batch_rank, check_indices, input_readers
@@ -38,7 +38,7 @@ from tfbayes.runtime.compiled import rehearsal
 from tfbayes.runtime.compiled.program import map_rows, to_numpy
 from tfbayes.runtime.replicas import Local
 
-tfb, tfd = tfp.bijectors, tfp.distributions
+tfb = tfp.bijectors
 
 NOISE, SPREAD = "noise_scale", "spread"
 _PROBE_ROWS = 64
@@ -69,7 +69,7 @@ class NetworkProblem(RowProblem):
     ) -> None:
         """`as_before` reads the arguments as release 0.1.0 did. `values` are the weights' own."""
         self.network, self._choices, self._as_before = network, choices, as_before
-        self.prior_scale, noise = positive_number("prior_scale", choices.prior), choices.noise
+        self.prior_scale = positive_number("prior_scale", choices.prior)
         family = family_of(choices.likelihood)
 
         def inspect(reader: InputReader) -> tuple[InputReader, Weights]:
@@ -85,8 +85,8 @@ class NetworkProblem(RowProblem):
         self.head = Head.of(choices.likelihood, pairing)
         self._targets = NetworkTargets.of(given.y, pairing, family, dtype, not as_before)
         noise_shape = self.head.shape[-1:] if self.head.shape[-1] > 1 else ()
-        self.noise_scale = self._given_noise(noise, noise_shape)
-        self.learns_noise = self.head.has_noise_scale and noise is None
+        self.noise_scale = noise.given_scale(choices.noise, noise_shape, self.head)
+        self.learns_noise = self.head.has_noise_scale and choices.noise is None
         shapes |= {NOISE: noise_shape} if self.learns_noise else {}
         positive = {NOISE: tfb.Exp()} if self.learns_noise else {}
         layout = Layout(Schema(shapes, False), positive, dtype)
@@ -233,19 +233,6 @@ class NetworkProblem(RowProblem):
         )
         return bool(np.abs(low + high - 2 * middle).max() < 1e-4 * np.abs(high - low).max())
 
-    def _given_noise(self, noise: Any, shape: tuple[int, ...]) -> np.ndarray | None:
-        if noise is None:
-            return None
-        if not self.head.has_noise_scale:
-            raise ModelError('noise_scale belongs to likelihood="gaussian". Leave it out.')
-        values = np.array([positive_number(NOISE, value) for value in np.ravel(noise).tolist()])
-        if values.size not in (1, math.prod(shape)):
-            raise ModelError(
-                f"noise_scale has {values.size} values for {math.prod(shape)} outputs. Give one "
-                "number, or one for each output."
-            )
-        return np.resize(values, shape)
-
     def read_x(self, x: Any) -> Any:
         inputs = self._inputs.read(x)
         if self.weights.anatomy.ops & rehearsal.INDEXING_OPS:
@@ -310,17 +297,8 @@ class NetworkProblem(RowProblem):
         if self.noise_scale is not None:
             numbers[NOISE] = self.noise_scale
         if self.learns_noise:
-            shape = self.layout.schema.shapes[NOISE]
-            columns = targets.reshape(-1, *shape)
-            columns = np.where(np.isnan(columns).all(0), 0, columns)  # Masked in every row.
-            level, varies = (
-                np.nanmax(abs(columns), 0),
-                np.nanmax(columns, 0) > np.nanmin(columns, 0),
-            )
-            numbers["y_scale"] = np.where(varies, np.nanstd(columns, 0), level + (level == 0))
-            residuals = columns - self.all_outputs(start, x, constants).reshape(columns.shape)
-            spread = np.sqrt(np.nanmean(np.square(residuals), 0))
-            start[NOISE] = np.log(np.maximum(spread, 1e-5 * numbers["y_scale"]))
+            outputs, shape = self.all_outputs(start, x, constants), self.layout.schema.shapes[NOISE]
+            numbers["y_scale"], start[NOISE] = noise.scale_and_start(targets, outputs, shape)
         self.start = self.layout.free.to_columns(start).astype(self.dtype.as_numpy_dtype)
         return constants | tf.nest.map_structure(lambda v: tf.constant(v, self.dtype), numbers)
 
@@ -391,7 +369,7 @@ class NetworkProblem(RowProblem):
             for name, scale in constants["scales"].items()
         ]
         if self.learns_noise:
-            terms.append(tf.reduce_sum(_noise_prior(constants).log_prob(values[NOISE])))
+            terms.append(tf.reduce_sum(noise.prior(constants).log_prob(values[NOISE])))
         return tf.add_n(terms)
 
     def sample_prior(self, count: int, seed: Any, data: Any) -> Values:
@@ -403,12 +381,8 @@ class NetworkProblem(RowProblem):
             for (name, shape), each in zip(shapes.items(), others, strict=True)
         }
         if self.learns_noise:
-            draws[NOISE] = _noise_prior(constants).sample(count, seed=last)
+            draws[NOISE] = noise.prior(constants).sample(count, seed=last)
         return draws
-
-
-def _noise_prior(constants: Any) -> Any:
-    return tfd.Exponential(1 / constants["y_scale"])
 
 
 def _is_plain(x: np.ndarray) -> bool:

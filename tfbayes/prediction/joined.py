@@ -61,8 +61,10 @@ def over_stream(stream: Stream, make: Make, replicas: Local | None = None) -> Fo
     if not total:
         raise ModelError(EMPTY)
     if held is None:
-        parts = partial(_streamed_parts, stream, digests, wanted, first, make)
-        return JoinedForecast(parts, total, replicas)
+        # One worker may take the order of its first answer, but several have agreed on this one.
+        known = dict(enumerate(digests)) if replicas.num_workers > 1 else {}
+        parts = partial(_streamed_parts, stream, known, wanted, first, make)
+        return JoinedForecast(parts, total, replicas, lambda: make(next(stream.chunks())[0]))
     if replicas.count == 1:
         return make(joined(held)[0])
     x = take(joined(held)[0], wanted) if held else np.zeros(0)
@@ -97,12 +99,12 @@ def _digest(chunk: Any) -> bytes:
 
 
 def _streamed_parts(
-    stream: Stream, digests: list[bytes], wanted: slice, first: int, make: Make
+    stream: Stream, digests: dict[int, bytes], wanted: slice, first: int, make: Make
 ) -> Iterator[Part]:
     """The `wanted` rows of a stream, whose first row is number `first` of all."""
-    start, expected = 0, iter(digests)
-    for chunk in stream.chunks():
-        if _digest(chunk) != next(expected, None):
+    start = 0
+    for index, chunk in enumerate(stream.chunks()):
+        if digests.setdefault(index, digest := _digest(chunk)) != digest:
             raise ModelError(
                 "The dataset is too large to hold, and its rows have changed or come in another "
                 "order, so this answer would not line up with the earlier ones. Predict on a "
@@ -120,11 +122,19 @@ class JoinedForecast:
 
     Args:
         parts: Gives this worker's, afresh for each question.
+        example: Gives a forecast of the same kind, if going to the first part would not do.
     """
 
-    def __init__(self, parts: Callable[[], Iterable[Part]], num_rows: int, replicas: Local) -> None:
+    def __init__(
+        self,
+        parts: Callable[[], Iterable[Part]],
+        num_rows: int,
+        replicas: Local,
+        example: Callable[[], Forecast] | None = None,
+    ) -> None:
         self._parts, self.num_rows, self._replicas = parts, num_rows, replicas
-        outcomes = replicas.from_each(lambda: next((k.forecast().outcome for k in parts()), None))
+        examples = [example] if example else (part.forecast for part in parts())
+        outcomes = replicas.from_each(lambda: next((each().outcome for each in examples), None))
         self.outcome: Outcome = next(filter(None, outcomes))
         self._moments: Moments | None = None
 

@@ -5,7 +5,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 import tfbayes as tb
-from tests import problems
+from tests import problems, shards
 from tests.problems import worked_example
 
 tfd = tfp.distributions
@@ -92,3 +92,17 @@ def test_a_density_that_turns_nan_fails_the_verdict_and_spoils_nothing():
     with pytest.warns(tb.InferenceWarning, match="NaN"):
         fit = tb.fit_vi(lambda x: tf.where(x > 2.5, np.nan, -0.5 * x**2), seed=0)
     assert fit.mean() == pytest.approx(0, abs=0.2)
+
+
+def test_a_long_stream_is_fitted_as_well_as_a_short_one(small_memory):
+    """Each row counts 10,000 times, which makes a batch's gradient as noisy as in a vast stream."""
+    weights = np.full(len(shards.X), 10_000.0)
+    model = tb.Model(
+        {"mean": tfd.Normal(np.float64(0), 1)},
+        lambda p, x: tfd.Normal(p["mean"], 1.0),
+        tf.data.Dataset.from_tensor_slices((shards.X, shards.LEVEL, weights)),
+    )
+    fit, sd = tb.fit_vi(model, batch_size=32, seed=0), weights.sum() ** -0.5
+    assert abs(fit.mean()["mean"] - shards.LEVEL.mean(dtype=float)) < 0.1 * sd
+    assert fit.variance()["mean"] ** 0.5 == pytest.approx(sd, rel=0.05)
+    assert fit.info["loss"] == pytest.approx(-fit.log_evidence.value, abs=0.5)

@@ -47,7 +47,7 @@ def metropolis_move(**options):
 def gradient_move(step, metric, step_size=0.9, curve=None, skips_values=False):
     plain = with_gradient(log_prob)
     density = curve.straightened(plain) if curve else plain
-    on_the_way = density if skips_values else None
+    options = {"on_the_way": density} if skips_values else {}
 
     def move(x, seed):
         first, second = random.split(seed)
@@ -57,7 +57,7 @@ def gradient_move(step, metric, step_size=0.9, curve=None, skips_values=False):
             random.normal(x.shape, first, x.dtype),
         )
         point = curve.straighten(Point(x, *plain(x))) if curve else Point(x, *plain(x))
-        point = step(density, metric, point, size, tf.constant(4), momentum, choice, on_the_way)[0]
+        point = step(density, metric, point, size, tf.constant(4), momentum, choice, **options)[0]
         return (curve.bend(point) if curve else point).position
 
     return move

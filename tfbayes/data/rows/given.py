@@ -1,10 +1,12 @@
 """`GivenRows`: the data as the user passed them, with a dataset read as far as memory allows."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfbayes import options
+from tfbayes.data.rows.categories import as_labels, every_label, has_text, with_telling_rows
 from tfbayes.data.rows.shards import Surveyed, survey_among
 from tfbayes.data.rows.streams import Stream, is_stream, take
 from tfbayes.data.rows.survey import hashes, survey
@@ -41,8 +43,15 @@ def given_rows(
     num_rows: Any = None,
     x_rank: int = 2,
     replicas: Local | None = None,
+    keeps_text: bool = False,
 ) -> GivenRows:
-    """`x_rank` counts the axes in a batch of the first input. `replicas` share the reading."""
+    """A dataset's text is read as categories.
+
+    Args:
+        x_rank: The number of axes in a batch of the first input.
+        replicas: They share the reading.
+        keeps_text: Whether text in `x` stays as it is.
+    """
     num_rows = options.optional_count("num_rows", num_rows)
     if not is_stream(x):
         if y is None:
@@ -56,10 +65,19 @@ def given_rows(
     )
     if not (y is None and row_weights is None and censored is None):
         raise misfit
-    surveyed = survey_among(Stream(x, x_rank, num_rows), replicas)
+    labelled = slice(int(keeps_text), 2)
+    pick = partial(every_label, labelled) if has_text(x, labelled) else None
+    surveyed = survey_among(Stream(x, x_rank, num_rows), replicas, pick)
     if len(surveyed.found.rows) not in (2, 3):
         raise misfit
-    return surveyed_rows(surveyed)
+    if pick is None:
+        return surveyed_rows(surveyed)
+    if surveyed.found.counts is not None:
+        surveyed = surveyed._replace(found=with_telling_rows(surveyed.found))
+    given = surveyed_rows(surveyed)
+    return given._replace(
+        x=given.x if keeps_text else as_labels(given.x, "x"), y=as_labels(given.y, "y")
+    )
 
 
 def surveyed_rows(surveyed: Surveyed) -> GivenRows:

@@ -28,6 +28,7 @@ FAMILIES: dict[str, Any] = {
 FITTING = "fitting"
 # Replicas step apart, and their parameters are averaged after this many steps.
 _STEPS_APART = 50
+_LEAST_BATCHES = 400
 
 
 @dataclass(frozen=True)
@@ -85,10 +86,14 @@ class Descent:
             rng = np.random.default_rng(run.runner.seed)
             self._windows = run.problem.rows.windows(batch * replicas, run.readers)
             self._shared["order"] = tf.constant(rng.permutation(self._windows.size))
-            self.stage_steps = int(np.clip(2 * run.problem.num_rows // batch, 400, 2000))
+            self.stage_steps = int(np.clip(2 * run.problem.num_rows // batch, _LEAST_BATCHES, 2000))
+        # A stream is so long that a batch's noise would swamp the posterior's width.
+        self._is_anchored, self._level = path_only and run.problem.is_streamed, 0.0
+        self.stage_steps = _LEAST_BATCHES if self._is_anchored else self.stage_steps
         self.losses: list[np.ndarray] = []
         self._kept: Records = {}
-        # For each stage, its steps and the log determinant of its frame.
+        # For each stage, its steps and what its losses leave out: the frame's log determinant, and
+        # the log density at any anchor.
         self._stages: list[list[Any]] = []
 
     def begin(self, start: Gaussian) -> None:
@@ -139,6 +144,9 @@ class Descent:
             self.frame = self._gaussian(self._state["parameters"][0])
             self._state["parameters"] = np.zeros_like(self._state["parameters"])
             self.average = np.zeros_like(self.average)
+        if self._is_anchored and "anchor" not in self._shared:
+            (self._level,), (slope,) = run.evaluate_with_gradients(self.start[None])
+            self._shared |= {"anchor": run.cast(self.start), "slope": slope}
         numbers = {"loc": self.frame.loc, "scale": self.frame.scale, "damping": damping}
         self._shared |= {name: run.cast(value) for name, value in numbers.items()}
         self._state["total"] = np.zeros(self._state["parameters"].shape)
@@ -177,7 +185,7 @@ class Descent:
     def _add_stage(self, blocks: list[Records]) -> None:
         scale = self.frame.scale
         log_det = float(np.log(scale if scale.ndim == 1 else np.diag(scale)).sum())
-        self._stages.append([sum(map(num_rows, blocks)), log_det])
+        self._stages.append([sum(map(num_rows, blocks)), log_det + float(self._level)])
         self._kept = join_records([self._kept, *blocks])
         self._add_losses(*self._stages[-1])
 

@@ -5,11 +5,12 @@ rate suits a posterior of any location and scale.
 """
 
 import json
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
-from tfbayes.inference.core.batches import mini_batch
+from tfbayes.inference.core.batches import anchored, mini_batch
 from tfbayes.inference.core.run import Run
 from tfbayes.ops import random
 from tfbayes.ops.vi.families import Family, FullRank, MeanField
@@ -51,8 +52,12 @@ def vi_stepper(
         if "temperature" in shared:
             data = {**data, "weight": data.get("weight", 1) / shared["temperature"]}
 
+        evaluate = density.values_and_gradients
+        if "anchor" in shared:
+            evaluate = partial(anchored, evaluate, shared["anchor"], shared["slope"])
+
         def whitened(points: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            values, slopes = density.values_and_gradients(loc + _stretch(points, scale), data)
+            values, slopes = evaluate(loc + stretch(points, scale), data)
             pulled = slopes * scale if scale.shape.rank == 1 else tf.matmul(slopes, scale)
             return values, pulled
 
@@ -74,11 +79,11 @@ def vi_stepper(
 
     share = 1 if batch_size is None else batch_size / run.data["y"].shape[0]
     cost = num_draws * density.cost * share + 20 * size
-    key = ("vi", family, name, num_draws, batch_size, path_only, replicas)
+    key = ("vi", family, name, num_draws, batch_size, path_only, replicas, run.problem.is_streamed)
     return Stepper(key, noise, step, capacity, cost, replicas), pure
 
 
-def _stretch(points: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+def stretch(points: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
     return points * scale if scale.shape.rank == 1 else tf.matmul(points, scale, transpose_b=True)
 
 
@@ -92,4 +97,4 @@ def _tracked(family: Family, parameters: tf.Tensor, loc: tf.Tensor, scale: tf.Te
         if scale.shape.rank == 1
         else tf.norm(scale[:MAX_TRACKED] @ inner_scale, axis=1)
     )
-    return [(loc + _stretch(inner_loc[None], scale)[0])[:MAX_TRACKED], sd[:MAX_TRACKED]]
+    return [(loc + stretch(inner_loc[None], scale)[0])[:MAX_TRACKED], sd[:MAX_TRACKED]]

@@ -25,3 +25,16 @@ def mini_batch(data: Any, order: tf.Tensor, cursor: tf.Tensor, size: int) -> Any
 def window_data(problem: RowProblem, windows: Windows, index: int) -> Any:
     """The data to take mini-batches from. If the rows are resident, every window has them all."""
     return problem.standing_for_all(windows.at(index)) if problem.is_streamed else problem.data
+
+
+def anchored(
+    values_and_gradients: Any, anchor: tf.Tensor, slope: tf.Tensor, points: tf.Tensor, batch: Any
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Graph code for a batch's estimates, less its errors at a point where `slope` is the truth.
+
+    Little noise is left near that point, however many rows there are (Baker, Fearnhead, Fox and
+    Nemeth, 2019, "Control variates for stochastic gradient MCMC"). Values are measured from it.
+    """
+    values, slopes = values_and_gradients(tf.concat([points, anchor[None]], 0), batch)
+    error = slopes[-1] - slope
+    return values[:-1] - values[-1] - tf.linalg.matvec(points - anchor, error), slopes[:-1] - error

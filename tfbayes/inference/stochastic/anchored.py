@@ -1,8 +1,6 @@
 """Mini-batch chains for a posterior with one mode, which all rows are first used to find.
 
-The chains move in the coordinates of Laplace's approximation. Each batch's gradient at the mode is
-taken from its gradient at a chain, which leaves little noise however many rows there are (Baker,
-Fearnhead, Fox and Nemeth, 2019, "Control variates for stochastic gradient MCMC").
+The chains move in the coordinates of Laplace's approximation, with gradients anchored at the mode.
 """
 
 import math
@@ -15,7 +13,8 @@ from tfbayes.diagnostics import checks, convergence
 from tfbayes.diagnostics.verdict import Doubt
 from tfbayes.errors import InferenceError
 from tfbayes.inference.approximate.mode import find_mode
-from tfbayes.inference.core.batches import mini_batch
+from tfbayes.inference.approximate.vi_step import stretch
+from tfbayes.inference.core.batches import anchored, mini_batch
 from tfbayes.inference.core.run import Run
 from tfbayes.inference.mcmc.chains import default_num_chains, require_even_split
 from tfbayes.inference.mcmc.drawing import require_room
@@ -121,17 +120,13 @@ def _stepper(run: Run, num_chains: int, replicas: int, batch: int) -> Stepper:
         return random.normal([capacity, *shape], seed, dtype)
 
     def step(state: State, shared: Any, noise: tf.Tensor) -> tuple[State, Records]:
-        scale, white = shared["scale"], tf.pad(state["position"], [[0, 1], [0, 0]])
-        is_dense = scale.shape.rank == 2
-        points = shared["loc"] + (
-            tf.matmul(white, scale, transpose_b=True) if is_dense else white * scale
-        )
+        scale, loc = shared["scale"], shared["loc"]
+        points = loc + stretch(state["position"], scale)
 
         def force_from(offset: int, size: int) -> tf.Tensor:
             data = mini_batch(shared["data"], shared["order"], state["cursor"][0] + offset, size)
-            slopes = density.values_and_gradients(points, data)[1]
-            slopes = slopes[:-1] - slopes[-1] + shared["slope"]
-            return tf.matmul(slopes, scale) if is_dense else slopes * scale
+            slopes = anchored(density.values_and_gradients, loc, shared["slope"], points, data)[1]
+            return tf.matmul(slopes, scale) if scale.shape.rank == 2 else slopes * scale
 
         # In two halves, whose difference measures the noise.
         halves = [force_from(at * sizes[0], size) for at, size in enumerate(sizes)]

@@ -88,7 +88,7 @@ class Checkpoint:
             self.seed = next((old for old, _ in found if old), found[0][1])
         finished = replicas.everywhere(lambda: self._claim(stored, identity | {"seed": self.seed}))
         self.finished = bool(replicas.share(np.array([finished])).all())
-        if self._is_portable and not self.finished:
+        if self._is_portable and replicas.num_workers > 1 and not self.finished:
             self._saving(lambda: copy_fullest(self.folder, replicas))
         self._files = SnapshotFiles(self.folder)
         self.resumed = None if self.finished else self._files.read_latest(replicas)
