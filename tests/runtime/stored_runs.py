@@ -47,6 +47,7 @@ CALLS = {
         {"num_chains": 4, "num_warmup": 600, "num_draws": 1500, "thin": 2},
     ),
     "fit_vi": ("fit_vi", jobs.model, {}),
+    "sample_by_rows": ("sample", jobs.model, {"split": "rows", "target_ess": 1000}),
     "sample_in_warm_up": ("sample", jobs.model, {"num_chains": 4, "target_ess": 1000}),
     "sample_low_rank": ("sample", ridge, {"num_chains": 2, "num_warmup": 80, "num_draws": 1500}),
     "sample_after_nuts": ("sample", walled, {"num_chains": 4, "num_warmup": 20, "num_draws": 60}),

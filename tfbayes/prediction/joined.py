@@ -136,21 +136,33 @@ class JoinedForecast:
         examples = [example] if example else (part.forecast for part in parts())
         outcomes = replicas.from_each(lambda: next((each().outcome for each in examples), None))
         self.outcome: Outcome = next(filter(None, outcomes))
-        self._moments: Moments | None = None
+        self._moments: Moments | ModelError | None = None
 
     def ask(self, question: Callable[[Any, slice], Any]) -> list:
         """The answer of each part of all workers, given its forecast and the places of its rows."""
         replicas = self._replicas
 
-        def own() -> list:
-            return list(
-                replicas.on_devices(lambda k: question(k.forecast(), k.rows), self._parts())
-            )
+        def answer(part: Part) -> Any:
+            try:
+                forecast = part.forecast()
+            except ModelError as error:
+                place = f"Counting from row {part.rows.start:,} of x" if part.rows.start else "In x"
+                raise ModelError(f"{place}: {error}") from error
+            return question(forecast, part.rows)
 
-        return [answer for answers in replicas.from_each(own) for answer in answers]
+        def own() -> list:
+            return list(replicas.on_devices(answer, self._parts()))
+
+        return [each for answers in replicas.from_each(own) for each in answers]
 
     def moments(self) -> Moments:
-        self._moments = self._moments or joined_moments(self.ask(lambda each, _: each.moments()))
+        """The answer or the refusal is kept, so that one worker can ask again by itself."""
+        try:
+            self._moments = self._moments or joined_moments(self.ask(lambda k, _: k.moments()))
+        except ModelError as error:
+            self._moments = error
+        if isinstance(self._moments, ModelError):
+            raise self._moments
         return self._moments
 
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
