@@ -11,7 +11,7 @@ _SAMPLING = {
     "parameters": PARAMETERS,
     "num_chains": NUM_CHAINS,
     "num_warmup": 100,
-    "num_draws": 250,
+    "num_draws": 400,
 }
 JOBS = {
     "rows": ("by_rows", _SAMPLING),

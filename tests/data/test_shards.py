@@ -6,6 +6,7 @@ import tensorflow as tf
 
 import tfbayes as tb
 from tests import shards
+from tfbayes.data.rows import categories
 from tfbayes.data.rows.files import FileList
 from tfbayes.data.rows.given import given_rows
 from tfbayes.data.rows.shards import rows_by_shard
@@ -130,12 +131,45 @@ def test_with_sharding_off_each_worker_brings_its_own_files(names, small_memory)
         next(source_of(first).own_parts(Local()))
 
 
+def test_workers_that_each_drop_a_few_other_rows_take_the_first_ones():
+    rows = tf.data.Dataset.from_tensor_slices((shards.X, shards.CLASS))
+    datasets = [rows.shuffle(3000, seed).batch(128, drop_remainder=True) for seed in (1, 2)]
+    first, second = shards.on_threads(2, lambda each: read(datasets[each.worker], each))
+    assert len(first.x) == 23 * 128
+    np.testing.assert_array_equal(first.x, second.x)
+
+
+def test_other_files_under_the_same_names_are_noticed(tmp_path):
+    def dataset(root, days, text="0,0,0,g\n"):
+        for day in days:
+            (tmp_path / root / day).mkdir(parents=True)
+            (tmp_path / root / day / "part.csv").write_text(day + text)
+        return shards.pairs([str(tmp_path / root / day / "part.csv") for day in days])
+
+    def on_two(*datasets):
+        return shards.on_threads(2, lambda each: read(datasets[each.worker], each))[0]
+
+    first = dataset("a", "12")
+    assert on_two(first, dataset("mounted", "12")).x.tolist() == [10, 20]
+    assert "different files." in str(on_two(first, dataset("reversed", "21")))
+    assert "under the same names" in str(on_two(first, dataset("local", "12", "0.5,0,0,g\n")))
+
+
+def test_a_column_of_names_is_not_taken_for_a_category(monkeypatch):
+    monkeypatch.setattr(categories, "_MOST_LEVELS", 100)
+    rows = tf.data.Dataset.from_tensor_slices(({"id": shards.X.astype(str)}, shards.CLASS))
+    with pytest.raises(tb.ModelError, match="'id' has over 100 different values"):
+        read(rows, None)
+
+
 def test_every_worker_hears_of_a_fault(names, tmp_path):
     def errors(*datasets):
         return map(str, shards.on_threads(2, lambda each: read(datasets[each.worker], each)))
 
     own_lists = shards.pairs(names[:2]), shards.pairs(names[2:])
     assert all("have different files" in each for each in errors(*own_lists))
+    one_file_each = shards.pairs(names[:1]), shards.pairs(names[3:])
+    assert all("have different rows" in each for each in errors(*one_file_each))
     copies = [shards.pairs(names).with_options(OFF)] * 2
     assert all("very same rows" in each for each in errors(*copies))
     assert all("is empty" in each for each in errors(*[shards.pairs([names[1]] * 2)] * 2))

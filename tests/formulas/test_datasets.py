@@ -1,5 +1,7 @@
 """A regression on a dataset is the regression on its table."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -89,6 +91,31 @@ def test_missing_values_are_refused_or_dropped_and_unused_columns_ignored(is_lar
     with pytest.warns(UserWarning, match="Dropped 3 of 3,000 rows"):
         model = tb.regression("level ~ x + group", rows, missing="drop")
     assert "2,997 rows" in repr(model)
+
+
+def test_a_term_means_the_same_in_every_part_or_is_refused(small_memory):
+    problem = as_problem(tb.regression("center(x) ~ 1", ROWS))
+    shifts = np.concatenate([part["y"] for part in problem.rows.parts()]) - shards.X
+    assert np.ptp(shifts) < 1e-5
+    with pytest.raises(tb.ModelError, match="depends on other rows"):
+        tb.regression("level ~ I(x - x.mean())", ROWS)
+
+
+def test_a_new_group_has_one_effect_in_every_part_and_two_have_their_own(small_memory):
+    table = FRAME.assign(level=FRAME["level"] + 5 * np.cos(shards.GROUP))[::10]
+    with warnings.catch_warnings(action="ignore", category=tb.InferenceWarning):
+        fit = tb.fit_laplace(tb.regression("level ~ 1 + (1 | group)", table), seed=0)
+    new = tf.data.Dataset.from_tensor_slices({"group": np.repeat(["u", "v", "u"], 600)}).batch(600)
+    draws = fit.predict(new, new_groups=True, num_draws=200).sample(200, seed=0)
+    correlations = np.corrcoef(draws[:, [0, 900, -1]].T)[0]
+    assert abs(correlations[1]) < 0.4 and correlations[2] > 0.8
+
+
+def test_rows_that_were_sorted_keep_their_places_as_labels():
+    problem = as_problem(tb.regression("level ~ x", ROWS.shuffle(1)))
+    np.testing.assert_array_equal(problem.data["y"], shards.LEVEL[problem.index])
+    with pytest.raises(tb.ModelError, match="Pass the dataset"):
+        problem.read_new_x(None)
 
 
 def test_other_datasets_are_refused_with_the_remedy():

@@ -37,7 +37,7 @@ def every_method(folder, strategy):
     model = shards.logistic(shards.pairs(names, opened=opened))
     results = {
         "laplace": tb.fit_laplace(model, **options),
-        "vi": tb.fit_vi(model, num_steps=2000, **options),
+        "vi": tb.fit_vi(model, num_steps=800, **options),
         "stochastic": tb.sample(model, method="stochastic", target_ess=1000, **options),
         "regression": tb.fit_laplace(regression(names, opened), **options),
         "network": tb.fit_laplace(network(names, opened), **options),

@@ -8,6 +8,7 @@ import pytest
 import tensorflow_probability as tfp
 
 import tfbayes as tb
+from tests import shards
 from tests.runtime import jobs
 from tfbayes.runtime import archive
 from tfbayes.runtime.checkpoints import folder as checkpoint
@@ -224,6 +225,44 @@ def test_workers_go_on_from_the_last_snapshot_that_all_of_them_have(tmp_path, sn
     assert stage.done == kept and stage.records[0]["x"].ravel().tolist() == [1, 2, 3][:kept]
     assert len(list(tmp_path.glob("snapshot-*"))) == len(list(tmp_path.glob("draws-*"))) == kept
     saved.close()
+
+
+def portable_steps(root, counts):
+    """A run split by rows, whose workers had saved so many steps."""
+    for worker, count in enumerate(counts):
+        saved_steps(folder := root / (f"worker-{worker}" if worker else ""), count)
+        archive.write(folder / "run.npz", "run", {"split": "rows", "seed": [0, 0]})
+
+
+def steps_resumed(roots, **identity):
+    def work(replicas):
+        saved = Checkpoint(
+            roots[replicas.worker], {"split": "rows", **identity}, 0, replicas, "", True
+        )
+        saved.close()
+        return saved.resumed.since[0].records[0]["x"].ravel().tolist()
+
+    return shards.on_threads(len(roots), work)
+
+
+def test_a_run_split_by_rows_goes_on_from_the_fullest_copy_that_is_whole(tmp_path):
+    portable_steps(tmp_path, [4, 3])
+    (tmp_path / "draws-000001.npz").write_bytes(b"damaged")
+    assert steps_resumed([tmp_path] * 3) == [[1, 2, 3]] * 3
+
+
+def test_it_goes_on_when_the_first_machine_is_lost_and_the_rest_move_up(tmp_path):
+    portable_steps(tmp_path / "all", [2, 2, 3])
+    for worker in "12":
+        shutil.copytree(tmp_path / f"all/worker-{worker}", tmp_path / f"{worker}/worker-{worker}")
+    assert steps_resumed([tmp_path / "1", tmp_path / "2"]) == [[1, 2, 3]] * 2
+
+
+def test_a_refused_call_leaves_nothing_with_a_new_worker(tmp_path):
+    portable_steps(tmp_path / "old", [2])
+    roots = [tmp_path / "old", tmp_path / "new"]
+    assert all("different temperature" in str(k) for k in steps_resumed(roots, temperature=2))
+    assert steps_resumed(roots) == [[1, 2]] * 2
 
 
 def test_a_worker_that_lost_its_folder_does_not_cost_the_others_theirs(tmp_path):

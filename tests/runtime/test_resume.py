@@ -85,7 +85,7 @@ def test_mini_batches_on_shards_go_on_with_fewer_workers(
     monkeypatch.setattr(opening, "is_in_cluster", lambda: True)
     rows, advance = shards.pairs(shards.write(tmp_path)), Progress.advance
     options = (
-        {"num_steps": 1600} if method == "fit_vi" else {"method": "stochastic", "target_ess": 1000}
+        {"num_steps": 800} if method == "fit_vi" else {"method": "stochastic", "target_ess": 1000}
     )
 
     def call(replicas):

@@ -28,14 +28,17 @@ from tfbayes.runtime.replicas import Local
 _LEAST_SAMPLED = 2**14
 
 
-class Sampled(NamedTuple):
-    """A table whose rows stand for those of a stream, each for as many as its survey counts."""
+class Opened(NamedTuple):
+    """A dataset's rows or, with a `stream`, some that each stand for as many as its survey counts.
+
+    Rows that were sorted are labelled by where they came.
+    """
 
     frame: pd.DataFrame
-    stream: Surveyed
+    stream: Surveyed | None
 
 
-def open_table(spec: Specification, dataset: Any, replicas: Local) -> pd.DataFrame | Sampled:
+def open_table(spec: Specification, dataset: Any, replicas: Local) -> Opened:
     kinds = _kinds(dataset)
     for name, value in spec.beside.items():
         if not isinstance(value, str) and np.ndim(value):
@@ -54,9 +57,10 @@ def open_table(spec: Specification, dataset: Any, replicas: Local) -> pd.DataFra
         message = f"Dropped {dropped:,} of {found.num_rows + dropped:,} rows for missing values."
         warn_at_caller(message, UserWarning)
     if found.counts is None:
-        return as_table(surveyed_rows(surveyed).x, "data")
+        frame = as_table((given := surveyed_rows(surveyed)).x, "data")
+        return Opened(frame if given.order is None else frame.set_axis(given.order), None)
     found = with_telling_rows(_with_copies(found))
-    return Sampled(as_table(found.rows[0], "data"), surveyed._replace(found=found))
+    return Opened(as_table(found.rows[0], "data"), surveyed._replace(found=found))
 
 
 def _kinds(dataset: Any) -> dict[str, tf.DType]:
@@ -99,7 +103,7 @@ def _telling(categories: list[list[str]], rows: tuple) -> np.ndarray:
     """The first row of every category, and those with each column's least and greatest number."""
     numbers = [first_column(each) for each in rows[0].values() if each.dtype != object]
     ends = [place for each in numbers for place in (each.argmin(), each.argmax())]
-    firsts = first_of_each([[rows[0][name] for name in each] for each in categories])
+    firsts = first_of_each({name: rows[0][name] for name in each} for each in categories)
     return np.union1d(firsts, ends).astype(int)
 
 

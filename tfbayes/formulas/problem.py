@@ -11,18 +11,24 @@ from tfbayes.data import columns
 from tfbayes.data.rows.annotations import read_row_weights
 from tfbayes.data.rows.given import GivenRows
 from tfbayes.data.rows.source import Rows, row_weights
-from tfbayes.data.rows.streams import Stream, length
+from tfbayes.data.rows.streams import Stream, length, take
 from tfbayes.data.targets import TargetReader
 from tfbayes.diagnostics import remedies
 from tfbayes.errors import ModelError
 from tfbayes.formulas import pilot
-from tfbayes.formulas.dataset import Sampled
+from tfbayes.formulas.dataset import Opened
 from tfbayes.formulas.parameters.fixed import Cutpoints
 from tfbayes.formulas.parameters.layout import RegressionLayout
 from tfbayes.formulas.parameters.part import Part, Positive
 from tfbayes.formulas.parameters.priors import Priors
 from tfbayes.formulas.predictors import Predictor, Role
-from tfbayes.formulas.table import Specification, as_table, read_response, usable_rows
+from tfbayes.formulas.table import (
+    Specification,
+    as_table,
+    read_response,
+    response_reader,
+    usable_rows,
+)
 from tfbayes.formulas.terms.columns import require_columns
 from tfbayes.formulas.terms.design import Design, Groups
 from tfbayes.likelihoods.observations import observed_log_prob
@@ -44,11 +50,12 @@ class RegressionProblem(RowProblem):
 
     def __init__(self, spec: Specification, data: Any) -> None:
         self.spec, self._family, (first, others) = spec, spec.response, spec.parsed()
-        data, stream = data if isinstance(data, Sampled) else (data, None)
+        self._is_of_dataset = isinstance(data, Opened)
+        data, stream = data if self._is_of_dataset else (data, None)
         self._frame, self._beside = frame, beside = usable_rows(spec, data)
         self._groups: Groups = "seen"
-        self._response = first.response
-        y = read_response(spec, first.response, frame)
+        self._response_of = response_reader(spec, first.response, frame)
+        y = read_response(spec, self._response_of(frame))
         self.y_reader = TargetReader.of(y, tf.float64, declared=True)
         given = GivenRows(frame, y, beside.get("row_weights"), beside.get("censored"), stream)
         weights = row_weights({"y": y} | read_row_weights(given.row_weights, len(y), tf.float64))
@@ -63,11 +70,25 @@ class RegressionProblem(RowProblem):
         layout = RegressionLayout(self._parts, *self._stacks())
         super().__init__("Regression", layout, np.zeros(layout.size))
         self.bind(given)
+        if stream:
+            self._check_parts(stream.found.rows)
         self._place_coordinates(summary, weights.sum())
 
     @property
     def has_effects(self) -> bool:
         return any(each.effects for each in self.predictors if each)
+
+    def _check_parts(self, sample: tuple) -> None:
+        """A stream is read in parts, so a term must not look at the other rows of its column."""
+        half = slice(length(sample) // 2)
+        part = self.read_more_rows(GivenRows(*take(sample, half)))
+        pairs = zip(*(tf.nest.flatten([k["x"], k["y"]]) for k in (part, self.data)), strict=True)
+        if not all(np.allclose(own, whole[half], 1e-9, 1e-12) for own, whole in pairs):
+            raise ModelError(
+                "A term of the formula depends on other rows, as I(x - x.mean()) does, and this "
+                "dataset is read a part at a time. Use center() or scale(), which remember their "
+                "numbers, or write those numbers into the formula."
+            )
 
     def _summary(self, y: pd.Series, weights: np.ndarray) -> Summary:
         values = self.read_y(y).numpy()
@@ -219,8 +240,11 @@ class RegressionProblem(RowProblem):
         return {name: tf.constant(value) for name, value in arrays.items()}
 
     def read_new_x(self, x: Any) -> Any:
-        if x is None and self.stream_fingerprint is not None:
-            raise ModelError("x is None, but the model holds only a sample. Pass its dataset.")
+        if x is None and self._is_of_dataset:
+            raise ModelError(
+                "x is None, but the model does not keep its dataset's rows as they came. Pass the "
+                "dataset."
+            )
         return self.read_x(self._frame if x is None else x)
 
     def stream_of_x(self, x: Any) -> Stream:
@@ -228,7 +252,7 @@ class RegressionProblem(RowProblem):
 
     def read_more_rows(self, given: GivenRows) -> Rows:
         frame, beside = usable_rows(self.spec, given.x)
-        y = read_response(self.spec, self._response, frame, self.classes)
+        y = read_response(self.spec, self._response_of(frame), self.classes)
         rows = self.read_rows(
             GivenRows(frame, y, beside.get("row_weights"), beside.get("censored"))
         )
@@ -259,13 +283,20 @@ class RegressionProblem(RowProblem):
     def draws_for(self, draws: Values, inputs: Any) -> Values:
         count, extended = len(next(iter(draws.values()))), dict(draws)
         grouped = [k for each in self.predictors if each for k in each.effects if not k.is_smooth]
-        for effects, seed in zip(grouped, random.split(0, len(grouped) + 1), strict=False):
-            if (new := int(np.max(inputs[f"{effects.key} codes"])) + 1 - effects.num_levels) > 0:
-                values = {name: tf.constant(value) for name, value in draws.items()}
-                drawn = effects.from_population(values, count, new, seed) * float(
-                    self._groups == "new"
-                )
-                extended[effects.name] = np.concatenate([draws[effects.name], drawn], 1)
+        for place, effects in enumerate(grouped):
+            new = np.asarray(inputs[f"{effects.key} codes"]) - effects.num_levels
+            if new.max() < 0:
+                continue
+            # A group's noise comes from its label, so it is the same in every part of the rows.
+            labels = np.asarray(inputs.get(f"{effects.key} labels", np.zeros(len(new), int)))
+            noise = np.zeros((effects.num_terms, count, new.max() + 1))
+            for code, row in zip(*np.unique(new, return_index=True), strict=True):
+                if code >= 0 and self._groups == "new":
+                    rng = np.random.default_rng([place, labels[row]])
+                    noise[..., code] = rng.standard_normal(noise.shape[:2])
+            values = {name: tf.constant(value) for name, value in draws.items()}
+            drawn = effects.from_noise(values, tf.constant(noise))
+            extended[effects.name] = np.concatenate([draws[effects.name], drawn], 1)
         return extended
 
     def predictors_table(self) -> tuple[pd.DataFrame, list[Any]] | None:

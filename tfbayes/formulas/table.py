@@ -1,6 +1,7 @@
 """The table of a regression: its formulas, the rows that are used, and what stands beside `y`."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -125,19 +126,17 @@ def _response_terms(code: str, frame: pd.DataFrame) -> Any:
     return one_term(f"`{code.strip('`')}`" if is_name else f"I({code})")
 
 
-def read_response(
-    spec: Specification, code: str, frame: pd.DataFrame, classes: list[Any] | None = None
-) -> pd.Series:
+def response_reader(spec: Specification, code: str, frame: pd.DataFrame) -> Callable:
+    """Maps a table to its response. Any transform remembers `frame`."""
+    if (name := code.strip("`")) in frame.columns:
+        return operator.itemgetter(name)
+    terms = Columns(_response_terms(code, frame), frame, spec.context)
+    return lambda table: pd.Series(terms.read(table)[:, 0], table.index, name=code)
+
+
+def read_response(spec: Specification, y: pd.Series, classes: list[Any] | None = None) -> pd.Series:
     """Numbers or, for a family of classes, a categorical column, whose `classes` may be known."""
-    family, name = spec.response, code.strip("`")
-    if name in frame.columns:
-        y = frame[name]
-    else:
-        y = pd.Series(
-            Columns(_response_terms(code, frame), frame, spec.context).read(frame)[:, 0],
-            frame.index,
-            name=code,
-        )
+    family, name = spec.response, y.name
     if classes:
         return _as_classes(y, classes)
     levels = columns.find_levels(y, declared=True)

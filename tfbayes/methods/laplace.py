@@ -9,7 +9,7 @@ from tfbayes.formulas.laplace.fit import marginal_laplace
 from tfbayes.formulas.problem import RegressionProblem
 from tfbayes.inference.approximate.laplace import gaussian_at_mode
 from tfbayes.inference.core.run import Run
-from tfbayes.models.row_problem import RowProblem
+from tfbayes.inference.core.splitting import can_split
 from tfbayes.models.target import as_problem
 from tfbayes.networks.fits.laplace import network_laplace
 from tfbayes.networks.problem import NetworkProblem
@@ -48,16 +48,19 @@ def fit_laplace(
         strategy: A `tf.distribute.Strategy`, over whose replicas the rows of a `Model` are split.
     """
     problem = as_problem(target, replicas=(replicas := replicas_of(strategy)))
-    split = "rows" if replicas.count > 1 and isinstance(problem, RowProblem) else "chains"
+    split = "rows" if replicas.count > 1 and can_split(problem) else "chains"
     begin: Any = partial(
         Run, "fit_laplace", problem, seed, progress, replicas=replicas, split=split, streams=True
     )
     num_rows = options.optional_count("curvature_rows", curvature_rows)
+    settings = {"curvature": curvature, "curvature_rows": num_rows}
     kinds = ("auto", "full", "diagonal")
     if isinstance(problem, NetworkProblem):
         options.choice("curvature", curvature, (*kinds, "kronecker"))
         on_network = begin(jit_compile)
-        return on_network.execute(lambda: network_laplace(on_network, curvature, num_rows))
+        return on_network.execute(
+            lambda: network_laplace(on_network, curvature, num_rows), settings
+        )
     if num_rows:
         raise ModelError("curvature_rows is for a model from neural_network. Leave it out.")
     options.choice("curvature", curvature, kinds)
@@ -65,4 +68,4 @@ def fit_laplace(
         with_effects = begin(False)
         return with_effects.execute(lambda: marginal_laplace(with_effects))
     run = begin(jit_compile, gradient=None)
-    return run.execute(lambda: gaussian_at_mode(run, curvature))
+    return run.execute(lambda: gaussian_at_mode(run, curvature), settings)

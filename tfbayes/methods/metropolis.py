@@ -19,6 +19,7 @@ from tfbayes.inference.mcmc.metropolis.hastings import Conditional, Independence
 from tfbayes.inference.mcmc.metropolis.policy import metropolis_policy
 from tfbayes.inference.mcmc.metropolis.walk import RandomWalk
 from tfbayes.inference.mcmc.policy import ChainOptions
+from tfbayes.models.target import Handle, as_problem
 from tfbayes.results.posterior import Posterior
 from tfbayes.runtime.precision import without_tf32
 from tfbayes.runtime.replicas import replicas_of
@@ -63,6 +64,8 @@ def metropolis_hastings(
     num_warmup = options.optional_count("num_warmup", num_warmup, 0)
     if proposal is not None and step_size is not None:
         raise ModelError("step_size is for the default random walk. Leave it or proposal out.")
+    replicas = replicas_of(strategy)
+    target = as_problem(target, replicas=replicas) if isinstance(target, Handle) else target
     problem, independent = problem_and_proposal(target, None if callable(proposal) else proposal)
     run = Run(
         "metropolis_hastings",
@@ -70,7 +73,7 @@ def metropolis_hastings(
         seed,
         progress,
         jit_compile,
-        replicas=replicas_of(strategy),
+        replicas=replicas,
         checkpoint=checkpoint,
     )
     if run.problem is not problem:  # The checkpoint's run read the problem in an older way.

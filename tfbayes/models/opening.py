@@ -23,7 +23,7 @@ class Unopened:
         opened, count = self._by_num_workers, replicas.num_workers
         if count not in opened and (count > 1 or not opened):
             opened[count] = self._open_among(replicas)
-        return opened.get(count) or opened[max(opened)]
+        return opened[max(opened)]
 
 
 def now_or_later(data: Any, open_among: Open) -> Problem | Unopened:

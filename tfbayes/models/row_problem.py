@@ -250,6 +250,7 @@ class RowProblem(Problem):
         """Read and check the data, and make them this problem's."""
         rows, weight = self.read_rows(given), {}
         self.index = row_index({"y": given.y, "x": given.x}, length(rows))
+        self.index = self.index if given.order is None else pd.Index(given.order)
         self.response_name, self._example_x = _name_of(given.y), _as_table(given.x)
         self.rows, self.stream_fingerprint = Resident(rows), None
         if given.stream:

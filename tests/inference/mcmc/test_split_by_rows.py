@@ -90,6 +90,13 @@ def closing_over_rows():
     )
 
 
+def counting_rows():
+    def likelihood(p, x):
+        return tfd.Normal(p["b"] * tf.range(x.shape[0], dtype=tf.float32) / 3000, 1.0)
+
+    return tb.Model({"b": tfd.Normal(0.0, 1.0)}, likelihood, shards.X, shards.LEVEL)
+
+
 def test_auto_takes_rows_only_where_they_are_dear_and_can_be_split(model, monkeypatch):
     def choice(target):
         replicas = Local()
@@ -100,13 +107,14 @@ def test_auto_takes_rows_only_where_they_are_dear_and_can_be_split(model, monkey
     assert choice(model) == "chains"
     monkeypatch.setattr(splitting, "_COST_WORTH_SPLITTING", 10_000)
     assert choice(model) == "rows"
-    assert choice(closing_over_rows()) == "chains"
+    assert choice(closing_over_rows()) == choice(counting_rows()) == "chains"
     assert choice(tb.linear_regression(shards.X, shards.LEVEL)) == "chains"
 
 
 def test_what_has_no_separate_rows_is_refused(model):
-    with pytest.raises(tb.ModelError, match="closes over an array"):
-        tb.sample(closing_over_rows(), split="rows")
+    for make in (closing_over_rows, counting_rows):
+        with pytest.raises(tb.ModelError, match="closes over an array .* or uses a row's position"):
+            tb.sample(make(), split="rows")
     with pytest.raises(tb.ModelError, match="needs a likelihood by rows"):
         tb.sample(tfd.Normal(0.0, 1.0), split="rows")
     with pytest.raises(tb.ModelError, match="split"):

@@ -1,6 +1,6 @@
 """Text in a dataset as categories, of which a sample must hold every one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,24 @@ import tensorflow as tf
 from tfbayes.data.reader import as_column
 from tfbayes.data.rows.streams import joined, length, take
 from tfbayes.data.rows.survey import Survey, hashes
+from tfbayes.errors import ModelError
+
+_MOST_LEVELS = 2**20
 
 
-def first_of_each(combinations: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
+def first_of_each(sets: Iterable[dict[str, np.ndarray]]) -> np.ndarray:
     """The first row with each combination of values, for each set of columns."""
-    frames = (pd.DataFrame(dict(enumerate(map(first_column, each)))) for each in combinations)
-    return np.flatnonzero(np.any([~each.duplicated() for each in frames], 0))
+    chosen = [np.zeros(0, int)]
+    for columns in sets:
+        frame = pd.DataFrame({name: first_column(values) for name, values in columns.items()})
+        chosen.append(np.flatnonzero(~frame.duplicated()))
+        if len(chosen[-1]) > _MOST_LEVELS:
+            raise ModelError(
+                f"The dataset's {' and '.join(map(repr, columns))} has over {_MOST_LEVELS:,} "
+                "different values, which is too many for a category. If it names or dates the "
+                "rows, leave it out with map()."
+            )
+    return np.unique(np.concatenate(chosen))
 
 
 def first_column(values: np.ndarray) -> np.ndarray:
@@ -40,7 +52,11 @@ def has_text(dataset: Any, places: slice) -> bool:
 
 
 def every_label(places: slice, rows: tuple) -> np.ndarray:
-    return first_of_each([[k] for k in tf.nest.flatten(rows[places]) if k.dtype == object])
+    named: dict[str, Any] = {}
+    for name, member in list(zip("xy", rows, strict=False))[places]:
+        named |= member if isinstance(member, dict) else {name: member}
+    parts = ((name, k) for name, member in named.items() for k in tf.nest.flatten(member))
+    return first_of_each({name: part} for name, part in parts if part.dtype == object)
 
 
 def as_labels(value: Any, name: str) -> Any:

@@ -4,6 +4,7 @@ TensorFlow's own automatic sharding knows only some readers, deals files out in 
 the rows' order, and shards pipelines whose meaning that changes, such as those with `take`.
 """
 
+import contextlib
 import hashlib
 import os
 import re
@@ -21,6 +22,7 @@ _ROW_BY_ROW = frozenset(
     | {"Options", "Unbatch", "Batch", "ParallelBatch", "PaddedBatch"}
 )
 _SOURCES = ("TensorSlice", "CSV")
+_MOST_MEASURED = 32
 
 
 def stages_of(dataset: tf.data.Dataset) -> list[Any]:
@@ -77,10 +79,22 @@ class FileList:
         return None if self.count else "it does not start from a list of files"
 
     @property
+    def _names(self) -> list[bytes]:
+        return [k for each in self._lists.values() if each.dtype == object for k in each.flat]
+
+    @property
     def digest(self) -> str:
-        """Of the names without their folders, which machines may mount in different places."""
-        names = (k for each in self._lists.values() if each.dtype == object for k in each.flat)
-        return hashlib.sha256(b"\0".join(map(os.path.basename, names))).hexdigest()
+        """Of the names without their common folder, which each machine may mount elsewhere."""
+        folder = os.fsencode(os.path.commonprefix(names := self._names)).rfind(b"/") + 1
+        return hashlib.sha256(b"\0".join(name[folder:] for name in names)).hexdigest()
+
+    def some_sizes(self) -> np.ndarray:
+        """Of a few files, with -1 for any that this worker cannot see."""
+        sizes = np.full(len(names := self._names[:: -(-self.count // _MOST_MEASURED)]), -1)
+        for place, name in enumerate(names):
+            with contextlib.suppress(tf.errors.OpError, ValueError):
+                sizes[place] = tf.io.gfile.stat(name).length
+        return sizes
 
     def on(self, files: slice) -> tf.data.Dataset:
         graph = tf.compat.v1.GraphDef()

@@ -9,11 +9,17 @@ import tensorflow as tf
 from tfbayes.data.rows import survey as surveys
 from tfbayes.data.rows.files import FileList
 from tfbayes.data.rows.streams import Stream, joined, take
-from tfbayes.data.rows.survey import Look, Pick, Survey, Tally, Totals
+from tfbayes.data.rows.survey import Look, Pick, Survey, Tally, Totals, hashes
 from tfbayes.errors import ModelError, warn_at_caller
 from tfbayes.runtime.replicas import Local
 
 _POLICY = tf.data.experimental.AutoShardPolicy
+_KEYS_COMPARED, _LEAST_IN_COMMON = 256, 0.7
+_DIFFERENT = (
+    "The workers' datasets have different {}. Give all the same dataset, with its files in the "
+    "same order and no augmentation, and each will take its share. Or give each its own rows, and "
+    "set the dataset's auto_shard_policy to OFF."
+)
 
 
 class Shard(NamedTuple):
@@ -60,11 +66,11 @@ def own_files(stream: Stream, replicas: Local) -> Stream | str:
     if all(private for private, _ in plans):
         return stream.on_shard(stream.given) if not stream.is_cut_short else stream
     if any(each != plans[0] for each in plans):
-        raise ModelError(
-            "The workers' datasets have different files. Give all the same list, in the same "
-            "order, and each will read its share. Or give each its own files, and set the "
-            "dataset's auto_shard_policy to OFF."
-        )
+        raise ModelError(_DIFFERENT.format("files"))
+    if not obstacle:  # Local disks can hold other files under the same names.
+        sizes = np.ma.masked_less(replicas.share(files.some_sizes()), 0)
+        if np.any(sizes.max(0) > sizes.min(0)):
+            raise ModelError(_DIFFERENT.format("files under the same names"))
     return obstacle or stream.on_shard(files.on(replicas.own_slice(files.count)))
 
 
@@ -79,9 +85,27 @@ def survey_among(stream: Stream, replicas: Local | None, pick: Pick | None = Non
                 "share, start from a list of files, and only map, filter, shuffle and batch it.",
                 UserWarning,
             )
-        return Surveyed(stream, found, None)
+        return Surveyed(stream, _first_workers(found, replicas), None)
     found, counts = _survey_shards(own, replicas, pick)
     return Surveyed(stream, found, Shard(own, counts, is_private(stream)))
+
+
+def _first_workers(own: Survey, replicas: Local) -> Survey:
+    """For workers that each read everything. A shuffle before drop_remainder leaves out others."""
+    prints = replicas.from_each(lambda: own.fingerprint)
+    if len(set(prints)) == 1:
+        return own
+    first, *others = replicas.from_each(lambda: np.unique(hashes(own.rows))[:_KEYS_COMPARED])
+    if min(np.isin(first, each).mean() for each in others) < _LEAST_IN_COMMON:
+        raise ModelError(_DIFFERENT.format("rows"))
+    wanted = [own.rows, own.telling][: 2 if own.telling else 1] if replicas.worker == 0 else []
+    rows, *telling = gather_rows(replicas, own.rows, lambda: wanted)
+    num_rows, counts = replicas.from_each(lambda: [own.num_rows, own.counts])[0]
+    if counts is not None and set(replicas.from_each(lambda: own.num_rows)) != {num_rows}:
+        raise ModelError(_DIFFERENT.format("numbers of rows"))
+    return Survey(
+        num_rows, prints[0], rows, counts, True, next(iter(telling), None), own.num_dropped
+    )
 
 
 def _survey_shards(own: Stream, replicas: Local, pick: Pick | None) -> tuple[Survey, list[int]]:
@@ -97,16 +121,21 @@ def _survey_shards(own: Stream, replicas: Local, pick: Pick | None) -> tuple[Sur
         held = []
     elif is_small:
         tally.add(None, np.concatenate(keys), np.concatenate(counts))
-        held = gather_rows(replicas, own, lambda: list(own.chunks()))
+        held = gather_rows(replicas, own.structure, lambda: list(own.chunks()))
     else:
         # Only the rows that are among the lowest of all workers' travel.
         last = np.unique(np.concatenate(keys))[: tally.size][-1]
         is_low = [each <= last for each in keys]
         sample = [take(look.tally.rows, is_low[replicas.worker])] if look.totals.num_rows else []
-        rows, chosen = joined(gather_rows(replicas, own, lambda: sample)), np.concatenate(is_low)
+        rows, chosen = (
+            joined(gather_rows(replicas, own.structure, lambda: sample)),
+            np.concatenate(is_low),
+        )
         tally.add(rows, np.concatenate(keys)[chosen], np.concatenate(counts)[chosen])
         if pick:
-            each = gather_rows(replicas, own, lambda: [look.telling] if look.telling else [])
+            each = gather_rows(
+                replicas, own.structure, lambda: [look.telling] if look.telling else []
+            )
             telling = surveys.most_telling(each, pick)
     # Private shards have no order in common.
     is_shuffled = any(shuffled) or is_private(own)
@@ -124,8 +153,8 @@ def _refuse_copies(by_worker: list[Totals]) -> None:
         )
 
 
-def gather_rows(replicas: Local, stream: Stream, read: Callable[[], list[tuple]]) -> list[tuple]:
-    """The chunks of `stream` that each worker will `read`, in the workers' order."""
+def gather_rows(replicas: Local, like: Any, read: Callable[[], list[tuple]]) -> list[tuple]:
+    """The chunks that each worker will `read`, in the workers' order, in the structure `like`."""
 
     def packed(part: np.ndarray) -> Any:
         if part.dtype != object:
@@ -138,8 +167,6 @@ def gather_rows(replicas: Local, stream: Stream, read: Callable[[], list[tuple]]
         return part
 
     found = replicas.from_each(lambda: [[*map(packed, tf.nest.flatten(k))] for k in read()])
-    spec = stream.given.element_spec
-    like = spec if isinstance(spec, tuple) else (spec,)
     return [tf.nest.pack_sequence_as(like, [*map(unpacked, k)]) for each in found for k in each]
 
 

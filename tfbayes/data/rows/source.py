@@ -120,7 +120,7 @@ class Streamed:
             # A share from every shard, so that it is a fair sample however the files are sorted.
             ends = [rows_by_shard(shard.counts, k * size) for k in (index, index + 1)]
             read = partial(cursor.read, *(each[replicas.worker] for each in ends))
-            return self._read_part(joined(gather_rows(replicas, shard.stream, read)))
+            return self._read_part(joined(gather_rows(replicas, shard.stream.structure, read)))
 
         return LatestWindow(size, window)
 

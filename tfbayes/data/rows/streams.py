@@ -63,6 +63,12 @@ class Stream:
         self._is_of_rows = self._is_tensorflow and not _is_batched(source.element_spec, x_rank)
         self._source = source.batch(_ROWS_A_BATCH) if self._is_of_rows else source
 
+    @property
+    def structure(self) -> tuple:
+        """That of a chunk of a `tf.data.Dataset`."""
+        spec = self.given.element_spec
+        return spec if isinstance(spec, tuple) else (spec,)
+
     def on_shard(self, dataset: tf.data.Dataset) -> "Stream":
         """The same reading of a part of the source."""
         other = copy.copy(self)

@@ -94,11 +94,14 @@ class Marginal:
         return parts
 
     def _joint(self, point: np.ndarray) -> tuple[Any, np.ndarray]:
-        value, gradient = np.zeros(()), np.zeros(len(point))
-        for rows, _ in self._parts:  # Each stands for all, so the density is their average.
-            found, weight = to_numpy(self._density(point, rows)), float(rows["weight"])
-            value, gradient = value + found[0] / weight, gradient + found[1] / weight
-        return self._replicas.sum((value, gradient))
+        def own_sum() -> tuple[Any, np.ndarray]:
+            value, gradient = np.zeros(()), np.zeros(len(point))
+            for rows, _ in self._parts:  # Each stands for all, so the density is their average.
+                found, weight = to_numpy(self._density(point, rows)), float(rows["weight"])
+                value, gradient = value + found[0] / weight, gradient + found[1] / weight
+            return value, gradient
+
+        return self._replicas.sum(self._replicas.everywhere(own_sum))
 
     def _prior_factors(self, point: tf.Tensor) -> list:
         values = self.layout.unpacked(self.layout.constrain(point))
@@ -124,11 +127,13 @@ class Marginal:
 
     def _factor(self, point: np.ndarray) -> Any:
         shape = (len(self.latent),) * 2
-        own = sum(
-            (self._information(point, *k) for k in self._parts), scipy.sparse.csr_array(shape)
-        )
-        own = scipy.sparse.csr_array(own)
-        entries = self._replicas.from_each(lambda: [own.data, own.indices, own.indptr])
+
+        def own_entries() -> list[np.ndarray]:
+            terms = (self._information(point, *each) for each in self._parts)
+            own = scipy.sparse.csr_array(sum(terms, scipy.sparse.csr_array(shape)))
+            return [own.data, own.indices, own.indptr]
+
+        entries = self._replicas.from_each(own_entries)
         lowers = iter(to_numpy(self._lowers(point)))
         priors = []
         for predictor in self._predictors:

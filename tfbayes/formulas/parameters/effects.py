@@ -134,11 +134,12 @@ class Effects(Part):
         return -0.5 * tf.reduce_sum(squares) - self.num_levels * constant
 
     def sample_prior(self, count: int, seed: Any, earlier: Values) -> Values:
-        return {self.name: self.from_population(earlier, count, self.num_levels, seed)}
+        noise = random.normal([self.num_terms, count, self.num_levels], seed, tf.float64)
+        return {self.name: self.from_noise(earlier, noise)}
 
-    def from_population(self, values: Values, count: int, num_levels: int, seed: Any) -> tf.Tensor:
-        noise = tf.unstack(random.normal([self.num_terms, count, num_levels], seed, tf.float64))
-        return self._from_columns(small.times(self.factor(values), noise))
+    def from_noise(self, values: Values, noise: tf.Tensor) -> tf.Tensor:
+        """Effects from the population, for standard normal noise of shape [term, draw, level]."""
+        return self._from_columns(small.times(self.factor(values), tf.unstack(noise)))
 
     def describe(self) -> dict[str, str]:
         spread = [each.name for each in (self.scale, self._correlation) if each]

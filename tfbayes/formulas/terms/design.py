@@ -45,7 +45,7 @@ class Grouping:
             )
 
     def read(self, frame: pd.DataFrame, groups: Groups) -> dict[str, np.ndarray]:
-        """A group that is not in the training data gets a code past theirs."""
+        """A group that is not in the training data gets a code past theirs, and hashed "labels"."""
         parts = [
             np.c_[np.ones((len(frame), k.has_intercept + 0)), k.read(frame)] for k in self.columns
         ]
@@ -61,6 +61,9 @@ class Grouping:
             )
             remedy = "To draw its effects from the population, pass new_groups=True."
             columns.reject_rows(shown, codes < 0, "a group that was not in the data", remedy)
+        if groups == "new":
+            text = np.array([":".join(map(_as_text, each)) for each in keys], object)
+            terms["labels"] = (pd.util.hash_array(text) >> np.uint64(1)).astype(np.int64)
         codes[codes < 0] = len(self.levels) + pd.factorize(keys[codes < 0])[0]
         return {"codes": codes.astype(np.int32), **terms}
 

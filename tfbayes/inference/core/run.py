@@ -114,7 +114,7 @@ class Run(Generic[P]):
             self.num_parts = self._stored.get(
                 "number of replicas", replicas.count if streams else 1
             )
-            splitting.require_one_problem(self)
+        splitting.require_one_problem(self)
         if isinstance(problem, RowProblem) and (split == "rows" or problem.is_streamed):
             self.sums = SummedDensity(problem, self.readers, self.jit_compile, not streams)
 

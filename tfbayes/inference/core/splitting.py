@@ -3,16 +3,17 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import tensorflow as tf
 
 from tfbayes.data.rows.source import rows_of
-from tfbayes.data.rows.streams import take
+from tfbayes.data.rows.streams import length, take
+from tfbayes.data.rows.survey import hashes
 from tfbayes.errors import ModelError
-from tfbayes.models.densities.density import Density
 from tfbayes.models.densities.for_chains import ChainDensity
 from tfbayes.models.probe import data_digest
 from tfbayes.models.problem import Problem
 from tfbayes.models.row_problem import RowProblem
-from tfbayes.runtime.checkpoints.identity import differences, is_close
+from tfbayes.runtime.checkpoints.identity import differences
 from tfbayes.runtime.replicas import Local
 
 if TYPE_CHECKING:
@@ -30,6 +31,12 @@ def first_choice(split: str, problem: Problem, stored: dict[str, Any]) -> str:
             'split="rows" needs a likelihood by rows, and a Target has none. Describe the problem '
             'with Model, or use split="chains".'
         )
+    if split == "rows" and not can_split(problem):
+        raise ModelError(
+            "The likelihood fails or changes on a part of the rows, as it does if it closes over "
+            "an array with a value for every row, or uses a row's position. Put those in x, or use "
+            'split="chains".'
+        )
     if split != "auto":
         return split
     if stored:
@@ -43,31 +50,44 @@ def rows_are_worthwhile(run: "Run") -> bool:
         return False
 
     def is_worthwhile() -> bool:
-        if problem.cost < _COST_WORTH_SPLITTING or not _takes_some_rows(problem):
+        if problem.cost < _COST_WORTH_SPLITTING or not can_split(problem):
             return False
         return ChainDensity.cheapest(problem, run.probe).cost >= _COST_WORTH_SPLITTING
 
     return all(run.replicas.from_each(is_worthwhile))
 
 
-def _takes_some_rows(problem: RowProblem) -> bool:
-    some = problem.data | take(rows_of(problem.data), slice(problem.num_rows // 2))
-    try:
-        Density(problem.log_prob, problem.layout, problem.start, some)
-    except ModelError:  # It closes over an array with a value for every row.
+def can_split(problem: Problem) -> bool:
+    """Whether the later rows have the same likelihoods without the earlier ones."""
+    if not isinstance(problem, RowProblem):
         return False
-    return True
+    rows, likelihood = rows_of(problem.data), problem.likelihood
+    count = min(length(rows), likelihood.most_rows)
+    # Off the start, where a slope of zero would hide what is done to x.
+    point = problem.start + 0.1 * np.cos(np.arange(problem.layout.size) + 0.5)
+    values = problem.layout.constrain(tf.constant(point, problem.dtype))
+
+    def terms(start: int) -> np.ndarray:
+        return likelihood.log_prob(values, problem.data | take(rows, slice(start, count))).numpy()
+
+    try:
+        whole, part = terms(0)[count // 2 :], terms(count // 2)
+    except Exception:  # It closes over an array with a value for every row, and fails in any way.
+        return False
+    return whole.shape == part.shape and np.allclose(whole, part, 1e-3, 1e-3, equal_nan=True)
 
 
 def require_one_problem(run: "Run") -> None:
-    """Sums over different models would be the posterior of none."""
-    if run.replicas.num_workers == 1:
+    """Sums or chains from different models would be the posterior of none."""
+    if run.replicas.num_workers == 1 or not isinstance(run.problem, RowProblem):
         return
-    own = {
-        "data": data_digest(run.problem),
-        "start": run.start,
-        "prior or likelihood": run.probe["log_prob"],
-    }
+    own: dict[str, Any]
+    if run.split == "rows":
+        own = {"data": data_digest(run.problem), "start": run.start}
+        own["prior or likelihood"] = run.probe["log_prob"]
+    else:  # Chains may start apart, and take the rows in any order.
+        rows = tf.nest.map_structure(np.asarray, rows_of(run.problem.data))
+        own = {"data": int(hashes(rows).sum())}
     if changed := _differing(run.replicas, own):
         raise ModelError(
             f"The workers' models differ in their {' and '.join(changed)}. Give every worker the "
@@ -98,11 +118,5 @@ def density_over_rows(run: "Run", num_chains: int) -> ChainDensity:
         raise ModelError(
             f"Over all rows, the log density is {log_prob[0]} at the starting point. Check that "
             f"every y lies in the likelihood's support, or {run.remedies.start}."
-        )
-    is_checked = run.problem.probe_data is run.problem.data and not run.problem.is_streamed
-    if is_checked and not is_close(log_prob, run.probe["log_prob"][:1]):
-        raise ModelError(
-            "The likelihood gives another sum over parts of the rows than over all at once, so it "
-            'does not treat each row by itself. Use split="chains".'
         )
     return density

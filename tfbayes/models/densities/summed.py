@@ -15,7 +15,6 @@ import tensorflow as tf
 from tfbayes.data.rows import source, survey
 from tfbayes.data.rows.source import Rows, rows_of
 from tfbayes.data.rows.streams import length, take
-from tfbayes.errors import ModelError
 from tfbayes.models.densities.density import Density
 from tfbayes.models.densities.for_chains import ChainDensity
 from tfbayes.models.densities.pooled import Pooling
@@ -25,9 +24,9 @@ from tfbayes.runtime.memory import require_memory
 from tfbayes.runtime.replicas import Local
 
 # The numbers that a point takes in one part: few enough for a CPU's cache, or enough to fill a GPU.
-_PART_COST_ON_CPU, _PART_COST_ON_GPU = 2**20, 2**26
+_PART_COST_ON_CPU, _PART_COST_ON_GPU = 2**18, 2**26
 # Each is a node in the graph of a step.
-_MOST_PARTS_A_DEVICE = 64
+_MOST_PARTS_A_DEVICE = 128
 
 
 class SummedDensity:
@@ -79,15 +78,10 @@ class SummedDensity:
             yield part | {"count": tf.constant(count, tf.int64)}
 
     def _term(self, part: Rows) -> Density:
-        problem, key = self._problem, ("row terms", self._size, *sorted(part))
+        shapes = ((tuple(each.shape), each.dtype) for each in tf.nest.flatten(part))
+        problem, key = self._problem, ("row terms", *sorted(part), *shapes)
         arguments = partial(_log_likelihood, problem), problem.layout, problem.start, part
-        try:
-            return problem.cache.get(key, lambda: Density(*arguments, is_term=True))
-        except ModelError as error:
-            raise ModelError(
-                "The likelihood fails on a part of the rows, as it does if it closes over an array "
-                'with a value for every row. Put that array in x, or use split="chains".'
-            ) from error
+        return problem.cache.get(key, lambda: Density(*arguments, is_term=True))
 
     def evaluate(self, name: str, points: np.ndarray, size: int) -> Any:
         """What the `Density`'s member of that name gives, `size` points at a time."""

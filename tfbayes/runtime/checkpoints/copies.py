@@ -1,33 +1,37 @@
-"""Giving every worker the fullest one's checkpoint, so that a run can go on with other workers."""
+"""Giving every worker the fullest checkpoint, so that a run can go on with other workers."""
 
 from pathlib import Path
 
 import numpy as np
 
 from tfbayes.runtime import archive
+from tfbayes.runtime.checkpoints.snapshot_files import SnapshotFiles
 from tfbayes.runtime.replicas import Local
 
 
-def copy_fullest(folder: Path, replicas: Local) -> None:
-    """A kill midway leaves a folder without snapshots, which the next start fills again."""
+def copy_fullest(own: Path, others: list[Path], replicas: Local) -> None:
+    """A kill midway leaves a folder without snapshots, which the next start fills again.
 
-    def names() -> list[list[str]]:
-        patterns = ("draws-*.npz", "snapshot-*.npz")
-        return [sorted(path.name for path in folder.glob(each)) for each in patterns]
+    Args:
+        others: Folders of the same run on this disk, from when this machine had another number.
+    """
+    if replicas.num_workers == 1 and not others:
+        return
+    found = [(SnapshotFiles(each).newest_whole(), each) for each in (own, *others)]
+    (serial, names), folder = max(found, key=lambda each: each[0][0])
+    # On a shared disk, a folder's owner must win over those who merely see it.
+    offers = replicas.from_each(lambda: [serial, folder == own, names])
+    source = max(range(len(offers)), key=lambda worker: offers[worker][:2])
+    is_source, names = replicas.worker == source, offers[source][2]
+    receives = bool(names) and not (is_source and folder == own)
+    for pattern in ("snapshot-*.npz", "draws-*.npz") if receives else ():
+        for path in own.glob(pattern):
+            path.unlink()
+    for name in names:
 
-    found = replicas.from_each(names)
-    source = max(range(len(found)), key=lambda worker: found[worker][1][-1:])
-    is_source = replicas.worker == source
-    draws, snapshots = found[replicas.worker]
-    for name in () if is_source else (*snapshots, *draws):
-        (folder / name).unlink()
-    for place in range(sum(map(len, found[source]))):
-
-        def read(at: int = place) -> np.ndarray | None:
-            return np.fromfile(folder / [*draws, *snapshots][at], np.uint8) if is_source else None
+        def read(path: Path = folder / name) -> np.ndarray | None:
+            return np.fromfile(path, np.uint8) if is_source else None
 
         content = replicas.from_each(read)[source]
-        # Another worker's word is never used as a path.
-        name = Path(sum(found[source], [])[place]).name
-        if not is_source:
-            archive.write_atomically(folder / name, content.tofile)
+        if receives:  # Only the last part, since another worker's word must not lead elsewhere.
+            archive.write_atomically(own / Path(name).name, content.tofile)

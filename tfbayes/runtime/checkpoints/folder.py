@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,6 +63,7 @@ class Checkpoint:
     ) -> None:
         self._hint, self._is_portable = hint, is_portable
         self.folder = _own_folder(folder, replicas)
+        self._root = archive.local_path(folder)
         if self.folder.exists() and not self.folder.is_dir():
             raise ModelError(f"checkpoint must be a folder, but {self.folder} is a file.")
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -80,42 +82,47 @@ class Checkpoint:
             raise
 
     def _open(self, identity: dict[str, Any], seed: Any, replicas: Local) -> None:
-        path = self.folder / _IDENTITY_FILE
-        stored = archive.read(path)[1] if path.exists() else None
+        runs = replicas.everywhere(lambda: _runs_here(self._root, self.folder))
+        stored = next(iter(runs.values()), None)
         self.seed = seeds.root_seed(seed)
         if seed is None:
             found = replicas.from_each(lambda: [stored and stored["seed"], self.seed])
             self.seed = next((old for old, _ in found if old), found[0][1])
-        finished = replicas.everywhere(lambda: self._claim(stored, identity | {"seed": self.seed}))
+        identity = identity | {"seed": self.seed}
+        finished = replicas.everywhere(lambda: self._check(stored, identity))
+        self._claim(identity)
         self.finished = bool(replicas.share(np.array([finished])).all())
-        if self._is_portable and replicas.num_workers > 1 and not self.finished:
-            self._saving(lambda: copy_fullest(self.folder, replicas))
+        if self._is_portable and not self.finished:
+            others = [k for k in runs if k != self.folder and not differences(runs[k], identity)]
+            self._saving(lambda: copy_fullest(self.folder, others, replicas))
         self._files = SnapshotFiles(self.folder)
         self.resumed = None if self.finished else self._files.read_latest(replicas)
         self._pending: _Pending | None = None
         self._is_replaying = False
         self._unsaved_seconds = math.inf  # So that the first block is saved at once.
 
-    def _claim(self, stored: dict[str, Any] | None, identity: dict[str, Any]) -> bool:
-        """Make the folder this run's, or refuse it. Returns whether it holds the result."""
+    def _check(self, stored: dict[str, Any] | None, identity: dict[str, Any]) -> bool:
+        """Refuse a folder that is another run's. Returns whether it holds the result."""
+        if changed := stored and differences(stored, identity):
+            raise ModelError(
+                f"The checkpoint {self.folder} is from a run with different "
+                f"{', '.join(changed)}. Repeat the call that made it, or choose another "
+                f"folder. Nothing in it was changed.{self._hint}"
+            )
         finished = (self.folder / RESULT_FILE).exists()
-        if stored is not None:
-            if changed := differences(stored, identity):
-                raise ModelError(
-                    f"The checkpoint {self.folder} is from a run with different "
-                    f"{', '.join(changed)}. Repeat the call that made it, or choose another "
-                    f"folder. Nothing in it was changed.{self._hint}"
-                )
-        elif finished or any(any(self.folder.glob(pattern)) for pattern in _PROGRESS_FILES):
+        is_used = finished or any(any(self.folder.glob(pattern)) for pattern in _PROGRESS_FILES)
+        if is_used and not (self.folder / _IDENTITY_FILE).exists():
             raise ModelError(
                 f"The checkpoint {self.folder} holds results but no {_IDENTITY_FILE} to say what "
                 "they are. Restore that file, or choose another folder."
             )
-        else:
-            self._saving(lambda: archive.write(self.folder / _IDENTITY_FILE, "run", identity))
+        return finished
+
+    def _claim(self, identity: dict[str, Any]) -> None:
+        if not (path := self.folder / _IDENTITY_FILE).exists():
+            self._saving(lambda: archive.write(path, "run", identity))
         for leftover in self.folder.glob(f".*{archive.TEMPORARY_SUFFIX}"):
             leftover.unlink()
-        return finished
 
     def go_on_from(self, snapshot: Snapshot) -> None:
         """The method will repeat `snapshot`'s mark, and ask again for the stages since."""
@@ -195,9 +202,17 @@ def stored_identity(folder: str | os.PathLike | None, replicas: Local) -> dict[s
     """That in the first worker's folder that holds a run, or else empty."""
     if folder is None:
         return {}
-    path = _own_folder(folder, replicas) / _IDENTITY_FILE
-    found = replicas.from_each(lambda: archive.read(path)[1] if path.exists() else {})
-    return next(filter(None, found), {})
+    runs = partial(_runs_here, own=_own_folder(folder, replicas), root=archive.local_path(folder))
+    return next(filter(None, replicas.from_each(lambda: next(iter(runs().values()), {}))), {})
+
+
+def _runs_here(root: Path, own: Path) -> dict[Path, dict[str, Any]]:
+    """The identity in this worker's folder or else, of a run split by rows, in any on its disk."""
+    if (own / _IDENTITY_FILE).exists():
+        return {own: archive.read(own / _IDENTITY_FILE)[1]}
+    paths = [*root.glob(_IDENTITY_FILE), *sorted(root.glob(f"worker-*/{_IDENTITY_FILE}"))]
+    found = {path.parent: archive.read(path)[1] for path in paths}
+    return {folder: each for folder, each in found.items() if each.get("split") == "rows"}
 
 
 def _own_folder(folder: str | os.PathLike, replicas: Local) -> Path:

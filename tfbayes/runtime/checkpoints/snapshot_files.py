@@ -1,5 +1,6 @@
 """A folder's snapshots, which replace one another, and its kept draws, which are appended."""
 
+import contextlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,15 @@ class SnapshotFiles:
         snapshot = self._with_draws(contents[chosen]) if self._entries else None
         self._delete_the_rest()
         return snapshot
+
+    def newest_whole(self) -> tuple[int, list[str]]:
+        """The number of the newest snapshot that can be read, or -1, and its files, itself last."""
+        for serial in reversed(self._numbers("snapshot")):
+            with contextlib.suppress(ModelError):
+                self._with_draws(content := self._read_snapshot(serial))
+                draws = [self._path("draws", index).name for index in range(*content["pieces"])]
+                return serial, [*draws, self._path("snapshot", serial).name]
+        return -1, []
 
     def write(self, snapshot: Snapshot, afresh: bool) -> None:
         """Append the kept draws that are new or, `afresh`, begin a new series of them."""

@@ -126,6 +126,7 @@ class Program:
         reason = ""
         for xla in {None: (True, False), True: (True,), False: (False,)}[self._jit_compile]:
             for sequential in (False, True):
+                trace = None
                 try:
                     trace = self._trace(args, flat, xla, sequential)
                     if xla and graphs.op_types(trace.compiled_part) & graphs.PYTHON_OPS:
@@ -133,7 +134,9 @@ class Program:
                         break
                     result = trace(flat)
                 except Exception as error:  # `vectorized_map` and XLA each raise many kinds.
-                    is_final = is_out_of_memory(error) or fault_of_workers(error)
+                    # Taking a collective again would put this worker out of step with the rest.
+                    ops = graphs.op_types(trace.concrete) if trace else frozenset()
+                    is_final = is_out_of_memory(error) or "CollectiveReduceV2" in ops
                     if is_final or isinstance(error, ModelError):
                         raise
                     if sequential and not (xla and isinstance(error, tf.errors.OpError)):
