@@ -7,7 +7,8 @@ import socket
 import subprocess
 import sys
 
-PATIENCE = 230
+# Under `jobs.PATIENCE`, which is not imported because that would start TensorFlow here.
+PATIENCE = 580
 
 
 def loopback_only():
