@@ -1,5 +1,6 @@
 """Whether a strategy's replicas divide the chains or the rows, and what dividing rows needs."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -59,8 +60,17 @@ def rows_are_worthwhile(run: "Run") -> bool:
 
 def can_split(problem: Problem) -> bool:
     """Whether the later rows have the same likelihoods without the earlier ones."""
-    if not isinstance(problem, RowProblem):
-        return False
+    return isinstance(problem, RowProblem) and _once(problem, _has_separate_rows)
+
+
+def _once(problem: RowProblem, find: Callable[[RowProblem], Any]) -> Any:
+    """Every worker does these in full, so at each call they would cap the speed-up."""
+    if find not in problem.found:
+        problem.found[find] = find(problem)
+    return problem.found[find]
+
+
+def _has_separate_rows(problem: RowProblem) -> bool:
     rows, likelihood = rows_of(problem.data), problem.likelihood
     count = min(length(rows), likelihood.most_rows)
     # Off the start, where a slope of zero would hide what is done to x.
@@ -83,17 +93,20 @@ def require_one_problem(run: "Run") -> None:
         return
     own: dict[str, Any]
     if run.split == "rows":
-        own = {"data": data_digest(run.problem), "start": run.start}
+        own = {"data": _once(run.problem, data_digest), "start": run.start}
         own["prior or likelihood"] = run.probe["log_prob"]
     else:  # Chains may start apart, and take the rows in any order.
-        rows = tf.nest.map_structure(np.asarray, rows_of(run.problem.data))
-        own = {"data": int(hashes(rows).sum())}
+        own = {"data": _once(run.problem, _unordered_hash)}
     if changed := _differing(run.replicas, own):
         raise ModelError(
             f"The workers' models differ in their {' and '.join(changed)}. Give every worker the "
             "same arrays or dataset, and each will take its share. Load a network's weights from "
             "one file, since training it on each worker gives each its own."
         )
+
+
+def _unordered_hash(problem: RowProblem) -> int:
+    return int(hashes(tf.nest.map_structure(np.asarray, rows_of(problem.data))).sum())
 
 
 def require_one_call(replicas: Local, settings: dict[str, Any]) -> None:
