@@ -125,7 +125,7 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--chains", nargs="+", type=int, default=CHAINS)
     parser.add_argument("--methods", nargs="+", choices=NETWORK_METHODS, default=NETWORK_METHODS)
-    parser.add_argument("--jobs", nargs="+", choices=splits.JOBS, default=list(splits.JOBS))
+    splits.add_options(parser, rounds=1)
     parser.add_argument("--posteriordb", help="a clone of it, to add its five hierarchies")
     options = parser.parse_args()
     count = harness.run("scaling.gpus").records[0]["count"]

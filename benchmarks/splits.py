@@ -1,6 +1,7 @@
 """The jobs that replicas share, and how their runs on one and on several are compared."""
 
 import tempfile
+from functools import partial
 
 import numpy as np
 
@@ -28,8 +29,16 @@ _REPEATED = ("laplace", "chains")
 WITH_ONEDNN = {"TF_ENABLE_ONEDNN_OPTS": "1"}
 
 
+def add_options(parser, rounds):
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--rounds", type=int, default=rounds, help="pairs of runs for each job")
+
+
 def compare(launch, names, options):
-    """`launch(job, is_shared, env=, **arguments)` gives the outcome of each process."""
+    """`launch(job, is_shared, env=, **arguments)` gives the outcome of each process.
+
+    Returns each job's rounds. A round is the outcomes alone, and those when shared.
+    """
     with tempfile.TemporaryDirectory() as folder:
         if "rows" in names:
             harness.run("sharing.write_rows", folder=folder, rows=ROWS, parameters=PARAMETERS)
@@ -41,26 +50,40 @@ def compare(launch, names, options):
             arguments = arguments | {"repeats": options.repeats if name in _REPEATED else 1}
             arguments |= {} if name == "chains" else {"folder": folder}
             env = WITH_ONEDNN if job == "laplace" else {}
-            results[name] = [
-                launch(f"sharing.{job}", k, env=env, **arguments) for k in (False, True)
-            ]
+            run = partial(launch, f"sharing.{job}", env=env, **arguments)
+            results[name] = [_round(run, index) for index in range(options.rounds)]
     header = ["Job", "First, one (s)", "First, shared (s)", "Warm, one (s)", "Warm, shared (s)"]
-    rows = [[name, *_figures(*pair)] for name, pair in results.items()]
+    rows = [[name, *_figures(rounds)] for name, rounds in results.items()]
     harness.print_table([*header, "Speed-up, first", "Speed-up, warm", "Checks"], rows)
     return results
 
 
-def slowest(outcomes):
-    return max((each.records[0] for each in outcomes), key=lambda record: record["warm"])
+def _round(run, index):
+    """The order alternates, since a machine's speed drifts by more than sharing costs."""
+    found = {is_shared: run(is_shared) for is_shared in (index % 2 == 1, index % 2 == 0)}
+    return found[False], found[True]
 
 
-def _figures(alone, shared):
-    if errors := [each.error for each in (*alone, *shared) if each.error]:
-        return errors[:1]
-    one, many = slowest(alone), slowest(shared)
-    times = [each[kind] for kind in ("first", "warm") for each in (one, many)]
-    ratios = [f"{one[kind] / many[kind]:.2f}×" for kind in ("first", "warm")]
-    return [*times, *ratios, "; ".join(_checks(one, [each.records[0] for each in shared]))]
+def errors(rounds):
+    return [each.error for alone, shared in rounds for each in (*alone, *shared) if each.error]
+
+
+def seconds(rounds, kind):
+    """Of the slowest process, as [round, alone or shared]."""
+    return np.array([[max(k.records[0][kind] for k in side) for side in pair] for pair in rounds])
+
+
+def _figures(rounds):
+    if found := errors(rounds):
+        return found[:1]
+    times = [seconds(rounds, kind) for kind in ("first", "warm")]
+    ratios = [each[:, 0] / each[:, 1] for each in times]
+    (alone,), shared = rounds[-1]  # Every round has the same seeds.
+    return [
+        *np.median(times, 1).ravel(),
+        *(f"{np.median(k):.2f}× ({k.min():.2f} to {k.max():.2f})" for k in ratios),
+        "; ".join(_checks(alone.records[0], [each.records[0] for each in shared])),
+    ]
 
 
 def _checks(one, shared):

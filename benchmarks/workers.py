@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from statistics import median
 
 from benchmarks import harness, splits
 
@@ -44,9 +45,10 @@ def run_workers(cores, job, env=None, **arguments):
         return list(pool.map(run, range(len(cores))))
 
 
-def print_model(alone, reduction):
+def print_model(rounds, reduction):
     """A ring of W workers takes W - 1 times as long over a small sum as a ring of two."""
-    row = alone["warm"] / (alone["gradients"] / splits.NUM_CHAINS) / splits.ROWS
+    gradients = rounds[0][0][0].records[0]["gradients"] / splits.NUM_CHAINS
+    row = median(splits.seconds(rounds, "warm")[:, 0]) / gradients / splits.ROWS
     print(
         f"A row takes {row * 1e9:.0f} ns of a gradient, and a reduction {reduction * 1e3:.2f} ms."
     )
@@ -64,7 +66,7 @@ def print_model(alone, reduction):
 
 def main():
     parser = harness.command_line(__doc__, repeats=5, limit=900)
-    parser.add_argument("--jobs", nargs="+", choices=splits.JOBS, default=list(splits.JOBS))
+    splits.add_options(parser, rounds=3)
     parser.add_argument(
         "--allow-listening",
         action="store_true",
@@ -90,8 +92,8 @@ def main():
     small, large = run_workers(cores[:2], "sharing.reduction", sizes=sizes)[0].records
     harness.save("workers", results | {"reduction": [small, large]})
     print(f"A reduction for 100,000 parameters takes {large['seconds'] * 1e3:.0f} ms.")
-    if "rows" in results and results["rows"][0][0].records:
-        print_model(splits.slowest(results["rows"][0]), small["seconds"])
+    if "rows" in results and not splits.errors(results["rows"]):
+        print_model(results["rows"], small["seconds"])
 
 
 if __name__ == "__main__":
