@@ -65,9 +65,9 @@ def can_split(problem: Problem) -> bool:
 
 def _once(problem: RowProblem, find: Callable[[RowProblem], Any]) -> Any:
     """Every worker does these in full, so at each call they would cap the speed-up."""
-    if find not in problem.found:
-        problem.found[find] = find(problem)
-    return problem.found[find]
+    if (key := find.__name__) not in problem.found:
+        problem.found[key] = find(problem)
+    return problem.found[key]
 
 
 def _has_separate_rows(problem: RowProblem) -> bool:
