@@ -27,8 +27,7 @@ CALLS = {
 }
 X = np.linspace(-1, 3, 20)
 Y = 1 + 2 * X + np.sin(7 * X)
-# A bound on hangs, not a speed.
-# Seconds before a process counts as hung. Three workers on two busy cores need minutes.
+# A bound on hangs, not a speed. Three workers on two busy cores need minutes.
 PATIENCE = 600
 
 

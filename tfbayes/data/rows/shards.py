@@ -92,7 +92,8 @@ def survey_among(stream: Stream, replicas: Local | None, pick: Pick | None = Non
 
 def _first_workers(own: Survey, replicas: Local) -> Survey:
     """For workers that each read everything. A shuffle before drop_remainder leaves out others."""
-    prints = replicas.from_each(lambda: own.fingerprint)
+    facts = [own.fingerprint, own.num_rows]
+    prints, sizes = zip(*replicas.from_each(lambda: facts), strict=True)
     if len(set(prints)) == 1:
         return own
     first, *others = replicas.from_each(lambda: np.unique(hashes(own.rows))[:_KEYS_COMPARED])
@@ -100,11 +101,11 @@ def _first_workers(own: Survey, replicas: Local) -> Survey:
         raise ModelError(_DIFFERENT.format("rows"))
     wanted = [own.rows, own.telling][: 2 if own.telling else 1] if replicas.worker == 0 else []
     rows, *telling = gather_rows(replicas, own.rows, lambda: wanted)
-    num_rows, counts = replicas.from_each(lambda: [own.num_rows, own.counts])[0]
-    if counts is not None and set(replicas.from_each(lambda: own.num_rows)) != {num_rows}:
+    counts = replicas.from_each(lambda: own.counts)[0]
+    if counts is not None and len(set(sizes)) > 1:
         raise ModelError(_DIFFERENT.format("numbers of rows"))
     return Survey(
-        num_rows, prints[0], rows, counts, True, next(iter(telling), None), own.num_dropped
+        sizes[0], prints[0], rows, counts, True, next(iter(telling), None), own.num_dropped
     )
 
 

@@ -5,7 +5,6 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -202,8 +201,9 @@ def stored_identity(folder: str | os.PathLike | None, replicas: Local) -> dict[s
     """That in the first worker's folder that holds a run, or else empty."""
     if folder is None:
         return {}
-    runs = partial(_runs_here, own=_own_folder(folder, replicas), root=archive.local_path(folder))
-    return next(filter(None, replicas.from_each(lambda: next(iter(runs().values()), {}))), {})
+    own, root = _own_folder(folder, replicas), archive.local_path(folder)
+    found = replicas.from_each(lambda: next(iter(_runs_here(root, own).values()), {}))
+    return next(filter(None, found), {})
 
 
 def _runs_here(root: Path, own: Path) -> dict[Path, dict[str, Any]]:
