@@ -12,7 +12,7 @@ import tensorflow_probability as tfp
 
 import tfbayes as tb
 from tfbayes.data.rows import source, streams, survey
-from tfbayes.runtime.replicas import Local, OnWorkers
+from tfbayes.runtime.replicas import OnWorkers, Replicas
 
 tfd = tfp.distributions
 
@@ -127,7 +127,7 @@ def on_threads(count, work):
 
     def run(worker):
         replicas = OnWorkers.__new__(OnWorkers)
-        Local.__init__(replicas)
+        Replicas.__init__(replicas)
         replicas.worker, replicas.num_workers, replicas.count = worker, count, count
         replicas._collectives = _Meeting(worker, slots, barrier)
         try:

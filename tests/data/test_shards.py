@@ -11,7 +11,7 @@ from tfbayes.data.rows.files import FileList
 from tfbayes.data.rows.given import given_rows
 from tfbayes.data.rows.shards import rows_by_shard
 from tfbayes.data.rows.source import Streamed
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 OFF = tf.data.Options()
@@ -128,7 +128,7 @@ def test_with_sharding_off_each_worker_brings_its_own_files(names, small_memory)
     first, _ = shards.on_threads(2, lambda each: read(datasets[each.worker], each))
     assert first.stream.found[:2] == read(shards.pairs(names), None).stream.found[:2]
     with pytest.raises(tb.ModelError, match="each has only its own"):
-        next(source_of(first).own_parts(Local()))
+        next(source_of(first).own_parts(Replicas()))
 
 
 def test_workers_that_each_drop_a_few_other_rows_take_the_first_ones():

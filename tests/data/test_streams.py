@@ -14,7 +14,7 @@ import tfbayes as tb
 from tests import shards
 from tfbayes.data.rows.given import given_rows
 from tfbayes.data.rows.source import Streamed
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -125,11 +125,11 @@ def test_a_generator_that_never_ends_is_cut_off(monkeypatch):
 def test_windows_go_round_the_rows_and_can_start_anywhere(small_memory):
     source = Streamed(given_rows(ROWS.batch(33)).stream, lambda given: {"y": given.y}, {"y": Y})
     np.testing.assert_array_equal(np.concatenate([part["y"] for part in source.parts()]), Y)
-    windows = source.windows(100, Local())
+    windows = source.windows(100, Replicas())
     assert windows.size == 700
     seen = np.concatenate([windows.at(index)["y"] for index in range(10)])
     np.testing.assert_array_equal(seen, np.resize(Y, 7000))
-    np.testing.assert_array_equal(source.windows(100, Local()).at(8)["y"], seen[5600:6300])
+    np.testing.assert_array_equal(source.windows(100, Replicas()).at(8)["y"], seen[5600:6300])
 
 
 @pytest.mark.parametrize("is_large", [False, True])

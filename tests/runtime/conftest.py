@@ -4,7 +4,7 @@ import pytest
 
 from tests.runtime import jobs, workers
 from tfbayes.runtime.progress import Progress
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 from tfbayes.runtime.runner import Runner
 
 
@@ -17,13 +17,13 @@ def unbroken():
 @pytest.fixture
 def steps_run(monkeypatch):
     """The length of each block that is really computed, as opposed to read from a checkpoint."""
-    lengths, run = [], Local.run
+    lengths, run = [], Replicas.run
 
     def counted(self, program, states, shared, controls):
         lengths.append(int(controls[0, 4] - controls[0, 3]))
         return run(self, program, states, shared, controls)
 
-    monkeypatch.setattr(Local, "run", counted)
+    monkeypatch.setattr(Replicas, "run", counted)
     return lengths
 
 

@@ -16,7 +16,7 @@ import tensorflow as tf
 import tfbayes as tb
 from tests import seed_shift
 from tfbayes.runtime import archive
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 seed_shift.install()  # Child processes do not read conftest.py.
 
@@ -113,7 +113,7 @@ class Child:
         self.process.stdout.close()
 
 
-class WithAPeer(Local):
+class WithAPeer(Replicas):
     """Stands for one of two workers. The other's answers are given."""
 
     def __init__(self, *answers):

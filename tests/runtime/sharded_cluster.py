@@ -69,14 +69,14 @@ def work(folder, fate):
     from tests import shards
     from tests.runtime import jobs, victim
     from tfbayes.runtime.checkpoints import folder as checkpoint
-    from tfbayes.runtime.replicas import Local
+    from tfbayes.runtime.replicas import Replicas
     from tfbayes.runtime.runner import Runner
 
     shards.shrink_memory()
     if fate == "last":
         every_method(folder, strategy)
-    blocks, run = [], Local.run
-    Local.run = lambda *arguments: blocks.append(1) or run(*arguments)
+    blocks, run = [], Replicas.run
+    Replicas.run = lambda *arguments: blocks.append(1) or run(*arguments)
     checkpoint._SAVE_SECONDS, Runner._affordable_steps = 0.0, lambda *_: 10
     if fate in KILLED_AT:
         victim.at(("sampling", KILLED_AT[fate]), lambda: os.kill(os.getpid(), signal.SIGKILL))

@@ -16,7 +16,7 @@ from tfbayes.runtime.checkpoints import identity
 from tfbayes.runtime.checkpoints.folder import Checkpoint
 from tfbayes.runtime.checkpoints.snapshot import Snapshot, StageProgress
 from tfbayes.runtime.progress import Progress
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 from tfbayes.runtime.runner import Runner
 
 WALK = "metropolis_hastings"
@@ -204,7 +204,7 @@ def test_ctrl_c_without_a_checkpoint_hands_over_every_draw_shown(unbroken, monke
 
 
 def saved_steps(folder, count):
-    saved = Checkpoint(folder, {}, 0, Local())
+    saved = Checkpoint(folder, {}, 0, Replicas())
     saved.mark(Snapshot("sampling", "", {}))
     for done in range(1, count + 1):
         block = {"x": np.full((1, 1), done)}

@@ -15,7 +15,7 @@ from tests.runtime import jobs
 from tfbayes.models import opening
 from tfbayes.runtime.checkpoints import folder as checkpoints
 from tfbayes.runtime.progress import Progress
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="It needs POSIX signals.")
 
@@ -81,7 +81,7 @@ def test_mini_batches_on_shards_go_on_with_fewer_workers(
     """The workers are threads, whose replicas stand in for a strategy."""
     for name in ("vi", "sample"):
         module = importlib.import_module(f"tfbayes.methods.{name}")
-        monkeypatch.setattr(module, "replicas_of", lambda given: given or Local())
+        monkeypatch.setattr(module, "replicas_of", lambda given: given or Replicas())
     monkeypatch.setattr(opening, "is_in_cluster", lambda: True)
     rows, advance = shards.pairs(shards.write(tmp_path)), Progress.advance
     options = (

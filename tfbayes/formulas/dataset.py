@@ -23,7 +23,7 @@ from tfbayes.formulas.table import (
     term_lists,
 )
 from tfbayes.formulas.terms.columns import columns_used
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 _LEAST_SAMPLED = 2**14
 
@@ -38,7 +38,7 @@ class Opened(NamedTuple):
     stream: Surveyed | None
 
 
-def open_table(spec: Specification, dataset: Any, replicas: Local) -> Opened:
+def open_table(spec: Specification, dataset: Any, replicas: Replicas) -> Opened:
     kinds = _kinds(dataset)
     for name, value in spec.beside.items():
         if not isinstance(value, str) and np.ndim(value):

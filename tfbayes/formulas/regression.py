@@ -14,7 +14,7 @@ from tfbayes.formulas.table import Specification
 from tfbayes.likelihoods.responses import RESPONSES
 from tfbayes.models.model import Model, ReadyMadeModel
 from tfbayes.models.opening import now_or_later
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 _PRIORS_SHOWN = 40
 
@@ -80,7 +80,7 @@ class Regression(ReadyMadeModel):
     _problem: RegressionProblem
 
     def __init__(self, spec: Specification, data: Any) -> None:
-        def open_among(replicas: Local) -> RegressionProblem:
+        def open_among(replicas: Replicas) -> RegressionProblem:
             return RegressionProblem(
                 spec, open_table(spec, data, replicas) if is_stream(data) else data
             )

@@ -16,7 +16,7 @@ from tfbayes.models.written_model import WrittenModel
 from tfbayes.prediction.forecast import DrawsForecast
 from tfbayes.prediction.predictive import Predictive
 from tfbayes.runtime import seeds
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 
 class Model(Target):
@@ -58,7 +58,7 @@ class Model(Target):
         if not callable(likelihood):
             raise ModelError("likelihood must be a function from (params, x) to a distribution.")
 
-        def open_among(replicas: Local) -> RowProblem:
+        def open_among(replicas: Replicas) -> RowProblem:
             given = given_rows(x, y, row_weights, censored, num_rows, replicas=replicas)
             return WrittenModel(name, prior, likelihood, given, init)
 
@@ -76,7 +76,7 @@ class Model(Target):
     ) -> Self:
         """The same model on other data. Data of the same shapes reuse the compiled programs."""
 
-        def open_among(replicas: Local) -> RowProblem:
+        def open_among(replicas: Replicas) -> RowProblem:
             given = given_rows(x, y, row_weights, censored, num_rows, replicas=replicas)
             return self._among(replicas).with_data(given)
 

@@ -6,9 +6,9 @@ from typing import Any
 from tfbayes.data.rows.streams import is_stream
 from tfbayes.models.problem import Problem
 from tfbayes.runtime.collectives import is_in_cluster
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
-Open = Callable[[Local], Problem]
+Open = Callable[[Replicas], Problem]
 
 
 class Unopened:
@@ -18,7 +18,7 @@ class Unopened:
         self._open_among = open_among
         self._by_num_workers: dict[int, Problem] = {}
 
-    def among(self, replicas: Local) -> Problem:
+    def among(self, replicas: Replicas) -> Problem:
         """Workers open it together even if some have opened it alone, since all must take part."""
         opened, count = self._by_num_workers, replicas.num_workers
         if count not in opened and (count > 1 or not opened):
@@ -28,4 +28,4 @@ class Unopened:
 
 def now_or_later(data: Any, open_among: Open) -> Problem | Unopened:
     """A model has no strategy, so on one of several workers its dataset waits for a method's."""
-    return Unopened(open_among) if is_stream(data) and is_in_cluster() else open_among(Local())
+    return Unopened(open_among) if is_stream(data) and is_in_cluster() else open_among(Replicas())

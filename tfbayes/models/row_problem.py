@@ -35,7 +35,7 @@ from tfbayes.prediction.forecast import Forecast
 from tfbayes.prediction.joined import over_replicas, over_stream, require_same_rows
 from tfbayes.prediction.plots import NamesOfY
 from tfbayes.runtime.memory import require_memory
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 MakeForecast = Callable[["RowProblem", Any], Forecast]
 _MOST_COPIES, _EXAMPLE_ROWS = 2**14, 2000
@@ -160,10 +160,10 @@ class RowProblem(Problem):
         x: Any,
         make: MakeForecast,
         calibration: Calibration | None = None,
-        replicas: Local | None = None,
+        replicas: Replicas | None = None,
     ) -> Forecast:
         """For the user's rows `x`. A large dataset is predicted a part at a time."""
-        at, replicas = partial(self.forecast, make, calibration=calibration), replicas or Local()
+        at, replicas = partial(self.forecast, make, calibration=calibration), replicas or Replicas()
         if is_stream(x):
             return over_stream(self.stream_of_x(x), lambda k: at(self.read_new_x(k)), replicas)
         inputs = self.read_new_x(x)

@@ -19,7 +19,7 @@ from tfbayes.models.opening import Unopened
 from tfbayes.models.prior_start import other_starts, typical_start
 from tfbayes.models.problem import Problem
 from tfbayes.runtime.compiled.program import ProgramCache
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 
 class Handle:
@@ -30,9 +30,9 @@ class Handle:
 
     @property
     def _problem(self) -> Any:
-        return self._among(Local())
+        return self._among(Replicas())
 
-    def _among(self, replicas: Local) -> Any:
+    def _among(self, replicas: Replicas) -> Any:
         return self._held.among(replicas) if isinstance(self._held, Unopened) else self._held
 
     @property
@@ -174,7 +174,7 @@ _DISTRIBUTION_PROBLEMS = ProgramCache(size=8)
 
 
 def as_problem(
-    target: Any, examples: Callable[[], Any] | None = None, replicas: Local | None = None
+    target: Any, examples: Callable[[], Any] | None = None, replicas: Replicas | None = None
 ) -> Problem:
     """The checked `Problem` of anything that a method takes as its target.
 
@@ -184,7 +184,7 @@ def as_problem(
     if isinstance(target, Problem):
         problem = target
     elif isinstance(target, Handle):
-        problem = target._among(replicas or Local())  # noqa: SLF001 (the one way past the handle)
+        problem = target._among(replicas or Replicas())  # noqa: SLF001 (the one way past the handle)
     elif is_distribution(target):
         named = as_named(target, "target")
         problem = _DISTRIBUTION_PROBLEMS.get(named.key(), lambda: _DistributionProblem(named))

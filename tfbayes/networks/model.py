@@ -13,7 +13,7 @@ from tfbayes.models.target import as_problem
 from tfbayes.networks.inputs import batch_rank
 from tfbayes.networks.problem import NetworkChoices, NetworkProblem
 from tfbayes.networks.weights import require_keras, snapshot
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 
 def neural_network(
@@ -61,7 +61,7 @@ def neural_network(
     require_keras(network, "neural_network")
     present = snapshot(network)
 
-    def open_among(replicas: Local) -> NetworkProblem:
+    def open_among(replicas: Replicas) -> NetworkProblem:
         given = open_rows(network, x, y, row_weights, validation, num_rows, replicas)
         return NetworkProblem(network, *given, choices, values=present)
 
@@ -75,7 +75,7 @@ def open_rows(
     row_weights: Any,
     validation: Any,
     num_rows: int | None,
-    replicas: Local | None = None,
+    replicas: Replicas | None = None,
 ) -> tuple[GivenRows, GivenRows | None]:
     """The training rows and the validation rows."""
     rank = batch_rank(network)
@@ -113,7 +113,7 @@ class NetworkModel(ReadyMadeModel):
         """
         network, present = self._network, snapshot(self._network)
 
-        def open_among(replicas: Local) -> Problem:
+        def open_among(replicas: Replicas) -> Problem:
             given = open_rows(network, x, y, row_weights, validation, num_rows, replicas)
             return as_problem(self, replicas=replicas).with_data(*given, present)
 

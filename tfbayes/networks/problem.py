@@ -36,7 +36,7 @@ from tfbayes.prediction.adjusted import Calibration, Conformal, Exponentiated
 from tfbayes.prediction.forecast import Forecast
 from tfbayes.runtime.compiled import rehearsal
 from tfbayes.runtime.compiled.program import map_rows, to_numpy
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 tfb = tfp.bijectors
 
@@ -93,7 +93,7 @@ class NetworkProblem(RowProblem):
         super().__init__("NetworkModel", layout, np.zeros(layout.size))
         # On a CPU, XLA's convolutions are several times slower than oneDNN's.
         self.cache.prefers_plain = (
-            self.weights.has_convolutions and self.weights.is_dear and Local().on_cpu
+            self.weights.has_convolutions and self.weights.is_dear and Replicas().on_cpu
         )
         self._bind_rows(given, validation, values)
         few, constants = some_rows(self.data["x"], _PROBE_ROWS), self.data["constants"]

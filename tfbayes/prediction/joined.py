@@ -16,7 +16,7 @@ from tfbayes.data.rows.streams import EMPTY, Stream, joined, length, num_bytes, 
 from tfbayes.errors import ModelError
 from tfbayes.likelihoods.families import Outcome
 from tfbayes.prediction.forecast import Forecast, Moments, joined_moments
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 Make = Callable[[Any], Forecast]
 
@@ -26,18 +26,18 @@ class Part(NamedTuple):
     rows: slice
 
 
-def over_replicas(x: Any, make: Make, replicas: Local) -> Forecast:
+def over_replicas(x: Any, make: Make, replicas: Replicas) -> Forecast:
     """For rows that every worker holds."""
     return make(x) if replicas.count == 1 else shared_among(x, make, replicas)
 
 
-def shared_among(x: Any, make: Make, replicas: Local) -> "JoinedForecast":
+def shared_among(x: Any, make: Make, replicas: Replicas) -> "JoinedForecast":
     own = replicas.own_slice(length(x))
     parts = _by_device(take(x, own), own.start, make, replicas)
     return JoinedForecast(lambda: parts, length(x), replicas)
 
 
-def _by_device(x: Any, first: int, make: Make, replicas: Local) -> list[Part]:
+def _by_device(x: Any, first: int, make: Make, replicas: Replicas) -> list[Part]:
     edges = np.unique(np.linspace(0, length(x), len(replicas.devices) + 1).astype(int)).tolist()
     return [
         Part(cache(partial(make, take(x, slice(a, b)))), slice(first + a, first + b))
@@ -45,9 +45,9 @@ def _by_device(x: Any, first: int, make: Make, replicas: Local) -> list[Part]:
     ]
 
 
-def over_stream(stream: Stream, make: Make, replicas: Local | None = None) -> Forecast:
+def over_stream(stream: Stream, make: Make, replicas: Replicas | None = None) -> Forecast:
     """A small dataset is read once. A large one is read for each question."""
-    replicas = replicas or Local()
+    replicas = replicas or Replicas()
     # Files that are interleaved would come in another order if each worker took its own.
     own = "" if replicas.num_workers == 1 or stream.mixes_rows else own_files(stream, replicas)
     stream = stream if isinstance(own, str) else own
@@ -71,11 +71,11 @@ def over_stream(stream: Stream, make: Make, replicas: Local | None = None) -> Fo
     return JoinedForecast(_by_device(x, first + wanted.start, make, replicas).copy, total, replicas)
 
 
-def require_same_rows(x: Any, replicas: Local) -> None:
+def require_same_rows(x: Any, replicas: Replicas) -> None:
     _require_same([_digest(x)], replicas)
 
 
-def _require_same(digests: list[bytes], replicas: Local) -> None:
+def _require_same(digests: list[bytes], replicas: Replicas) -> None:
     if len(set(replicas.from_each(hashlib.sha256(b"".join(digests)).hexdigest))) > 1:
         raise ModelError(
             "The workers were given different rows, or the same in another order, so their answers "
@@ -129,7 +129,7 @@ class JoinedForecast:
         self,
         parts: Callable[[], Iterable[Part]],
         num_rows: int,
-        replicas: Local,
+        replicas: Replicas,
         example: Callable[[], Forecast] | None = None,
     ) -> None:
         self._parts, self.num_rows, self._replicas = parts, num_rows, replicas

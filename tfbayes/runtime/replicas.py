@@ -18,7 +18,7 @@ from tfbayes.runtime.compiled.program import Program
 Value = TypeVar("Value")
 
 
-class Local:
+class Replicas:
     """One worker. A compiled loop on a small model uses one core, so parts go to threads.
 
     Attributes:
@@ -102,7 +102,7 @@ class Local:
         self._threads = None
 
 
-class OnOneWorker(Local):
+class OnOneWorker(Replicas):
     """A `tf.distribute` strategy whose devices are all in this process."""
 
     def __init__(self, strategy: Any) -> None:
@@ -148,9 +148,9 @@ class OnWorkers(OnOneWorker):
         return self._collectives.sum_in_graph(values, points)
 
 
-def replicas_of(strategy: Any) -> Local:
+def replicas_of(strategy: Any) -> Replicas:
     if strategy is None:
-        return Local()
+        return Replicas()
     if not isinstance(strategy, tf.distribute.Strategy):
         raise ModelError(
             f"strategy must be a tf.distribute.Strategy, not {type(strategy).__name__}."

@@ -23,7 +23,7 @@ from tfbayes.runtime.checkpoints.snapshot import StageProgress
 from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.progress import Progress
 from tfbayes.runtime.record_store import RecordStore
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 _BLOCK_SECONDS = 0.5
 # Workers with chains of their own run this long by themselves, since each meeting makes them wait.
@@ -38,7 +38,7 @@ class Runner:
         seed: list[int],
         progress: Progress,
         jit_compile: bool | None,
-        replicas: Local,
+        replicas: Replicas,
         checkpoint: Checkpoint | None = None,
     ) -> None:
         self.cache, self.seed, self.progress = cache, seed, progress

@@ -11,7 +11,7 @@ from tfbayes.inference.core import splitting
 from tfbayes.inference.core.run import Run
 from tfbayes.models.densities import summed
 from tfbayes.models.target import as_problem
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 tfd = tfp.distributions
 
@@ -47,7 +47,7 @@ def test_the_sum_is_the_density_for_any_number_of_workers(model):
         density = summed.SummedDensity(own, replicas, False, True)
         return density.evaluate("values_and_gradients", points, 2)
 
-    for found in (work(Local()), *shards.on_threads(3, work)):
+    for found in (work(Replicas()), *shards.on_threads(3, work)):
         for part, expected in zip(found, whole, strict=True):
             np.testing.assert_allclose(part, expected, rtol=1e-5)
 
@@ -99,7 +99,7 @@ def counting_rows():
 
 def test_auto_takes_rows_only_where_they_are_dear_and_can_be_split(model, monkeypatch):
     def choice(target):
-        replicas = Local()
+        replicas = Replicas()
         replicas.count = 2
         options = {"gradient": True, "replicas": replicas, "split": "auto"}
         return Run("sample", as_problem(target), 0, False, False, **options).split

@@ -11,7 +11,7 @@ from tfbayes.data.rows.shards import Surveyed, survey_among
 from tfbayes.data.rows.streams import Stream, is_stream, take
 from tfbayes.data.rows.survey import hashes, survey
 from tfbayes.errors import ModelError
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 
 class GivenRows(NamedTuple):
@@ -42,7 +42,7 @@ def given_rows(
     censored: Any = None,
     num_rows: Any = None,
     x_rank: int = 2,
-    replicas: Local | None = None,
+    replicas: Replicas | None = None,
     keeps_text: bool = False,
 ) -> GivenRows:
     """A dataset's text is read as categories.

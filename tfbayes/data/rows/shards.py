@@ -11,7 +11,7 @@ from tfbayes.data.rows.files import FileList
 from tfbayes.data.rows.streams import Stream, joined, take
 from tfbayes.data.rows.survey import Look, Pick, Survey, Tally, Totals, hashes
 from tfbayes.errors import ModelError, warn_at_caller
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 _POLICY = tf.data.experimental.AutoShardPolicy
 _KEYS_COMPARED, _LEAST_IN_COMMON = 256, 0.7
@@ -51,7 +51,7 @@ def _policy(stream: Stream) -> Any:
     return stream.given.options().experimental_distribute.auto_shard_policy if is_dataset else None
 
 
-def own_files(stream: Stream, replicas: Local) -> Stream | str:
+def own_files(stream: Stream, replicas: Replicas) -> Stream | str:
     """The stream of this worker's files, or else the reason that there is none."""
     files = FileList(stream.given)
     if stream.is_cut_short:
@@ -74,7 +74,7 @@ def own_files(stream: Stream, replicas: Local) -> Stream | str:
     return obstacle or stream.on_shard(files.on(replicas.own_slice(files.count)))
 
 
-def survey_among(stream: Stream, replicas: Local | None, pick: Pick | None = None) -> Surveyed:
+def survey_among(stream: Stream, replicas: Replicas | None, pick: Pick | None = None) -> Surveyed:
     if replicas is None or replicas.num_workers == 1:
         return Surveyed(stream, surveys.survey(stream, pick=pick), None)
     if isinstance(own := own_files(stream, replicas), str):
@@ -90,7 +90,7 @@ def survey_among(stream: Stream, replicas: Local | None, pick: Pick | None = Non
     return Surveyed(stream, found, Shard(own, counts, is_private(stream)))
 
 
-def _first_workers(own: Survey, replicas: Local) -> Survey:
+def _first_workers(own: Survey, replicas: Replicas) -> Survey:
     """For workers that each read everything. A shuffle before drop_remainder leaves out others."""
     facts = [own.fingerprint, own.num_rows]
     prints, sizes = zip(*replicas.from_each(lambda: facts), strict=True)
@@ -109,7 +109,7 @@ def _first_workers(own: Survey, replicas: Local) -> Survey:
     )
 
 
-def _survey_shards(own: Stream, replicas: Local, pick: Pick | None) -> tuple[Survey, list[int]]:
+def _survey_shards(own: Stream, replicas: Replicas, pick: Pick | None) -> tuple[Survey, list[int]]:
     look = replicas.everywhere(lambda: Look(own, 0, pick))
     facts = [look.totals, look.is_shuffled, look.tally.size, look.tally.keys, look.tally.counts]
     totals, shuffled, sizes, keys, counts = zip(*replicas.from_each(lambda: facts), strict=True)
@@ -154,7 +154,7 @@ def _refuse_copies(by_worker: list[Totals]) -> None:
         )
 
 
-def gather_rows(replicas: Local, like: Any, read: Callable[[], list[tuple]]) -> list[tuple]:
+def gather_rows(replicas: Replicas, like: Any, read: Callable[[], list[tuple]]) -> list[tuple]:
     """The chunks that each worker will `read`, in the workers' order, in the structure `like`."""
 
     def packed(part: np.ndarray) -> Any:

@@ -14,7 +14,7 @@ from tfbayes.data.rows.streams import joined, length, num_bytes, take
 from tfbayes.data.rows.survey import hashes
 from tfbayes.data.rows.windows import Cursor, LatestWindow, Windows
 from tfbayes.errors import ModelError
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 # Tensors by name, each with one entry a row: "x", "y", and those of the rest that apply.
 Rows = dict[str, Any]
@@ -40,13 +40,13 @@ class RowSource(Protocol):
     def parts(self) -> Iterator[Rows]:
         """One pass."""
 
-    def own_count(self, replicas: Local) -> int:
+    def own_count(self, replicas: Replicas) -> int:
         """About how many rows are this worker's."""
 
-    def own_parts(self, replicas: Local, size: int | None = None) -> Iterator[Rows]:
+    def own_parts(self, replicas: Replicas, size: int | None = None) -> Iterator[Rows]:
         """One pass over this worker's rows, of which there may be none, `size` at a time."""
 
-    def windows(self, batch_size: int, replicas: Local) -> Windows:
+    def windows(self, batch_size: int, replicas: Replicas) -> Windows:
         """Every worker gets the same ones."""
 
 
@@ -60,15 +60,15 @@ class Resident:
     def parts(self) -> Iterator[Rows]:
         yield self._rows
 
-    def own_count(self, replicas: Local) -> int:
+    def own_count(self, replicas: Replicas) -> int:
         return len(range(self.num_rows)[replicas.own_slice(self.num_rows)])
 
-    def own_parts(self, replicas: Local, size: int | None = None) -> Iterator[Rows]:
+    def own_parts(self, replicas: Replicas, size: int | None = None) -> Iterator[Rows]:
         own, size = replicas.own_slice(self.num_rows), size or self.num_rows
         for start in range(own.start, own.stop, size):
             yield take(self._rows, slice(start, min(start + size, own.stop)))
 
-    def windows(self, batch_size: int, replicas: Local) -> Windows:
+    def windows(self, batch_size: int, replicas: Replicas) -> Windows:
         return self
 
     def at(self, index: int) -> Rows:
@@ -92,21 +92,21 @@ class Streamed:
 
     def parts(self) -> Iterator[Rows]:
         """In two sizes at most, since a program is compiled for each."""
-        return self.own_parts(Local())
+        return self.own_parts(Replicas())
 
-    def own_count(self, replicas: Local) -> int:
+    def own_count(self, replicas: Replicas) -> int:
         if shard := self._shard_for(replicas):
             return shard.counts[replicas.worker]
         return math.ceil(self.num_rows / replicas.num_workers)
 
-    def own_parts(self, replicas: Local, size: int | None = None) -> Iterator[Rows]:
+    def own_parts(self, replicas: Replicas, size: int | None = None) -> Iterator[Rows]:
         shard, count = self._shard_for(replicas), replicas.num_workers
         chunks = self._checked_pass(shard, replicas)
         if count > 1 and not shard:  # By their contents, since each worker shuffles otherwise.
             chunks = (take(k, hashes(k) % np.uint64(count) == replicas.worker) for k in chunks)
         return map(self._read_part, _cut(chunks, size or self._most))
 
-    def windows(self, batch_size: int, replicas: Local) -> Windows:
+    def windows(self, batch_size: int, replicas: Replicas) -> Windows:
         size = math.ceil(min(self._most, self.num_rows) / batch_size) * batch_size
         shard = self._shard_for(replicas)
         cursor = Cursor(
@@ -124,7 +124,7 @@ class Streamed:
 
         return LatestWindow(size, window)
 
-    def _shard_for(self, replicas: Local) -> Shard | None:
+    def _shard_for(self, replicas: Replicas) -> Shard | None:
         if replicas.num_workers == 1 and self._shard and self._shard.is_private:
             raise ModelError(
                 "This needs all rows on one worker, but with auto_shard_policy OFF each has only "
@@ -132,7 +132,7 @@ class Streamed:
             )
         return self._shard if replicas.num_workers > 1 else None
 
-    def _checked_pass(self, shard: Shard | None, replicas: Local) -> Iterator[tuple]:
+    def _checked_pass(self, shard: Shard | None, replicas: Replicas) -> Iterator[tuple]:
         count, expected = 0, self.own_count(replicas) if shard else self.num_rows
         for chunk in (shard.stream if shard else self._stream).chunks():
             count += length(chunk)

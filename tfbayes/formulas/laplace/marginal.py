@@ -20,7 +20,7 @@ from tfbayes.formulas.problem import RegressionProblem
 from tfbayes.models.densities.density import Density, with_gradient
 from tfbayes.runtime.compiled.program import to_numpy
 from tfbayes.runtime.memory import require_memory
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 _MAX_STEPS, _HALVINGS = 50, 20
 # In nats: a Newton step that promises less is the last.
@@ -43,7 +43,7 @@ class Marginal:
         is_common: For each latent value, whether it is a coefficient or a smooth's effect.
     """
 
-    def __init__(self, problem: RegressionProblem, replicas: Local) -> None:
+    def __init__(self, problem: RegressionProblem, replicas: Replicas) -> None:
         """Each of the `replicas`' workers holds its own rows, and all make the same calls."""
         self._replicas = replicas
         self._problem, self.layout = problem, problem.layout.as_natural()

@@ -15,7 +15,7 @@ from tfbayes.errors import ModelError
 from tfbayes.runtime import archive
 from tfbayes.runtime.block import join_records, num_rows
 from tfbayes.runtime.checkpoints.snapshot import Snapshot, StageProgress
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 SCHEDULE = "format 1"
 _GRADIENT_KERNELS = ("chees", "nuts")
@@ -26,7 +26,7 @@ _METROPOLIS_COUNTS = ("accepted", "invalid")
 Frame = tuple[np.ndarray, np.ndarray]
 
 
-def read(folder: Path, replicas: Local, settings: dict[str, Any]) -> Snapshot | None:
+def read(folder: Path, replicas: Replicas, settings: dict[str, Any]) -> Snapshot | None:
     """The journal in `folder` as a snapshot, or None if there is none. No file is changed."""
     stages = _stages(folder, replicas)
     if not stages:
@@ -40,7 +40,7 @@ def read(folder: Path, replicas: Local, settings: dict[str, Any]) -> Snapshot | 
     return Snapshot("warm-up", SCHEDULE, *_chains(stages, settings), last.stage["index"])
 
 
-def _stages(folder: Path, replicas: Local) -> list[StageProgress]:
+def _stages(folder: Path, replicas: Replicas) -> list[StageProgress]:
     def entries(index: int) -> list[dict[str, Any]]:
         path = folder / f"piece-{index:06d}.npz"
         remedy = f"To go on from before it, delete {path.name} and all later pieces."

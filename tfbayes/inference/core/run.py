@@ -34,7 +34,7 @@ from tfbayes.runtime.checkpoints.folder import (
 from tfbayes.runtime.checkpoints.snapshot import Snapshot
 from tfbayes.runtime.compiled.program import map_rows
 from tfbayes.runtime.progress import Progress
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 from tfbayes.runtime.runner import Runner
 
 P = TypeVar("P", bound=Problem)
@@ -72,12 +72,12 @@ class Run(Generic[P]):
         jit_compile: bool | None,
         *,
         gradient: bool | None = False,
-        replicas: Local | None = None,
+        replicas: Replicas | None = None,
         split: str = "chains",
         checkpoint: str | os.PathLike | None = None,
         streams: bool = False,
     ) -> None:
-        self.replicas = replicas or Local()
+        self.replicas = replicas or Replicas()
         self._folder, self._stored = checkpoint, stored_identity(checkpoint, self.replicas)
         self._given, problem = problem, cast(P, problem_that_began(problem, self._stored))
         split = splitting.first_choice(split, problem, self._stored)
@@ -108,7 +108,7 @@ class Run(Generic[P]):
         if split == "auto":
             is_worthwhile = not streams and splitting.rows_are_worthwhile(self)
             split = "rows" if is_worthwhile else "chains"
-        self.split, self.readers = split, replicas if split == "rows" else Local()
+        self.split, self.readers = split, replicas if split == "rows" else Replicas()
         self.num_parts = replicas.count
         if split == "rows":
             self.num_parts = self._stored.get(

@@ -15,7 +15,7 @@ from tfbayes.models.probe import data_digest
 from tfbayes.models.problem import Problem
 from tfbayes.models.row_problem import RowProblem
 from tfbayes.runtime.checkpoints.identity import differences
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 if TYPE_CHECKING:
     from tfbayes.inference.core.run import Run
@@ -109,7 +109,7 @@ def _unordered_hash(problem: RowProblem) -> int:
     return int(hashes(tf.nest.map_structure(np.asarray, rows_of(problem.data))).sum())
 
 
-def require_one_call(replicas: Local, settings: dict[str, Any]) -> None:
+def require_one_call(replicas: Replicas, settings: dict[str, Any]) -> None:
     if changed := _differing(replicas, settings):
         raise ModelError(
             f"The workers were given different values of {', '.join(changed)}. They share one "
@@ -117,7 +117,7 @@ def require_one_call(replicas: Local, settings: dict[str, Any]) -> None:
         )
 
 
-def _differing(replicas: Local, own: dict[str, Any]) -> list[str]:
+def _differing(replicas: Replicas, own: dict[str, Any]) -> list[str]:
     first, *others = replicas.from_each(lambda: own)
     return list(dict.fromkeys(name for each in others for name in differences(first, each)))
 

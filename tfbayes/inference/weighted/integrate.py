@@ -18,7 +18,7 @@ from tfbayes.runtime.block import Records, State, Stepper
 from tfbayes.runtime.compiled.batching import UserFunction
 from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.progress import Progress
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 from tfbayes.runtime.runner import Runner
 
 _REPLICATES = 32
@@ -54,7 +54,7 @@ def estimate_mean(
 
     stepper = Stepper((method,), draw, step, 1, size * function.cost)
     root, bar = seeds.root_seed(seed), Progress(method, options.flag("progress", progress))
-    runner = Runner(ProgramCache(), root, bar, options.flag("jit_compile", jit_compile), Local())
+    runner = Runner(ProgramCache(), root, bar, options.flag("jit_compile", jit_compile), Replicas())
     mean = RunningMean(size * steps if quasi else num_draws, _REPLICATES if quasi else 0)
     bar.begin("drawing", size * steps, "draw")
     try:

@@ -21,7 +21,7 @@ from tfbayes.models.densities.pooled import Pooling
 from tfbayes.models.row_problem import RowProblem
 from tfbayes.runtime.compiled.program import map_rows
 from tfbayes.runtime.memory import require_memory
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 # The numbers that a point takes in one part: few enough for a CPU's cache, or enough to fill a GPU.
 _PART_COST_ON_CPU, _PART_COST_ON_GPU = 2**18, 2**26
@@ -40,7 +40,7 @@ class SummedDensity:
     """
 
     def __init__(
-        self, problem: RowProblem, replicas: Local, jit_compile: bool | None, must_hold: bool
+        self, problem: RowProblem, replicas: Replicas, jit_compile: bool | None, must_hold: bool
     ) -> None:
         self._problem, self._replicas, self._jit_compile = problem, replicas, jit_compile
         self._constants = {"constants": problem.data["constants"]}
@@ -154,7 +154,7 @@ class SummedDensity:
         return program.trace_for(points, data).concrete
 
 
-def _graph_sum(replicas: Local, calls: list, points: tf.Tensor, data: list) -> tuple:
+def _graph_sum(replicas: Replicas, calls: list, points: tf.Tensor, data: list) -> tuple:
     """The first of the `calls` and of the `data` is the prior's."""
     prior = calls[0](points, *tf.nest.flatten(data[0]))
     terms = [tf.zeros_like(prior)]
@@ -168,7 +168,9 @@ def _graph_sum(replicas: Local, calls: list, points: tf.Tensor, data: list) -> t
     return total[:, 0], tf.cast(total[:, 1:], points.dtype)
 
 
-def _part_size(count: int, row_cost: float, replicas: Local, streamed_bytes: float | None) -> int:
+def _part_size(
+    count: int, row_cost: float, replicas: Replicas, streamed_bytes: float | None
+) -> int:
     """`streamed_bytes` is a row's size, if the rows are not held."""
     num_devices = len(replicas.devices)
     best_cost = _PART_COST_ON_CPU if replicas.on_cpu else _PART_COST_ON_GPU

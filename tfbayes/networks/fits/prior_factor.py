@@ -19,7 +19,7 @@ from tfbayes.networks.linearised.surrogate import Linearised
 from tfbayes.networks.linearised.trials import Trials
 from tfbayes.networks.problem import NetworkProblem
 from tfbayes.networks.validation.spread import TUNING_DRAWS, TUNING_ROWS, Tuned, best_spread
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 MOST_FITS = 7
 FitAt = Callable[[float], Linearised]
@@ -34,7 +34,7 @@ _LEAST_GAIN_FOR_CLASSES, _LEAST_GAIN_FOR_NUMBERS = 2e-4, 0.01
 
 
 def choose(
-    problem: NetworkProblem, fit_at: FitAt, noise: Any, replicas: Local
+    problem: NetworkProblem, fit_at: FitAt, noise: Any, replicas: Replicas
 ) -> tuple[float, float | None]:
     """The factor, and the spread that goes with it if there are validation rows."""
     is_free = problem.prior_scale is None
@@ -57,7 +57,7 @@ def choose(
     return next((k, each.spread) for k, each in tuned.items() if not each.loss > least + least_gain)
 
 
-def _as_sure_as_before(problem: NetworkProblem, fit_at: FitAt, replicas: Local) -> float:
+def _as_sure_as_before(problem: NetworkProblem, fit_at: FitAt, replicas: Replicas) -> float:
     rows = some_rows(unweighted(rows_of(problem.data)), 512)
     trials, y, head = Trials(problem, rows["x"], replicas), rows["y"], problem.head
     outputs = trials.ask(fit_at(1.0), lambda each, _: each.output_draws(2)).mean(-1)  # Mirrored.

@@ -15,7 +15,7 @@ from tfbayes.models.row_problem import unweighted
 from tfbayes.networks.heads import Head
 from tfbayes.networks.linearised.jacobian import Chunk
 from tfbayes.networks.problem import NOISE, NetworkProblem
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 _SHIFT_STEPS = 30
 _JUDGED_ROWS = 4096
@@ -55,7 +55,7 @@ class Misfit:
             self.squares += weights @ np.nansum(np.square(errors, dtype=float), 1)
         self._kept.append(joined([take(rows, slice(None, None, self._every))]))
 
-    def pool(self, replicas: Local) -> None:
+    def pool(self, replicas: Replicas) -> None:
         """Take in the other workers' rows."""
         own = [self.count, self.squares, self._log_likelihood], joined(self._kept)
         sums, self._kept = map(list, zip(*replicas.from_each(lambda: own), strict=True))

@@ -18,7 +18,7 @@ from tfbayes.ops.networks import gauss_newton
 from tfbayes.ops.networks.gauss_newton import Block
 from tfbayes.runtime.compiled.program import to_numpy
 from tfbayes.runtime.memory import require_memory
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 _MOST_FOR_FULL = 1500
 _MOST_PRODUCTS_FOR_CLASSES = 2**34
@@ -64,7 +64,7 @@ def num_passes(kind: str) -> int:
 
 
 def accumulate(
-    network: Linearisation, kind: str, chunks: Callable[[], Iterable[Chunk]], replicas: Local
+    network: Linearisation, kind: str, chunks: Callable[[], Iterable[Chunk]], replicas: Replicas
 ) -> Solver:
     """`chunks` gives this worker's for each pass, at least one, and its rows have "row_weights"."""
     total = partial(_total, network, replicas)
@@ -113,7 +113,7 @@ def _full_solver(curvature: np.ndarray, sizes: list[int]) -> Solver:
 
 def _total(
     network: Linearisation,
-    replicas: Local,
+    replicas: Replicas,
     fn: Callable[..., Any],
     chunks: Iterable[Chunk],
     *shared: Any,

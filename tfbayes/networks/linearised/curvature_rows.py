@@ -10,7 +10,7 @@ from tfbayes.data.rows.streams import joined, length, num_bytes, take
 from tfbayes.diagnostics import statistics
 from tfbayes.networks.problem import NetworkProblem
 from tfbayes.runtime.compiled.rehearsal import INDEXING_OPS
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 _AFFORDABLE_NUMBERS, _ENOUGH_ROWS = 2**28, 1024
 # A column with fewer values other than 0 in the sample would have its weights badly judged.
@@ -35,7 +35,7 @@ def _has_rare_column(problem: NetworkProblem, count: int) -> bool:
     return False
 
 
-def weighted_parts(problem: NetworkProblem, count: int, replicas: Local) -> Iterator[Rows]:
+def weighted_parts(problem: NetworkProblem, count: int, replicas: Replicas) -> Iterator[Rows]:
     """This worker's share of about `count` rows, with "row_weights" that make them stand for all.
 
     It is never empty: a worker without rows gets one that has no weight.

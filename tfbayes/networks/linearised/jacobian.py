@@ -15,7 +15,7 @@ from tfbayes.ops.networks.gauss_newton import Piece
 from tfbayes.ops.networks.jacobians import jacobian
 from tfbayes.runtime.compiled import graphs
 from tfbayes.runtime.memory import require_memory
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 _CHUNK_NUMBERS = 2**23
 _MOST_ROWS, _MOST_DEAR_ROWS = 256, 512
@@ -61,7 +61,7 @@ class Linearisation:
         self.rows, self.is_factored = problem.cache.get((self._key, "size"), self._measure)
 
     def chunks(
-        self, parts: Callable[[], Iterable[Rows]], replicas: Local | None = None
+        self, parts: Callable[[], Iterable[Rows]], replicas: Replicas | None = None
     ) -> "Chunks":
         """With `replicas`, the chunks take this worker's devices in turn."""
         program = self.program("pieces", _linearised(self.problem, *self._key[1:]))

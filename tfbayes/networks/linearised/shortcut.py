@@ -12,7 +12,7 @@ from tfbayes.models.row_problem import some_rows
 from tfbayes.networks.linearised.jacobian import Linearisation
 from tfbayes.networks.linearised.surrogate import Linearised
 from tfbayes.networks.linearised.trials import Trials
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 _CHECKED_ROWS = 256
 # The most by which the predictive sd of the outputs may typically be off, as a share of it.
@@ -22,7 +22,7 @@ _MAX_ERROR = 0.15
 class Shortcut:
     """Measures that multiple on some training rows, for fits about the weights of `network`."""
 
-    def __init__(self, network: Linearisation, replicas: Local) -> None:
+    def __init__(self, network: Linearisation, replicas: Replicas) -> None:
         problem, layers = network.problem, list(network.problem.weights.layers.values())
         dense = {
             k for k, is_factored in zip(layers, network.is_factored, strict=False) if is_factored

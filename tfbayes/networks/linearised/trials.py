@@ -9,13 +9,13 @@ from tfbayes.networks.linearised.forecast import LinearisedForecast
 from tfbayes.networks.linearised.surrogate import Linearised
 from tfbayes.networks.problem import NetworkProblem
 from tfbayes.prediction.joined import JoinedForecast, shared_among
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 
 class Trials:
     """The fits are about the same weights. Every worker must make the same calls."""
 
-    def __init__(self, problem: NetworkProblem, x: Any, replicas: Local) -> None:
+    def __init__(self, problem: NetworkProblem, x: Any, replicas: Replicas) -> None:
         self._problem, self._x, self._replicas = problem, x, replicas
         self._first: dict[bool, JoinedForecast] = {}
 

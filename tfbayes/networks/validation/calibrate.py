@@ -14,7 +14,7 @@ from tfbayes.prediction import scores
 from tfbayes.prediction.adjusted import Calibration
 from tfbayes.prediction.joined import over_replicas
 from tfbayes.results.base import Result, internals
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 Outcome = TypeVar("Outcome", bound=Result)
 
@@ -23,7 +23,7 @@ def calibrated(
     result: Outcome,
     problem: NetworkProblem,
     spread: float | None = None,
-    replicas: Local | None = None,
+    replicas: Replicas | None = None,
 ) -> Outcome:
     """`spread` is given if the method has tuned it already."""
     if problem.validation is None:
@@ -33,7 +33,9 @@ def calibrated(
     y = problem.validation["y"].numpy()
     at_spread = problem.with_spread(spread)
     moments = over_replicas(
-        problem.validation["x"], lambda x: inside.forecast(at_spread, x, None), replicas or Local()
+        problem.validation["x"],
+        lambda x: inside.forecast(at_spread, x, None),
+        replicas or Replicas(),
     ).moments()
     if head.is_classifier:
         shares, classes = scores.by_class(moments.mean, y)

@@ -6,10 +6,10 @@ import numpy as np
 
 from tfbayes.runtime import archive
 from tfbayes.runtime.checkpoints.snapshot_files import SnapshotFiles
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 
-def copy_fullest(own: Path, others: list[Path], replicas: Local) -> None:
+def copy_fullest(own: Path, others: list[Path], replicas: Replicas) -> None:
     """A kill midway leaves a folder without snapshots, which the next start fills again.
 
     Args:

@@ -18,7 +18,7 @@ from tfbayes.runtime.checkpoints.copies import copy_fullest
 from tfbayes.runtime.checkpoints.identity import differences
 from tfbayes.runtime.checkpoints.snapshot import Snapshot, StageProgress
 from tfbayes.runtime.checkpoints.snapshot_files import SnapshotFiles
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 RESULT_FILE = "result.npz"
 PARTIAL_FILE = "partial.npz"
@@ -56,7 +56,7 @@ class Checkpoint:
         folder: str | os.PathLike,
         identity: dict[str, Any],
         seed: Any,
-        replicas: Local,
+        replicas: Replicas,
         hint: str = "",
         is_portable: bool = False,
     ) -> None:
@@ -80,7 +80,7 @@ class Checkpoint:
             self.close()
             raise
 
-    def _open(self, identity: dict[str, Any], seed: Any, replicas: Local) -> None:
+    def _open(self, identity: dict[str, Any], seed: Any, replicas: Replicas) -> None:
         runs = replicas.everywhere(lambda: _runs_here(self._root, self.folder))
         stored = next(iter(runs.values()), None)
         self.seed = seeds.root_seed(seed)
@@ -197,7 +197,7 @@ class Checkpoint:
             ) from error
 
 
-def stored_identity(folder: str | os.PathLike | None, replicas: Local) -> dict[str, Any]:
+def stored_identity(folder: str | os.PathLike | None, replicas: Replicas) -> dict[str, Any]:
     """That in the first worker's folder that holds a run, or else empty."""
     if folder is None:
         return {}
@@ -215,7 +215,7 @@ def _runs_here(root: Path, own: Path) -> dict[Path, dict[str, Any]]:
     return {folder: each for folder, each in found.items() if each.get("split") == "rows"}
 
 
-def _own_folder(folder: str | os.PathLike, replicas: Local) -> Path:
+def _own_folder(folder: str | os.PathLike, replicas: Replicas) -> Path:
     if not isinstance(folder, str | os.PathLike) or folder == "":
         raise ModelError(f"checkpoint must be the path of a folder, not {folder!r}.")
     return archive.local_path(folder) / (f"worker-{replicas.worker}" if replicas.worker else "")

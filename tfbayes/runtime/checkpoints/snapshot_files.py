@@ -11,7 +11,7 @@ from tfbayes.errors import ModelError
 from tfbayes.runtime import archive
 from tfbayes.runtime.block import Records, join_records, num_rows
 from tfbayes.runtime.checkpoints.snapshot import Snapshot, StageProgress
-from tfbayes.runtime.replicas import Local
+from tfbayes.runtime.replicas import Replicas
 
 # A worker that died can be one snapshot behind the rest, and Ctrl-C can put another one ahead.
 _MOST_APART = 2
@@ -32,7 +32,7 @@ class SnapshotFiles:
         self._folder = folder
         self._entries: list[_Entry] = []
 
-    def read_latest(self, replicas: Local) -> Snapshot | None:
+    def read_latest(self, replicas: Replicas) -> Snapshot | None:
         """The newest snapshot that is whole on every worker. Newer ones are deleted."""
         serials = self._numbers("snapshot")
         contents = {serial: self._read_snapshot(serial) for serial in serials}
@@ -77,7 +77,7 @@ class SnapshotFiles:
         self._entries = [each for each in entries if each in recent or each in without_draws]
         self._delete_the_rest()
 
-    def _agree(self, contents: dict[int, Any], replicas: Local) -> int:
+    def _agree(self, contents: dict[int, Any], replicas: Replicas) -> int:
         """The serial number to go on from, or -1."""
         own = np.full((_MOST_APART + 1, 3), -1)
         for row, (serial, each) in zip(own, reversed(contents.items()), strict=False):
