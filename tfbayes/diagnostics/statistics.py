@@ -22,9 +22,9 @@ def weights_ess(log_weights: np.ndarray) -> float:
 
 
 def pareto_k(log_weights: np.ndarray, num_draws: int | None = None) -> float:
-    """The shape of the weights' upper tail. `log_weights` may be the largest of `num_draws`."""
-    num_draws = num_draws or log_weights.size
-    size = min(int(min(0.2 * num_draws, 3 * num_draws**0.5)), log_weights.size - 1)
+    """The Pareto shape k of the weights' upper tail. With `num_draws`, only that tail is given."""
+    count = num_draws or log_weights.size
+    size = min(int(min(0.2 * count, 3 * count**0.5)), log_weights.size - 1)
     if size < 5:
         return np.inf
     tail = np.sort(np.partition(log_weights.ravel(), -size - 1)[-size - 1 :]).astype(np.float64)
@@ -35,11 +35,12 @@ def pareto_k(log_weights: np.ndarray, num_draws: int | None = None) -> float:
         return 0.0
     if tail[1 + size // 4] == tail[0]:
         return 0.0 if tail[-1] - tail[0] < np.log(10) else np.inf
-    # `psislw` takes the top fifth, or 3 sqrt(n), of what it is given, and negates its input.
-    padding = np.full(max(5 * size, size * size // 9 + 1) - size, tail[0])
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")
-        k = float(_arviz().psislw(-np.concatenate([padding, tail[1:]]))[1])
+    if num_draws:  # ArviZ fits the top fifth, or 3 sqrt(n), so restore the draws below the tail.
+        log_weights = np.pad(tail, (max(5 * size, size * size // 9 + 1) - size - 1, 0), "edge")
+    with np.errstate(all="ignore"):
+        # Given `log_weights=True`, arviz-stats 0.8 fits the logs themselves.
+        weights = np.exp(log_weights.reshape(1, -1) - tail[-1], dtype=np.float64)
+        k = float(_arviz().pareto_khat(weights, r_eff=1.0, tail="right"))
     return k if np.isfinite(k) else np.inf
 
 

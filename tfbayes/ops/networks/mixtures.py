@@ -1,8 +1,8 @@
 """Summaries of a mixture over draws of a network's outputs."""
 
+import numpy as np
 import tensorflow as tf
-
-_BISECTIONS = 30
+import tensorflow_probability as tfp
 
 
 def class_moments(logits: tf.Tensor, is_binary: bool) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
@@ -30,15 +30,14 @@ def entropy_of(shares: tf.Tensor, is_binary: bool) -> tf.Tensor:
 
 
 def normal_quantile(means: tf.Tensor, sds: tf.Tensor, level: float) -> tf.Tensor:
-    """Of the equal mixture of normals over the first axis."""
+    """The `level` quantile of an equal mixture of normals, which lie along the first axis."""
     each = means + sds * tf.math.ndtri(tf.constant(level, means.dtype))
+    low, high = tf.reduce_min(each, 0), tf.reduce_max(each, 0)
 
-    def halve(low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        middle = (low + high) / 2
-        is_short = tf.reduce_mean(tf.math.erfc((means - middle) / sds * 0.5**0.5), 0) < 2 * level
-        return tf.where(is_short, middle, low), tf.where(is_short, high, middle)
+    def excess(x: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_mean(tf.math.erfc((means - x) / sds * 0.5**0.5), 0) / (2 * level) - 1
 
-    bracket = tf.reduce_min(each, 0), tf.reduce_max(each, 0)
-    return (
-        tf.add_n(tf.while_loop(lambda *_: True, halve, bracket, maximum_iterations=_BISECTIONS)) / 2
-    )
+    # The tolerance is relative, to suit any units of y.
+    eps = np.finfo(means.dtype.as_numpy_dtype).eps
+    tolerance = eps * (tf.minimum(tf.abs(low), tf.abs(high)) + tf.reduce_min(sds, 0))
+    return tfp.math.find_root_chandrupatla(excess, low, high, tolerance, eps).estimated_root
