@@ -1,7 +1,8 @@
-"""What tfbayes raises and warns."""
+"""The errors and warnings of tfbayes."""
 
 import importlib
 import inspect
+import operator
 import os
 import warnings
 from typing import Any
@@ -32,25 +33,44 @@ class InferenceWarning(UserWarning):
     """A result failed its verdict. The same sentences are in `result.diagnostics.problems`."""
 
 
+class PrivateAPIError(ImportError):
+    """A private API of a dependency has moved. No fallback may catch this."""
+
+
+def caused_by(error: BaseException | None, *kinds: type[BaseException]) -> bool:
+    """Whether `error` is of one of these types, or wraps one, as Keras and AutoGraph do."""
+    while error is not None and not isinstance(error, kinds):
+        error = error.__context__
+    return error is not None
+
+
 def warn_at_caller(message: str, category: type[Warning]) -> None:
     """Warn at the line that called the library."""
-    package, frame, level = os.path.dirname(__file__) + os.sep, inspect.currentframe(), 1
+    package = os.path.dirname(__file__) + os.sep
+    frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 
 
-def private_member(owner: Any, name: str) -> Any:
-    """A member that another library does not publish. `owner` is an object, or a module's name.
+def private_member(owner: object, name: str) -> Any:
+    """Fetch a private member of another library from an object, or from the module of that name.
 
     Call this where the member is used, so that a release that moves it breaks only that feature.
     """
     try:
-        return getattr(importlib.import_module(owner) if isinstance(owner, str) else owner, name)
+        holder = importlib.import_module(owner) if isinstance(owner, str) else owner
+        return operator.attrgetter(name)(holder)
     except (ImportError, AttributeError) as error:
-        place = owner if isinstance(owner, str) else type(owner).__module__
-        raise ImportError(
-            f"This feature needs {name} from {place}, which the installed release of "
-            f"{place.partition('.')[0]} has moved. Upgrade tfbayes, or install the versions that "
-            "it is tested with: TensorFlow 2.22, TensorFlow Probability 0.25 and Keras 3.16."
-        ) from error
+        # For a user's subclass, name the library's class that it derives from.
+        modules = [owner] if isinstance(owner, str) else [k.__module__ for k in type(owner).__mro__]
+        place = next((k for k in modules if k.startswith(("keras", "tensorflow"))), modules[0])
+        raise moved(name, place) from error
+
+
+def moved(name: str, module: str) -> PrivateAPIError:
+    return PrivateAPIError(
+        f"This feature needs {name} from {module}, which the installed release of "
+        f"{module.partition('.')[0]} has moved. Upgrade tfbayes, or install the versions that "
+        "it is tested with: TensorFlow 2.22, TensorFlow Probability 0.25 and Keras 3.16."
+    )

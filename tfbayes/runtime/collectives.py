@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.errors import InferenceError
+from tfbayes.errors import InferenceError, private_member
 
+# How a collective op fails when a worker is lost. A problem's own code raises other types.
 _LOST = (
+    tf.errors.InternalError,
     tf.errors.UnavailableError,
     tf.errors.AbortedError,
     tf.errors.CancelledError,
@@ -26,6 +28,7 @@ _OUT_OF_STEP = (
 )
 # Beside the size of a point, this is more than rounding.
 _MOST_APART = 1e-5
+_FUNCTION_ATTRIBUTES = "tensorflow.python.eager.polymorphic_function.attributes"
 
 
 def is_in_cluster() -> bool:
@@ -34,14 +37,11 @@ def is_in_cluster() -> bool:
     return len({(each.job, each.task) for each in devices}) > 1
 
 
-def fault_of_workers(error: BaseException) -> InferenceError | None:
-    """What to raise in place of `error`, if it came from a collective in a graph."""
-    if not (isinstance(error, tf.errors.OpError) and is_in_cluster()):
-        return None
-    if _OUT_OF_STEP in error.message:
+def fault_of_workers(error: tf.errors.OpError) -> InferenceError | None:
+    """The error to raise in place of `error`, if an all-reduce in a graph caused it."""
+    if _OUT_OF_STEP in error.message:  # The text of the assert in `sum_in_graph`.
         return InferenceError(_OUT_OF_STEP)
-    is_lost = isinstance(error, _LOST) or "ollective" in error.message
-    return InferenceError(_STOPPED) if is_lost else None
+    return InferenceError(_STOPPED) if isinstance(error, _LOST) and is_in_cluster() else None
 
 
 class Collectives:
@@ -76,9 +76,8 @@ class Collectives:
 
         # Inlined in a loop, a collective is known by the loop's name, which differs between workers
         # whose shards differ. They would then wait for one another for ever.
-        function = tf.function(
-            of_vector, autograph=False, experimental_attributes={"_noinline": True}
-        )
+        no_inline = {private_member(_FUNCTION_ATTRIBUTES, "NO_INLINE"): True}
+        function = tf.function(of_vector, autograph=False, experimental_attributes=no_inline)
         return function.get_concrete_function(tf.TensorSpec([None], tf.float64))
 
     def sum_in_graph(self, values: tf.Tensor, points: tf.Tensor) -> tf.Tensor:

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import tensorflow as tf
 
-from tfbayes.errors import ModelError, private_member
+from tfbayes.errors import ModelError, caused_by, private_member
 
 _OWN_GROUPS, _GROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # By the version of control groups: the files of the limit and of the use, and the statistic for the
@@ -69,8 +69,7 @@ def require_memory(num_bytes: float, what: str, remedy: str, on_device: bool = F
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    exhausted = isinstance(error, MemoryError | tf.errors.ResourceExhaustedError)
-    return exhausted or any(sign in str(error) for sign in ("Out of memory", "MemoryError"))
+    return caused_by(error, MemoryError, tf.errors.ResourceExhaustedError)
 
 
 def out_of_memory(name: str, error: BaseException) -> str:

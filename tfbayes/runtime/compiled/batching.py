@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.errors import ModelError
+from tfbayes.errors import ModelError, PrivateAPIError
 from tfbayes.runtime.compiled import batch_last, broadcasts, fused_loop, graphs, rehearsal
 from tfbayes.runtime.memory import is_out_of_memory, out_of_memory
 
@@ -92,7 +92,7 @@ class UserFunction:
                 self.fn = _compose(as_tensors, convert(fn))
                 concrete = graphs.trace(self.fn, example, *shared)
                 break
-            except ModelError:
+            except (ModelError, PrivateAPIError):
                 raise
             except Exception:  # Any failure here recurs, with a clearer trace, when run eagerly.
                 continue

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.errors import InferenceError, ModelError, warn_at_caller
+from tfbayes import errors
+from tfbayes.errors import InferenceError, ModelError
 from tfbayes.runtime.collectives import fault_of_workers
 from tfbayes.runtime.compiled import graphs
 from tfbayes.runtime.compiled.batching import one_at_a_time
@@ -55,7 +56,7 @@ class ProgramCache:
     def announce_fallback(self, reason: str) -> None:
         if not self._announced_fallback:
             self._announced_fallback = True
-            warn_at_caller(
+            errors.warn_at_caller(
                 f"Running as a plain graph, without XLA, which is slower: {reason}. Write the "
                 "problem in TensorFlow ops that compile, or pass jit_compile=False to hide this.",
                 UserWarning,
@@ -69,11 +70,12 @@ class Trace:
         self.concrete = concrete
         self.compiled_part = compiled_part
         self._outputs = concrete.structured_outputs
+        # Calling the concrete function itself spends longer on binding than a small block runs.
+        self._call = errors.private_member(concrete, "inference_fn.call_flat")
 
     def __call__(self, flat: list[Any]) -> Any:
         tensors = [part if isinstance(part, tf.Tensor) else tf.constant(part) for part in flat]
-        # Calling the concrete function itself spends longer on binding than a small block runs.
-        outputs = self.concrete.inference_fn.call_flat(*tensors, *self.concrete.captured_inputs)
+        outputs = self._call(*tensors, *self.concrete.captured_inputs)
         return tf.nest.pack_sequence_as(self._outputs, outputs)
 
 
@@ -134,10 +136,11 @@ class Program:
                         break
                     result = trace(flat)
                 except Exception as error:  # `vectorized_map` and XLA each raise many kinds.
-                    # Taking a collective again would put this worker out of step with the rest.
+                    if isinstance(error, ModelError | errors.PrivateAPIError):
+                        raise
+                    # Repeating an all-reduce would put this worker out of step with the rest.
                     ops = graphs.op_types(trace.concrete) if trace else frozenset()
-                    is_final = is_out_of_memory(error) or "CollectiveReduceV2" in ops
-                    if is_final or isinstance(error, ModelError):
+                    if is_out_of_memory(error) or "CollectiveReduceV2" in ops:
                         raise
                     if sequential and not (xla and isinstance(error, tf.errors.OpError)):
                         raise

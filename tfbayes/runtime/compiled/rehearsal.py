@@ -9,11 +9,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfbayes.errors import ModelError
+from tfbayes.errors import ModelError, PrivateAPIError
 from tfbayes.runtime.compiled import graphs
 from tfbayes.runtime.memory import fits_in_memory
 
 INDEXING_OPS = frozenset({"GatherV2", "GatherNd", "ResourceGather"})
+# TensorFlow has no type for a bad index: it raises InvalidArgumentError for bad shapes too.
 _BAD_INDEX = re.compile(
     r"(indices|segment_ids)\[.*?\] = .*?(?:is not in|is out of range|does not index into).*?[\])]"
     r"|slice index .*? out of bounds|label value of .*? valid range of .*?\)"
@@ -40,7 +41,7 @@ def check_indices(fn: Callable[..., Any], arguments: tuple, name: str, traced: A
                 check_one_hot(fn, arguments, name)
             # Eagerly, each pass of a loop costs as much as a whole call of a small density.
             (graphs.trace(fn, *arguments) if ops & graphs.LOOP_OPS else fn)(*arguments)
-        except ModelError:
+        except (ModelError, PrivateAPIError):
             raise
         except Exception as error:  # Keras and TFP wrap TensorFlow's errors in several kinds.
             refuse_bad_index(error, name)
