@@ -1,22 +1,22 @@
-"""`Stepper`, and the loop that makes a block of its steps into one program."""
+"""`Stepper`, and the loop that compiles a block of its steps into one program."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfbayes.annotations import Nest
 from tfbayes.runtime.compiled import fused_loop
 from tfbayes.runtime.compiled.batching import one_at_a_time
 from tfbayes.runtime.compiled.program import Program, ProgramCache
 
-State = dict[str, Any]
-# What steps leave behind, such as draws and their statistics, by name.
-Records = dict[str, Any]
+State = dict[str, Nest]
+# The outputs of steps, such as draws and their statistics, by name.
+Records = dict[str, Nest]
 
 # Enough numbers to hide the cost of a call, and few enough to stay in the processor's cache.
-BLOCK_NUMBERS = 2**18
+_BLOCK_NUMBERS = 2**18
 
 
 @dataclass(frozen=True)
@@ -27,19 +27,19 @@ class Stepper:
     Everything else that a step needs, such as data and tuning, comes in `shared`.
 
     Attributes:
-        key: Names the program. It starts with a word, and holds all that the functions close over.
-        noise: `(seed, shared, block_index)` to a nest of randomness with `capacity` rows.
-        step: The pure `(state, shared, noise_row)` to `(state, record)`.
+        key: The program's cache key: a name, then everything that the functions close over.
+        noise: Maps `(seed, shared, block_index)` to a nest of random numbers with `capacity` rows.
+        step: A pure map from `(state, shared, noise_row)` to `(state, record)`.
         capacity: The most steps in a block.
         cost: About how many numbers a step computes on one replica.
-        replicas: The number of parts that run side by side.
-        is_collective: Whether all workers take each step together, and join in its sums. Its loop
-            is then a plain graph around what the step itself compiles.
+        replicas: The number of slices of the state that run in parallel.
+        is_collective: Whether the step holds an all-reduce, so that all workers take it together.
+            Its loop is then a plain graph around what the step itself compiles.
     """
 
     key: tuple
-    noise: Callable[[tf.Tensor, Any, tf.Tensor], Any]
-    step: Callable[[State, Any, Any], tuple[State, Records]]
+    noise: Callable[[tf.Tensor, Nest, tf.Tensor], Nest]
+    step: Callable[[State, Nest, Nest], tuple[State, Records]]
     capacity: int
     cost: float
     replicas: int = 1
@@ -51,7 +51,7 @@ def num_rows(records: Records) -> int:
 
 
 def join_records(blocks: list[Records]) -> Records:
-    """Blocks of [step, ...] records, end to end. The first that holds any gives the names."""
+    """Concatenate blocks of [step, ...] records. The first that has rows gives the names."""
     blocks = [block for block in blocks if num_rows(block)] or blocks[:1] or [{}]
     if len(blocks) == 1:
         return blocks[0]
@@ -59,21 +59,21 @@ def join_records(blocks: list[Records]) -> Records:
 
 
 def capacity_for(numbers_per_step: int, most: int) -> int:
-    return max(1, min(most, BLOCK_NUMBERS // numbers_per_step))
+    return max(1, min(most, _BLOCK_NUMBERS // numbers_per_step))
 
 
 def block_program(stepper: Stepper, cache: ProgramCache, jit_compile: bool | None) -> Program:
-    """A program of `(state, shared, control)`: the seed pair, block index, start and stop.
+    """Compile a block. Its `control` argument holds the seed pair, block index, start and stop.
 
     A block's noise depends on its seed alone, so running it in several parts changes no draw.
     """
     jit_compile = False if stepper.is_collective else jit_compile
 
-    def draw_noise(state: State, shared: Any, control: tf.Tensor) -> tuple:
+    def draw_noise(state: State, shared: Nest, control: tf.Tensor) -> tuple:
         return state, shared, stepper.noise(control[:2], shared, control[2]), control[3:]
 
-    def loop(state: State, shared: Any, noise: Any, span: tf.Tensor) -> tuple[State, Records]:
-        def row(index: Any) -> Any:
+    def loop(state: State, shared: Nest, noise: Nest, span: tf.Tensor) -> tuple[State, Records]:
+        def row(index: int | tf.Tensor) -> Nest:
             return tf.nest.map_structure(lambda part: part[index], noise)
 
         if stepper.capacity == 1:
@@ -99,9 +99,7 @@ def block_program(stepper: Stepper, cache: ProgramCache, jit_compile: bool | Non
             return last, {name: array.stack() for name, array in filled.items()}
 
         is_plain = jit_compile is False or (jit_compile is None and cache.prefers_plain)
-        is_fused = not is_plain and not one_at_a_time.get()
-        return (
-            fused_loop.fuse(repeat) if is_fused and fused_loop.suits_a_block(concrete) else repeat()
-        )
+        can_fuse = not is_plain and not one_at_a_time.get() and fused_loop.suits_a_block(concrete)
+        return fused_loop.fuse(repeat) if can_fuse else repeat()
 
     return cache.program((stepper.key, stepper.capacity), loop, jit_compile, draw_noise)

@@ -1,8 +1,7 @@
-"""The two collectives of a strategy that join its workers: a sum and a gather."""
+"""The collective ops that join a strategy's workers: an all-reduce sum and an all-gather."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -26,8 +25,8 @@ _OUT_OF_STEP = (
     "differently can. Use machines of one kind, with the same libraries. With a checkpoint, the "
     "same call goes on from where they last agreed."
 )
-# Beside the size of a point, this is more than rounding.
-_MOST_APART = 1e-5
+# A relative difference between two workers' points that is more than rounding.
+_MAX_DISAGREEMENT = 1e-5
 _FUNCTION_ATTRIBUTES = "tensorflow.python.eager.polymorphic_function.attributes"
 
 
@@ -45,13 +44,13 @@ def fault_of_workers(error: tf.errors.OpError) -> InferenceError | None:
 
 
 class Collectives:
-    """Every worker must make the same calls, in the same order.
+    """All-reduce and all-gather. Every worker must make the same calls, in the same order.
 
     A strategy numbers its collectives as it traces them. So each is traced once, for any length,
     and a worker that traces one of its programs again stays in step with the rest.
     """
 
-    def __init__(self, strategy: Any) -> None:
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
         self._strategy = strategy
         ids = strategy.experimental_distribute_values_from_function(
             lambda context: context.replica_id_in_sync_group
@@ -64,15 +63,14 @@ class Collectives:
             # An empty tensor crashes TensorFlow's gather.
             self._gather = self._traced(lambda k: strategy.gather(k, 0), lambda k: 0 * k[:1])
 
-    def _traced(self, collective: Callable, for_other_devices: Callable) -> Any:
+    def _traced(self, collective: Callable, for_other_devices: Callable) -> Callable:
         def of_vector(vector: tf.Tensor) -> tf.Tensor:
-            def on_replica(context: Any) -> tf.Tensor:
+            def on_replica(context: tf.distribute.experimental.ValueContext) -> tf.Tensor:
                 is_first = context.replica_id_in_sync_group == self._first
                 return vector if is_first else for_other_devices(vector)
 
-            return collective(
-                self._strategy.experimental_distribute_values_from_function(on_replica)
-            )
+            distribute = self._strategy.experimental_distribute_values_from_function
+            return collective(distribute(on_replica))
 
         # Inlined in a loop, a collective is known by the loop's name, which differs between workers
         # whose shards differ. They would then wait for one another for ever.
@@ -81,23 +79,24 @@ class Collectives:
         return function.get_concrete_function(tf.TensorSpec([None], tf.float64))
 
     def sum_in_graph(self, values: tf.Tensor, points: tf.Tensor) -> tf.Tensor:
-        """Of float64 `values`, with a row for each of the `points`, which all workers must share.
+        """All-reduce float64 `values`, which have one row for each of the `points`.
 
-        XLA cannot compile this on a CPU.
+        A checksum asserts that all workers hold the same points. XLA cannot compile this on a CPU.
         """
         terms = tf.cast(points, tf.float64) * np.cos(np.arange(points.shape[1]))
-        own = tf.concat([values, mark := tf.reduce_sum(terms, 1, keepdims=True)], 1)
+        checksum = tf.reduce_sum(terms, 1)
+        own = tf.concat([values, checksum[:, None]], 1)
         total = tf.reshape(self._sum(tf.reshape(own, [-1])), own.shape)
-        gap = tf.abs(total[:, -1] / self.num_workers - mark[:, 0])
-        is_apart = tf.reduce_any(gap > _MOST_APART * tf.reduce_sum(tf.abs(terms), 1))
-        with tf.control_dependencies([tf.raw_ops.Assert(condition=~is_apart, data=[_OUT_OF_STEP])]):
+        gap = tf.abs(total[:, -1] / self.num_workers - checksum)
+        differs = tf.reduce_any(gap > _MAX_DISAGREEMENT * tf.reduce_sum(tf.abs(terms), 1))
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=~differs, data=[_OUT_OF_STEP])]):
             return total[:, :-1]
 
     def sum(self, vector: np.ndarray) -> np.ndarray:
         return self._call(self._sum, vector)
 
     def gather(self, message: bytes) -> list[bytes]:
-        """By worker. The bytes travel as float64, which every device's collectives take."""
+        """Every worker's message, in order. The bytes travel as float64, which any device takes."""
         words = np.frombuffer(message + bytes(-len(message) % 8), np.float64)
         rest, messages = self._call(self._gather, np.r_[len(message), words]), []
         while len(rest):
@@ -106,7 +105,7 @@ class Collectives:
             messages.append(words.tobytes()[:size])
         return list(filter(None, messages))
 
-    def _call(self, collective: Any, vector: np.ndarray) -> np.ndarray:
+    def _call(self, collective: Callable, vector: np.ndarray) -> np.ndarray:
         try:
             return collective(tf.constant(vector, tf.float64)).numpy()
         except tf.errors.OpError as error:

@@ -1,4 +1,4 @@
-"""Refusing work that cannot fit in memory, and saying so when it has run out."""
+"""Checks that work fits in memory, and the message for when it has run out."""
 
 import math
 from collections.abc import Iterator
@@ -10,15 +10,15 @@ import tensorflow as tf
 from tfbayes.errors import ModelError, caused_by, private_member
 
 _OWN_GROUPS, _GROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-# By the version of control groups: the files of the limit and of the use, and the statistic for the
-# part of that use which is only a cache of files.
+# For each version of cgroups: the files that hold the limit and the usage, and the statistic for
+# the part of that usage which is reclaimable file cache.
 _VERSION_2 = ("memory.max", "memory.current", "inactive_file")
 _VERSION_1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
 _ALWAYS_FITS = 2**27
 
 
 def available_bytes() -> float:
-    """On the host, within the limits of this process's control group and of those above it."""
+    """The free memory of the host, within the limits of this process's cgroup and its parents."""
     return min([psutil.virtual_memory().available, *_room_in_groups()])
 
 
@@ -28,7 +28,8 @@ def _room_in_groups() -> Iterator[int]:
         if controllers and "memory" not in controllers.split(","):
             continue
         limit_file, use_file, cache = _VERSION_1 if controllers else _VERSION_2
-        root, own = _GROUP_ROOT / ("memory" if controllers else ""), Path(group.lstrip("/"))
+        root = _GROUP_ROOT / ("memory" if controllers else "")
+        own = Path(group.lstrip("/"))
         for folder in (root / each for each in (own, *own.parents)):
             if (folder / limit_file).exists() and (limit := _read(folder / limit_file)).isdigit():
                 words = _read(folder / "memory.stat").split()
@@ -41,7 +42,7 @@ def _read(path: Path) -> str:
 
 
 def device_bytes() -> float:
-    """What is free on the GPU that ops are placed on. Infinite if they are placed on the CPU."""
+    """The free memory of the GPU that ops are placed on. Infinite if they run on the CPU."""
     device = tf.DeviceSpec.from_string(tf.identity(tf.constant(0.0)).device)
     if device.device_type != "GPU":
         return math.inf
@@ -56,7 +57,7 @@ def fits_in_memory(num_bytes: float) -> bool:
 
 
 def require_memory(num_bytes: float, what: str, remedy: str, on_device: bool = False) -> None:
-    """`on_device` says that compiled code holds it, and not only NumPy."""
+    """Raise unless `num_bytes` are free on the host and, with `on_device`, on the GPU too."""
     if num_bytes <= _ALWAYS_FITS:
         return
     places = {"": available_bytes(), " on the GPU": device_bytes() if on_device else math.inf}

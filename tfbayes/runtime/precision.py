@@ -30,11 +30,12 @@ def keep_tf32() -> Iterator[None]:
         _keeps_tf32.reset(token)
 
 
-class _Switch:
-    """The setting is global, so the first call in turns it off and the last one out restores it."""
+class _TF32Off:
+    """Turns TF32 off. The setting is global, so the last caller to leave restores it."""
 
     def __init__(self) -> None:
-        self._lock, self._depth, self._was_on = threading.Lock(), 0, False
+        self._lock = threading.Lock()
+        self._depth, self._was_on = 0, False
 
     def __enter__(self) -> None:
         with self._lock:
@@ -50,13 +51,13 @@ class _Switch:
                 tf.config.experimental.enable_tensor_float_32_execution(self._was_on)
 
 
-_SWITCH = _Switch()
+_TF32_OFF = _TF32Off()
 
 
 def without_tf32(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
-        with contextlib.nullcontext() if _keeps_tf32.get() else _SWITCH:
+        with contextlib.nullcontext() if _keeps_tf32.get() else _TF32_OFF:
             return function(*args, **kwargs)
 
     return call

@@ -3,20 +3,25 @@
 import sys
 import time
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING
 
-_A_MOMENT = 1.0
-# A file keeps every line that a terminal would overwrite.
-_IN_A_LOG = {"mininterval": 30.0, "maxinterval": 60.0, "miniters": 1}
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+_DELAY_SECONDS = 1.0
+# Update rarely, since a log file keeps every line that a terminal would overwrite.
+_LOG_FILE_OPTIONS = {"mininterval": 30.0, "maxinterval": 60.0, "miniters": 1}
 
 
 class Progress:
-    """Shown at once if `show` is True, never if False, and after a moment if None."""
+    """A progress bar, shown at once if `show` is True, never if False, and after 1 s if None."""
 
     def __init__(self, name: str, show: bool | None) -> None:
         self._name = name
-        self._due = float("inf") if show is False else time.monotonic() + _A_MOMENT * (not show)
-        self._bar: Any = None
+        self._due = (
+            float("inf") if show is False else time.monotonic() + _DELAY_SECONDS * (not show)
+        )
+        self._bar: tqdm | None = None
         self.begin("starting")
 
     def begin(self, phase: str, total: int | None = None, unit: str = "step") -> None:
@@ -33,7 +38,7 @@ class Progress:
             self._bar.total = total
 
     def note(self, text: str) -> None:
-        """Show this beside the bar, until the next phase."""
+        """Show `text` beside the bar, until the next phase."""
         self._note = text
         if self._bar is not None:
             self._bar.set_postfix_str(text, refresh=False)
@@ -46,24 +51,24 @@ class Progress:
             with warnings.catch_warnings():
                 # A notebook without ipywidgets gets a text bar, which needs no apology.
                 warnings.filterwarnings("ignore", "IProgress not found")
-                from tqdm.auto import tqdm  # Slow to import, and short runs never need it.
+                from tqdm import auto  # Slow to import, and short runs never need it.
 
-            self._bar = tqdm(
+            self._bar = auto.tqdm(
                 desc=f"{self._name}: {self._phase}",
                 total=self._total,
                 initial=self._done,
                 unit=self._unit,
                 postfix=self._note,
                 leave=False,
-                **({} if _is_watched() else _IN_A_LOG),
+                **({} if _is_interactive() else _LOG_FILE_OPTIONS),
             )
 
     def close(self) -> None:
         if self._bar is not None:
-            if not _is_watched():
+            if not _is_interactive():
                 self._bar.refresh()  # So that the log shows where it ended.
             self._bar.close()
 
 
-def _is_watched() -> bool:
+def _is_interactive() -> bool:
     return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())

@@ -10,10 +10,10 @@ _WORTH_A_THREAD_BYTES = 2**20
 
 
 class RecordStore:
-    """Arrays of [step, batch, ...], filled block by block from each replica's piece.
+    """Preallocated [step, batch, ...] arrays, filled block by block with the replicas' records.
 
-    The first write to new memory can take as long as a cheap block, so a large piece is copied
-    while the next block runs. Only one waits at a time, which bounds the memory.
+    The first write to new memory can take as long as a cheap block, so a large block is copied
+    while the next one runs. Only one copy is pending at a time, which bounds the memory.
     """
 
     def __init__(self, length: int) -> None:
@@ -30,7 +30,7 @@ class RecordStore:
             self._copying = self._thread.submit(self._copy, records)
 
     def finish(self) -> Records:
-        """The rows that have been filled."""
+        """Wait for the last copy, and return the rows that have been filled."""
         self._thread.shutdown()
         self._wait()
         return {name: array[: self._count] for name, array in self._arrays.items()}

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from tfbayes.annotations import Nest, Stored
 from tfbayes.errors import InferenceError, ModelError
 from tfbayes.runtime import archive
 from tfbayes.runtime.collectives import collectives_of
@@ -19,37 +20,42 @@ Value = TypeVar("Value")
 
 
 class Replicas:
-    """One worker. A compiled loop on a small model uses one core, so parts go to threads.
+    """The devices of a single worker, for which the methods that join workers do nothing.
+
+    A compiled loop on a small model uses one core, so the replicas run on separate threads.
 
     Attributes:
-        devices: This worker's.
-        count: The devices of all workers.
+        devices: The names of this worker's devices.
+        count: The number of devices of all workers.
     """
 
-    worker, num_workers, count = 0, 1, 1
-    strategy: Any = None
+    worker, num_workers = 0, 1
 
-    def __init__(self) -> None:
+    def __init__(self, strategy: tf.distribute.Strategy | None = None) -> None:
+        self.strategy = strategy
+        self.count = strategy.num_replicas_in_sync if strategy else 1
         # Placement by an op, not a constant, which would stay on the host.
         self.devices = [tf.identity(tf.constant(0.0)).device]
+        with contextlib.suppress(RuntimeError):  # The default strategy has no devices of its own.
+            self.devices = list(strategy.extended.worker_devices) if strategy else self.devices
         self._threads: ThreadPoolExecutor | None = None
 
     @property
     def on_cpu(self) -> bool:
         return "CPU" in self.devices[0]
 
-    def run(self, program: Program, states: list, shared: Any, controls: np.ndarray) -> list:
-        def part(index: int) -> tuple:
+    def run(self, program: Program, states: list, shared: Nest, controls: np.ndarray) -> list:
+        def run_one(index: int) -> tuple:
             state, records = program(states[index], shared, controls[index])
             return state, {name: np.asarray(memoryview(value)) for name, value in records.items()}
 
-        return self.side_by_side(part, range(len(states)), in_turn=not program.traces)
+        return self.side_by_side(run_one, range(len(states)), in_turn=not program.traces)
 
     def side_by_side(self, fn: Callable, items: Sequence, in_turn: bool = False) -> list:
-        """`fn` of each item, on its own thread. The items take this worker's devices in turn."""
+        """Map `fn` over the items, each on its own thread, cycling through the devices."""
 
-        def placed(index: int) -> Any:
-            with tf.device(self.devices[index % len(self.devices)]):  # It holds for one thread.
+        def placed(index: int) -> object:
+            with tf.device(self.devices[index % len(self.devices)]):  # A thread-local scope.
                 return fn(items[index])
 
         if len(items) < 2 or in_turn:
@@ -59,38 +65,38 @@ class Replicas:
         return [placed(0), *(other.result() for other in others)]
 
     def on_devices(self, fn: Callable, items: Iterable) -> Iterator:
-        """The same for any number of items, one on each device at a time."""
+        """Map `fn` lazily over any number of items, with one on each device at a time."""
         items, is_first = iter(items), True
         while some := list(itertools.islice(items, len(self.devices))):
             yield from self.side_by_side(fn, some, in_turn=is_first)  # The first call traces.
             is_first = False
 
     def own_slice(self, count: int) -> slice:
-        """This worker's share of so many things. The shares follow one another."""
+        """This worker's contiguous share of `count` items."""
         return slice(*(count * (self.worker + k) // self.num_workers for k in (0, 1)))
 
-    def from_each(self, make: Callable[[], Any]) -> list:
-        """What `make` gives on every worker: JSON values and arrays. If one raises, all do."""
+    def from_each(self, make: Callable[[], Stored]) -> list:
+        """All-gather the JSON values and arrays that `make` gives. If one worker raises, all do."""
         return [make()]
 
     def everywhere(self, make: Callable[[], Value]) -> Value:
-        """This worker's `make()`, once it has succeeded on all."""
+        """Return this worker's `make()`, once the call has succeeded on every worker."""
         made: list[Value] = []
         self.from_each(lambda: made.append(make()))
         return made[0]
 
     def share(self, values: np.ndarray) -> np.ndarray:
-        """Every worker's `values`, stacked."""
+        """All-gather an array, stacked along a new first axis."""
         return np.stack(self.from_each(lambda: values))
 
     def shared_out(self, fn: Callable, items: Sequence) -> list:
-        """`fn` of every item, each worked out by one worker."""
+        """Map `fn` over the items, dividing them among the workers. All get every result."""
         count = self.num_workers
         found = self.from_each(lambda: [fn(item) for item in items[self.worker :: count]])
         return [found[index % count][index // count] for index in range(len(items))]
 
-    def sum(self, nest: Any) -> Any:
-        """Over the workers, of a nest of float64 arrays."""
+    def sum(self, nest: Nest) -> Nest:
+        """All-reduce a nest of float64 arrays: their sum over the workers."""
         return nest
 
     def sum_in_graph(self, values: tf.Tensor, points: tf.Tensor) -> tf.Tensor:
@@ -102,25 +108,15 @@ class Replicas:
         self._threads = None
 
 
-class OnOneWorker(Replicas):
-    """A `tf.distribute` strategy whose devices are all in this process."""
-
-    def __init__(self, strategy: Any) -> None:
-        super().__init__()
-        self.strategy, self.count = strategy, strategy.num_replicas_in_sync
-        with contextlib.suppress(RuntimeError):  # The default strategy has no devices of its own.
-            self.devices = list(strategy.extended.worker_devices)
-
-
-class OnWorkers(OnOneWorker):
+class OnWorkers(Replicas):
     """A strategy of several processes, which must all make the same calls in the same order."""
 
-    def __init__(self, strategy: Any) -> None:
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
         super().__init__(strategy)
         self._collectives = collectives_of(strategy)
         self.worker, self.num_workers = self._collectives.worker, self._collectives.num_workers
 
-    def from_each(self, make: Callable[[], Any]) -> list:
+    def from_each(self, make: Callable[[], Stored]) -> list:
         try:
             own = archive.to_bytes({"value": make()})
         except Exception as error:  # Or the others would wait for this worker.
@@ -135,7 +131,7 @@ class OnWorkers(OnOneWorker):
                 raise kind(f"On worker {worker}: {each['error']}")
         return [each["value"] for each in messages]
 
-    def sum(self, nest: Any) -> Any:
+    def sum(self, nest: Nest) -> Nest:
         parts = tf.nest.flatten(nest)
         if not sum(map(np.size, parts)):
             return nest
@@ -156,4 +152,4 @@ def replicas_of(strategy: Any) -> Replicas:
             f"strategy must be a tf.distribute.Strategy, not {type(strategy).__name__}."
         )
     is_alone = strategy.num_replicas_in_sync == 1 or collectives_of(strategy).num_workers == 1
-    return OnOneWorker(strategy) if is_alone else OnWorkers(strategy)
+    return Replicas(strategy) if is_alone else OnWorkers(strategy)

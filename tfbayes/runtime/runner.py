@@ -1,8 +1,8 @@
-"""The one block runner.
+"""The runner, which executes every method's steps in compiled blocks.
 
 A method is ordinary Python that asks for stages: so many steps of a stepper from a state. It tunes
 and checks between stages. The runner cuts each stage into blocks, and between blocks shows
-progress, lets Ctrl-C through, gathers the workers and writes the checkpoint.
+progress, lets Ctrl-C through, synchronises workers and writes the checkpoint.
 
 Blocks are sized to take about half a second. Their size does not change the draws.
 """
@@ -11,11 +11,11 @@ import itertools
 import time
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfbayes.annotations import Nest
 from tfbayes.runtime import seeds
 from tfbayes.runtime.block import Records, State, Stepper, block_program, join_records
 from tfbayes.runtime.checkpoints.folder import Checkpoint
@@ -26,8 +26,8 @@ from tfbayes.runtime.record_store import RecordStore
 from tfbayes.runtime.replicas import Replicas
 
 _BLOCK_SECONDS = 0.5
-# Workers with chains of their own run this long by themselves, since each meeting makes them wait.
-_BLOCKS_APART = 4
+# Workers with chains of their own synchronise only this often, since the faster must then wait.
+_BLOCKS_PER_SYNC = 4
 _GUESSED_SECONDS_PER_NUMBER = 1e-9
 
 
@@ -51,7 +51,7 @@ class Runner:
         self,
         stepper: Stepper,
         state: State,
-        shared: Any,
+        shared: Nest,
         steps: int,
         thin: int = 1,
         omit: tuple[str, ...] = (),
@@ -63,7 +63,8 @@ class Runner:
         result, so a checkpoint keeps them for good. If the stage is interrupted,
         `finished_records` holds what it had.
         """
-        store, latest = RecordStore(steps // thin), [state]
+        store = RecordStore(steps // thin)
+        latest = [state]
         try:
             for parts, records in self._blocks(stepper, state, shared, steps, thin, omit, kept):
                 latest = parts
@@ -72,7 +73,7 @@ class Runner:
             self.finished_records = store.finish()
         return _join(latest), self.finished_records
 
-    def stream(self, stepper: Stepper, shared: Any, steps: int) -> Iterator[Records]:
+    def stream(self, stepper: Stepper, shared: Nest, steps: int) -> Iterator[Records]:
         """Run a stage that has no state, yielding each replica's records block by block."""
         for _, records in self._blocks(stepper, {}, shared, steps, 1, count_steps=False):
             for replica in range(stepper.replicas):
@@ -82,7 +83,7 @@ class Runner:
         self,
         stepper: Stepper,
         state: State,
-        shared: Any,
+        shared: Nest,
         steps: int,
         thin: int,
         omit: tuple[str, ...] = (),
@@ -97,12 +98,13 @@ class Runner:
             yield [state], {name: [value] for name, value in join_records(saved.records).items()}
             self.progress.advance(done)
         program = block_program(stepper, self.cache, self.jit_compile)
-        parts, own = _split(state, stepper.replicas), self._own_parts(stepper)
-        shared = tf.nest.map_structure(_tensor, shared)
-        is_apart = self.replicas.num_workers > 1 and not stepper.is_collective
+        parts = _split(state, stepper.replicas)
+        own = slice(None) if stepper.is_collective else self.replicas.own_slice(stepper.replicas)
+        shared = tf.nest.map_structure(tf.convert_to_tensor, shared)
+        own_chains = self.replicas.num_workers > 1 and not stepper.is_collective
 
         def run_block(done: int, count: int) -> list[Records]:
-            """Moves this worker's parts, and returns the records that are wanted of each."""
+            """Advance this worker's replicas, and return each one's thinned records."""
             block, start = divmod(done, stepper.capacity)
             controls = np.empty((stepper.replicas, 5), np.int32)
             controls[:, :2] = seeds.derive(self.seed, self.num_stages, block, count=len(parts))
@@ -113,15 +115,17 @@ class Runner:
             return [{k: v[rows] for k, v in each.items() if k not in omit} for _, each in outputs]
 
         while done < steps:
-            counts, began = self._next_blocks(stepper, done, steps, is_apart), time.perf_counter()
+            counts = self._next_blocks(stepper, done, steps, own_chains)
+            began = time.perf_counter()
             starts = itertools.accumulate(counts, initial=done)
             blocks = [run_block(*pair) for pair in zip(starts, counts, strict=False)]
             by_part = [join_records(list(each)) for each in zip(*blocks, strict=True)]
-            seconds, done = time.perf_counter() - began, done + sum(counts)
+            seconds = time.perf_counter() - began
+            done += sum(counts)
             # Workers must cut their blocks alike, so all go by the slowest one's clock.
-            if is_apart:
-                needs_state = done == steps or self.checkpoint is not None
-                seconds, by_part, states = self._meet(seconds, by_part, parts[own] * needs_state)
+            if own_chains:
+                states = parts[own] if done == steps or self.checkpoint is not None else []
+                seconds, by_part, states = self._all_gather(seconds, by_part, states)
                 parts[:] = states or parts
             else:
                 seconds = max(self.replicas.from_each(partial(float, seconds)))
@@ -134,15 +138,12 @@ class Runner:
             # Last, so that Ctrl-C loses no step that the bar has shown.
             self.progress.advance(sum(counts) if count_steps else 0)
 
-    def _own_parts(self, stepper: Stepper) -> slice:
-        return slice(None) if stepper.is_collective else self.replicas.own_slice(stepper.replicas)
-
-    def _next_blocks(self, stepper: Stepper, done: int, steps: int, is_apart: bool) -> list[int]:
-        """The steps in each of the blocks that run before the workers next meet."""
+    def _next_blocks(self, stepper: Stepper, done: int, steps: int, own_chains: bool) -> list[int]:
+        """The steps in each of the blocks that run before the workers next synchronise."""
         affordable = self._affordable_steps(stepper)
-        stop = min(steps, done + _BLOCKS_APART * affordable)
+        stop = min(steps, done + _BLOCKS_PER_SYNC * affordable)
         counts: list[int] = []
-        while done < stop and (is_apart or not counts):
+        while done < stop and (own_chains or not counts):
             counts.append(min(stop - done, stepper.capacity - done % stepper.capacity, affordable))
             done += counts[-1]
         return counts
@@ -151,17 +152,13 @@ class Runner:
         guess = stepper.cost * _GUESSED_SECONDS_PER_NUMBER
         return max(1, int(_BLOCK_SECONDS / self._step_seconds.get(stepper.key, guess)))
 
-    def _meet(
+    def _all_gather(
         self, seconds: float, records: list[Records], states: list[State]
     ) -> tuple[float, list[Records], list[State]]:
-        """The longest of the workers' times, and the records and states of all their parts."""
+        """The longest of the workers' times, and the records and states of all replicas."""
         own = [seconds, records, tf.nest.map_structure(np.asarray, states)]
         times, *lists = zip(*self.replicas.from_each(lambda: own), strict=True)
         return max(times), sum(lists[0], []), sum(lists[1], [])
-
-
-def _tensor(value: Any) -> tf.Tensor:
-    return value if isinstance(value, tf.Tensor) else tf.constant(value)
 
 
 def _split(state: State, count: int) -> list[State]:
@@ -172,7 +169,4 @@ def _split(state: State, count: int) -> list[State]:
 
 
 def _join(parts: list[State]) -> State:
-    def host(value: Any) -> np.ndarray:
-        return value.numpy() if isinstance(value, tf.Tensor) else value
-
-    return {name: np.concatenate([host(part[name]) for part in parts]) for name in parts[0]}
+    return {name: np.concatenate([np.asarray(part[name]) for part in parts]) for name in parts[0]}

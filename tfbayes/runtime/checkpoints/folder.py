@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import filelock
 import numpy as np
 
+from tfbayes.annotations import Stored
 from tfbayes.errors import InferenceError, ModelError
 from tfbayes.runtime import archive, seeds
 from tfbayes.runtime.block import num_rows
-from tfbayes.runtime.checkpoints.copies import copy_fullest
+from tfbayes.runtime.checkpoints.copies import copy_newest
 from tfbayes.runtime.checkpoints.identity import differences
 from tfbayes.runtime.checkpoints.snapshot import Snapshot, StageProgress
 from tfbayes.runtime.checkpoints.snapshot_files import SnapshotFiles
@@ -30,31 +31,31 @@ _QUICK_TO_WRITE_BYTES = 2**24
 
 
 class _Pending(NamedTuple):
-    """`afresh` says that the kept draws on disk are no longer this snapshot's."""
+    """The current snapshot. `drops_draws` says that the kept draws on disk are out of date."""
 
     snapshot: Snapshot
     is_unsaved: bool
-    afresh: bool
+    drops_draws: bool
 
 
 class Checkpoint:
-    """Holds the folder's lock from creation to `close`. Each worker has a folder of its own.
+    """One worker's checkpoint folder, locked from creation until `close`.
 
     Args:
-        identity: What must be the same for a run to go on: JSON values, compared exactly, and
+        identity: What must be the same for a run to resume: JSON values, compared exactly, and
             arrays, compared up to rounding.
-        seed: The user's seed. None takes up the seed of the run in the folder.
-        hint: More to say if the folder is from another run.
-        is_portable: Whether the run may go on with other workers than those that began it.
+        seed: The user's seed. None adopts the seed of the run in the folder.
+        hint: Added to the error if the folder is from another run.
+        is_portable: Whether the run may resume on other workers than those that began it.
 
     Attributes:
-        resumed: The snapshot to go on from, if the folder has one.
+        resumed: The snapshot to resume from, if the folder has one.
     """
 
     def __init__(
         self,
         folder: str | os.PathLike,
-        identity: dict[str, Any],
+        identity: dict[str, Stored],
         seed: Any,
         replicas: Replicas,
         hint: str = "",
@@ -80,7 +81,7 @@ class Checkpoint:
             self.close()
             raise
 
-    def _open(self, identity: dict[str, Any], seed: Any, replicas: Replicas) -> None:
+    def _open(self, identity: dict[str, Stored], seed: Any, replicas: Replicas) -> None:
         runs = replicas.everywhere(lambda: _runs_here(self._root, self.folder))
         stored = next(iter(runs.values()), None)
         self.seed = seeds.root_seed(seed)
@@ -93,15 +94,15 @@ class Checkpoint:
         self.finished = bool(replicas.share(np.array([finished])).all())
         if self._is_portable and not self.finished:
             others = [k for k in runs if k != self.folder and not differences(runs[k], identity)]
-            self._saving(lambda: copy_fullest(self.folder, others, replicas))
+            self._saving(lambda: copy_newest(self.folder, others, replicas))
         self._files = SnapshotFiles(self.folder)
         self.resumed = None if self.finished else self._files.read_latest(replicas)
         self._pending: _Pending | None = None
         self._is_replaying = False
         self._unsaved_seconds = math.inf  # So that the first block is saved at once.
 
-    def _check(self, stored: dict[str, Any] | None, identity: dict[str, Any]) -> bool:
-        """Refuse a folder that is another run's. Returns whether it holds the result."""
+    def _check(self, stored: dict[str, Stored] | None, identity: dict[str, Stored]) -> bool:
+        """Refuse a folder of another run. Returns whether the folder holds a finished result."""
         if changed := stored and differences(stored, identity):
             raise ModelError(
                 f"The checkpoint {self.folder} is from a run with different "
@@ -117,14 +118,14 @@ class Checkpoint:
             )
         return finished
 
-    def _claim(self, identity: dict[str, Any]) -> None:
+    def _claim(self, identity: dict[str, Stored]) -> None:
         if not (path := self.folder / _IDENTITY_FILE).exists():
             self._saving(lambda: archive.write(path, "run", identity))
         for leftover in self.folder.glob(f".*{archive.TEMPORARY_SUFFIX}"):
             leftover.unlink()
 
     def go_on_from(self, snapshot: Snapshot) -> None:
-        """The method will repeat `snapshot`'s mark, and ask again for the stages since."""
+        """Resume from `snapshot`. The method must repeat its `mark` and the stages after it."""
         self._pending, self._is_replaying = _Pending(snapshot, False, False), True
 
     def mark(self, snapshot: Snapshot) -> None:
@@ -135,38 +136,36 @@ class Checkpoint:
         before = self._pending.snapshot if self._pending else self.resumed
         # A sampler drops its draws when it tries again with smaller steps.
         dropped = before is not None and before.num_all_kept > num_rows(snapshot.kept)
-        afresh = dropped or (self._pending is not None and self._pending.afresh)
+        drops_draws = dropped or (self._pending is not None and self._pending.drops_draws)
         # The method goes on to change its arrays in place.
         snapshot = replace(snapshot, content=copy.deepcopy(snapshot.content))
-        self._pending = _Pending(snapshot, True, afresh)
+        self._pending = _Pending(snapshot, True, drops_draws)
         if dropped or (before is not None and before.phase != snapshot.phase):
             self.flush()
 
-    def progress_in(self, stage: dict[str, Any]) -> StageProgress | None:
-        """What was saved of `stage`, if anything."""
+    def progress_in(self, stage: dict[str, Stored]) -> StageProgress | None:
+        """The saved progress of `stage`, if there is any."""
         for each in self._pending.snapshot.since if self._pending else ():
             if each.stage == stage:
                 return each
             if each.stage["index"] == stage["index"]:
                 raise InferenceError(
-                    f"The run in {self.folder} took another course than this one. Go on with the "
-                    "release of tfbayes that began it, or choose another folder."
+                    f"The checkpoint {self.folder} was written with a different schedule. Resume "
+                    "it with the release of tfbayes that began it, or choose another folder."
                 )
         return None
 
     def add(self, progress: StageProgress, seconds: float) -> None:
-        """Note one more block, whose records are those of `progress`, and save if it is time."""
+        """Add one block's state and records to the snapshot, and write it if a save is due."""
         if self._pending is None:
             return
         since = self._pending.snapshot.since
         if since and since[-1].stage == progress.stage:
-            since, progress = (
-                since[:-1],
-                progress._replace(records=since[-1].records + progress.records),
-            )
+            progress = progress._replace(records=since[-1].records + progress.records)
+            since = since[:-1]
         snapshot = replace(self._pending.snapshot, since=(*since, progress))
         # One assignment, so that Ctrl-C cannot leave half of it.
-        self._pending = _Pending(snapshot, True, self._pending.afresh)
+        self._pending = _Pending(snapshot, True, self._pending.drops_draws)
         self._unsaved_seconds += seconds
         rewritten = [] if progress.stage["kept"] else progress.records
         size = sum(value.nbytes for block in rewritten for value in block.values())
@@ -176,8 +175,9 @@ class Checkpoint:
     def flush(self) -> None:
         pending = self._pending
         if pending and pending.is_unsaved:
-            self._saving(lambda: self._files.write(pending.snapshot, pending.afresh))
-            self._pending, self._unsaved_seconds = _Pending(pending.snapshot, False, False), 0.0
+            self._saving(lambda: self._files.write(pending.snapshot, pending.drops_draws))
+            self._pending = _Pending(pending.snapshot, False, False)
+            self._unsaved_seconds = 0.0
 
     def finish(self, save: Callable[[Path], None]) -> None:
         self.flush()
@@ -192,13 +192,13 @@ class Checkpoint:
             save()
         except OSError as error:
             raise InferenceError(
-                f"The checkpoint could not be written: {error}. What it held is whole. Free some "
+                f"The checkpoint could not be written: {error}. Its files are intact. Free some "
                 "disk space, then make the same call again to go on."
             ) from error
 
 
-def stored_identity(folder: str | os.PathLike | None, replicas: Replicas) -> dict[str, Any]:
-    """That in the first worker's folder that holds a run, or else empty."""
+def stored_identity(folder: str | os.PathLike | None, replicas: Replicas) -> dict[str, Stored]:
+    """The identity of the run in the first worker's folder that holds one, or else empty."""
     if folder is None:
         return {}
     own, root = _own_folder(folder, replicas), archive.local_path(folder)
@@ -206,8 +206,8 @@ def stored_identity(folder: str | os.PathLike | None, replicas: Replicas) -> dic
     return next(filter(None, found), {})
 
 
-def _runs_here(root: Path, own: Path) -> dict[Path, dict[str, Any]]:
-    """The identity in this worker's folder or else, of a run split by rows, in any on its disk."""
+def _runs_here(root: Path, own: Path) -> dict[Path, dict[str, Stored]]:
+    """The identity in this worker's folder, or else those of row-split runs under `root`."""
     if (own / _IDENTITY_FILE).exists():
         return {own: archive.read(own / _IDENTITY_FILE)[1]}
     paths = [*root.glob(_IDENTITY_FILE), *sorted(root.glob(f"worker-*/{_IDENTITY_FILE}"))]

@@ -1,8 +1,9 @@
-"""`Snapshot`: all that a method needs to go on."""
+"""`Snapshot`: all that a method needs to resume."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from tfbayes.annotations import Stored
 from tfbayes.runtime.block import Records, State, num_rows
 
 
@@ -16,7 +17,7 @@ class StageProgress(NamedTuple):
         records: Their records, in blocks.
     """
 
-    stage: dict[str, Any]
+    stage: dict[str, Stored]
     done: int
     state: State
     records: list[Records]
@@ -39,21 +40,21 @@ class Snapshot:
 
     phase: str
     schedule: str
-    content: dict[str, Any]
+    content: dict[str, Stored]
     kept: Records = field(default_factory=dict)
     num_stages: int = 0
-    rng: dict[str, Any] | None = None
+    rng: dict[str, Stored] | None = None
     num_gradients: int = 0
     since: tuple[StageProgress, ...] = ()
 
     @property
     def latest_state(self) -> State:
-        """Empty if no stage has begun since."""
+        """The state after the last saved step. Empty if no stage has begun since the snapshot."""
         return self.since[-1].state if self.since else {}
 
     @property
     def kept_blocks(self) -> list[Records]:
-        """`kept`, and the records kept since."""
+        """All records that will be part of the result, from before and after the snapshot."""
         later = [block for each in self.since if each.stage["kept"] for block in each.records]
         return [self.kept, *later]
 

@@ -3,10 +3,10 @@
 import contextlib
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from tfbayes.annotations import Stored
 from tfbayes.errors import ModelError
 from tfbayes.runtime import archive
 from tfbayes.runtime.block import Records, join_records, num_rows
@@ -14,7 +14,7 @@ from tfbayes.runtime.checkpoints.snapshot import Snapshot, StageProgress
 from tfbayes.runtime.replicas import Replicas
 
 # A worker that died can be one snapshot behind the rest, and Ctrl-C can put another one ahead.
-_MOST_APART = 2
+_MAX_LAG = 2
 _PLAIN_FIELDS = ("phase", "schedule", "content", "num_stages", "rng", "num_gradients")
 
 
@@ -33,7 +33,7 @@ class SnapshotFiles:
         self._entries: list[_Entry] = []
 
     def read_latest(self, replicas: Replicas) -> Snapshot | None:
-        """The newest snapshot that is whole on every worker. Newer ones are deleted."""
+        """Read the newest snapshot that is complete on every worker, and delete newer ones."""
         serials = self._numbers("snapshot")
         contents = {serial: self._read_snapshot(serial) for serial in serials}
         contents = {serial: each for serial, each in contents.items() if self._has_draws(each)}
@@ -47,8 +47,8 @@ class SnapshotFiles:
         self._delete_the_rest()
         return snapshot
 
-    def newest_whole(self) -> tuple[int, list[str]]:
-        """The number of the newest snapshot that can be read, or -1, and its files, itself last."""
+    def newest_readable(self) -> tuple[int, list[str]]:
+        """The newest readable snapshot's number, or -1, and its files in the order to copy them."""
         for serial in reversed(self._numbers("snapshot")):
             with contextlib.suppress(ModelError):
                 self._with_draws(content := self._read_snapshot(serial))
@@ -56,11 +56,12 @@ class SnapshotFiles:
                 return serial, [*draws, self._path("snapshot", serial).name]
         return -1, []
 
-    def write(self, snapshot: Snapshot, afresh: bool) -> None:
-        """Append the kept draws that are new or, `afresh`, begin a new series of them."""
+    def write(self, snapshot: Snapshot, drops_draws: bool) -> None:
+        """Write a snapshot and its new kept draws. `drops_draws` starts a new series of those."""
         last = self._entries[-1] if self._entries else _Entry(-1, range(0), 0)
-        first, stop = last.pieces.stop if afresh else last.pieces.start, last.pieces.stop
-        saved = 0 if afresh else last.num_kept
+        stop = last.pieces.stop
+        first = stop if drops_draws else last.pieces.start
+        saved = 0 if drops_draws else last.num_kept
         new = _rows_from(snapshot.kept_blocks, saved)
         if num_rows(new):
             archive.write(self._path("draws", stop), "draws", new)
@@ -68,24 +69,24 @@ class SnapshotFiles:
         entry = _Entry(last.serial + 1, range(first, stop), saved + num_rows(new))
         content = {name: getattr(snapshot, name) for name in _PLAIN_FIELDS}
         content |= {"pieces": [first, stop], "num_kept": entry.num_kept}
-        content["since"] = [_described(each) for each in snapshot.since]
+        content["since"] = [_as_stored(each) for each in snapshot.since]
         archive.write(self._path("snapshot", entry.serial), "snapshot", content)
         entries = [*self._entries, entry]
-        # The newest that needs no draws is what a damaged file of draws can fall back on.
+        # Keep the newest snapshot without draws, as a fallback if a file of draws is damaged.
         without_draws = [each for each in entries if not each.pieces][-1:]
-        recent = entries[-1 - _MOST_APART :]
+        recent = entries[-1 - _MAX_LAG :]
         self._entries = [each for each in entries if each in recent or each in without_draws]
         self._delete_the_rest()
 
-    def _agree(self, contents: dict[int, Any], replicas: Replicas) -> int:
-        """The serial number to go on from, or -1."""
-        own = np.full((_MOST_APART + 1, 3), -1)
+    def _agree(self, contents: dict[int, Stored], replicas: Replicas) -> int:
+        """The number of the newest snapshot that all workers have, or -1."""
+        own = np.full((_MAX_LAG + 1, 3), -1)
         for row, (serial, each) in zip(own, reversed(contents.items()), strict=False):
             row[:] = serial, each["num_stages"], sum(stage["done"] for stage in each["since"])
         workers = replicas.share(own.ravel()).reshape(-1, *own.shape).astype(int)
         common = set.intersection(*({tuple(row) for row in rows} for rows in workers))
         chosen = int(max(common)[0]) if common else -1
-        if workers[:, 0, 0].max() > chosen + _MOST_APART:
+        if workers[:, 0, 0].max() > chosen + _MAX_LAG:
             raise ModelError(
                 f"The workers' checkpoints end at the snapshots {workers[:, 0, 0].tolist()}, so "
                 f"some are lost. Copy the fullest worker's files to the others; this one's are in "
@@ -93,12 +94,12 @@ class SnapshotFiles:
             )
         return chosen
 
-    def _has_draws(self, content: dict[str, Any]) -> bool:
-        """False if its last files of draws are gone. A gap among them is reported on reading."""
+    def _has_draws(self, content: dict[str, Stored]) -> bool:
+        """Whether a snapshot's last file of draws exists. Earlier gaps are reported on reading."""
         first, stop = content["pieces"]
         return first == stop or self._path("draws", stop - 1).exists()
 
-    def _with_draws(self, content: dict[str, Any]) -> Snapshot:
+    def _with_draws(self, content: dict[str, Stored]) -> Snapshot:
         rows = join_records([self._read_draws(index) for index in range(*content["pieces"])])
         since: list[StageProgress] = []
         stop = content["num_kept"]
@@ -111,7 +112,7 @@ class SnapshotFiles:
         snapshot = Snapshot(**{name: content[name] for name in _PLAIN_FIELDS}, since=tuple(since))
         return replace(snapshot, kept={name: value[:stop] for name, value in rows.items()})
 
-    def _read_snapshot(self, serial: int) -> dict[str, Any]:
+    def _read_snapshot(self, serial: int) -> dict[str, Stored]:
         path = self._path("snapshot", serial)
         remedy = f"To go on from an earlier snapshot, delete {path.name}."
         return archive.read_kind(path, "snapshot", remedy)
@@ -130,21 +131,20 @@ class SnapshotFiles:
                 self._path("draws", index).unlink()
 
     def _numbers(self, kind: str) -> list[int]:
-        endings = (
-            path.stem.removeprefix(f"{kind}-") for path in self._folder.glob(f"{kind}-*.npz")
-        )
+        paths = self._folder.glob(f"{kind}-*.npz")
+        endings = (path.stem.removeprefix(f"{kind}-") for path in paths)
         return sorted(int(each) for each in endings if each.isdigit() and len(each) >= 6)
 
     def _path(self, kind: str, number: int) -> Path:
         return self._folder / f"{kind}-{number:06d}.npz"
 
 
-def _described(progress: StageProgress) -> dict[str, Any]:
-    """Kept records are in the files of draws. The others are needed only until the stage ends."""
-    described = {"stage": progress.stage, "done": progress.done, "state": progress.state}
+def _as_stored(progress: StageProgress) -> dict[str, Stored]:
+    """A stage's entry in a snapshot file. Kept records go in the files of draws instead."""
+    stored = {"stage": progress.stage, "done": progress.done, "state": progress.state}
     if progress.stage["kept"]:
-        return described | {"records": None, "num_kept": sum(map(num_rows, progress.records))}
-    return described | {"records": join_records(progress.records)}
+        return stored | {"records": None, "num_kept": sum(map(num_rows, progress.records))}
+    return stored | {"records": join_records(progress.records)}
 
 
 def _rows_from(blocks: list[Records], start: int) -> Records:

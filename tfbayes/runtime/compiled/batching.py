@@ -2,11 +2,11 @@
 
 import contextvars
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfbayes.annotations import Nest
 from tfbayes.errors import ModelError, PrivateAPIError
 from tfbayes.runtime.compiled import batch_last, broadcasts, fused_loop, graphs, rehearsal
 from tfbayes.runtime.memory import is_out_of_memory, out_of_memory
@@ -23,33 +23,33 @@ _SEQUENTIAL_OPS = (
 class PointFunction:
     """`fn(point, *shared)`, traced once and mapped over the leading axis of a nest of points."""
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable[..., Nest]) -> None:
         self._one = tf.function(lambda *args: fn(*args), autograph=False)
         self._many = tf.function(self._map, autograph=False)
 
-    def __call__(self, points: Any, *shared: Any) -> Any:
+    def __call__(self, points: Nest, *shared: Nest) -> Nest:
         return self._many(points, shared, one_at_a_time.get())
 
-    def _map(self, points: Any, shared: tuple, sequential: bool) -> Any:
+    def _map(self, points: Nest, shared: tuple, sequential: bool) -> Nest:
         spec = tf.nest.map_structure(lambda part: tf.TensorSpec(part.shape[1:], part.dtype), points)
         concrete = self._one.get_concrete_function(spec, *shared)
         outputs = tf.nest.map_structure(tf.TensorSpec.from_tensor, concrete.structured_outputs)
 
-        def one(point: Any) -> Any:
+        def one(point: Nest) -> Nest:
             return concrete(point, *shared)
 
         count = tf.nest.flatten(points)[0].shape[0]
 
-        def in_turn() -> Any:
+        def loop() -> Nest:
             if count != 1:
                 return tf.map_fn(one, points, fn_output_signature=outputs)
             only = one(tf.nest.map_structure(lambda part: part[0], points))
             return tf.nest.map_structure(lambda part: part[None], only)
 
         if not sequential and fused_loop.is_worthwhile(concrete):
-            values = fused_loop.fuse(in_turn)
+            values = fused_loop.fuse(loop)
         elif sequential or count == 1 or graphs.op_types(concrete) & _SEQUENTIAL_OPS:
-            values = in_turn()
+            values = loop()
         else:
             values = batch_last.vectorized_map(one, points)
         return tf.nest.map_structure(
@@ -65,14 +65,14 @@ class UserFunction:
     Attributes:
         fn: The traceable form.
         batched: Whether `fn` takes a leading batch axis.
-        outputs: The specs of what one point gives.
+        outputs: The specs of the outputs for one point.
         in_python: Whether it calls back into Python, and so has neither XLA nor a gradient.
-        cost: About how many numbers one point takes.
+        cost: About how many numbers are computed for one point.
         broadcast: The n of an accidental n by n broadcast in it, if there is one.
     """
 
     def __init__(
-        self, fn: Callable[..., Any], point: Any, *shared: Any, name: str, batched: bool = False
+        self, fn: Callable[..., Nest], point: Nest, *shared: Nest, name: str, batched: bool = False
     ) -> None:
         if not callable(fn):
             raise ModelError(f"{name} must be callable, not {type(fn).__name__}.")
@@ -80,16 +80,17 @@ class UserFunction:
         dtype = tf.nest.flatten(point)[0].dtype
         example = _add_batch_axis(point) if batched else point
 
-        def as_tensors(result: Any) -> Any:
+        def as_tensors(result: Nest) -> Nest:
             if result is None:
                 raise ModelError(f"{name} returned None. It must return a value.")
             if isinstance(result, dict):
                 return {key: as_tensors(part) for key, part in result.items()}
             return tf.convert_to_tensor(result, dtype_hint=dtype)
 
-        for convert in (lambda plain: plain, _with_autograph):
+        for traceable in (lambda plain: plain, _with_autograph):
             try:
-                self.fn = _compose(as_tensors, convert(fn))
+                inner = traceable(fn)
+                self.fn: Callable = lambda *args, inner=inner: as_tensors(inner(*args))
                 concrete = graphs.trace(self.fn, example, *shared)
                 break
             except (ModelError, PrivateAPIError):
@@ -109,26 +110,22 @@ class UserFunction:
             concrete.structured_outputs,
         )
 
-    def rehearse(self, point: Any, *shared: Any) -> None:
-        """Refuse an index that is out of range at this point, with these data."""
+    def rehearse(self, point: Nest, *shared: Nest) -> None:
+        """Run the function once on the CPU, to refuse an index that is out of range."""
         if not self.in_python or "GatherV2" in graphs.op_types(self._traced):
             example = _add_batch_axis(point) if self.batched else point
             rehearsal.check_indices(self.fn, (example, *shared), self._name, self._traced)
 
-    def over_batch(self) -> Callable[..., Any]:
+    def over_batch(self) -> Callable[..., Nest]:
         return self.fn if self.batched else PointFunction(self.fn)
 
 
-def _compose(outer: Callable[[Any], Any], inner: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: outer(inner(*args))
-
-
-def _add_batch_axis(point: Any) -> Any:
+def _add_batch_axis(point: Nest) -> Nest:
     return tf.nest.map_structure(lambda part: part[None], point)
 
 
-def _with_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any) -> Any:
+def _with_autograph(fn: Callable[..., Nest]) -> Callable[..., Nest]:
+    def call(*args: Nest) -> Nest:
         return fn(*args)
 
     # Inline, since the gradient of a branch inside a nested `tf.function` does not compile.
@@ -136,7 +133,7 @@ def _with_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _called_from_graph(
-    fn: Callable[..., Any], example: Any, shared: tuple, name: str, batched: bool
+    fn: Callable[..., Nest], example: Nest, shared: tuple, name: str, batched: bool
 ) -> Callable[..., tf.Tensor]:
     """A batched graph op that calls `fn` on NumPy arrays or, if it needs them, eager tensors."""
     failure = None
@@ -165,7 +162,7 @@ def _called_from_graph(
         parts, rest = flat[:num_parts], tf.nest.pack_sequence_as(shared, flat[num_parts:])
         rest = tf.nest.map_structure(convert, rest)
 
-        def call(values: Any) -> Any:
+        def call(values: Nest) -> Nest:
             if not tf.nest.is_nested(example):
                 return fn(convert(values[0]), *rest)
             return fn(tf.nest.pack_sequence_as(example, [convert(v) for v in values]), *rest)
@@ -174,7 +171,7 @@ def _called_from_graph(
             values = call(parts) if batched else [call(row) for row in zip(*parts, strict=True)]
         return np.asarray(values, np.float64)
 
-    def in_graph(points: Any, *inner: Any) -> tf.Tensor:
+    def in_graph(points: Nest, *inner: Nest) -> tf.Tensor:
         flat = tf.nest.flatten((points, inner))
         values = tf.numpy_function(on_host, flat, tf.float64)
         return tf.ensure_shape(values, [flat[0].shape[0], *shape])

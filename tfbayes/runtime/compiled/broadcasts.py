@@ -5,19 +5,17 @@ happens to it is that it is summed. An outer product that is meant goes on into 
 another matrix, or is reduced along one axis.
 """
 
-from typing import Any
-
 import tensorflow as tf
 
-from tfbayes.runtime.compiled.graphs import BINARY_OPS, ENTRY_BY_ENTRY_OPS, upstream
+from tfbayes.runtime.compiled.graphs import BINARY_OPS, ELEMENTWISE_OPS, Traced, upstream
 
-_ENTRY_BY_ENTRY = ENTRY_BY_ENTRY_OPS | {"IdentityN", "BroadcastTo"}
+_ELEMENTWISE = ELEMENTWISE_OPS | {"IdentityN", "BroadcastTo"}
 _SUMS = frozenset({"Sum", "Mean"})
 _SHAPE_ONLY = frozenset({"Shape", "Size", "Rank"})
 
 
-def find_accident(concrete: Any) -> int | None:
-    """The n of such a broadcast in a traced function, if there is one."""
+def find_accident(concrete: Traced) -> int | None:
+    """The n of an accidental (n, 1) by (n,) broadcast in a traced function, if there is one."""
     for op in concrete.graph.get_operations():
         if op.type not in BINARY_OPS:
             continue
@@ -32,24 +30,23 @@ def find_accident(concrete: Any) -> int | None:
     return None
 
 
-def _sources(tensor: tf.Tensor) -> set[Any]:
+def _sources(tensor: tf.Tensor) -> set[tf.Operation]:
     """The arguments and the constant arrays that `tensor` is made from."""
     ops = upstream(tensor, lambda op, each: each.dtype.is_floating)
     leaves = (op for op in ops if not op.inputs)
     return {op for op in leaves if op.type != "Const" or op.outputs[0].shape.num_elements() > 1}
 
 
+def _origins(tensor: tf.Tensor) -> list[tf.Operation]:
+    """The ops that `tensor` is an elementwise function of, leaving out what was broadcast."""
+    ops = upstream(tensor, lambda op, each: op.type in _ELEMENTWISE and each.shape == tensor.shape)
+    return [op for op in ops if op.type not in _ELEMENTWISE]
+
+
 def _has_added_axis(column: tf.Tensor) -> bool:
-    """Whether it is made, entry by entry, only from vectors that were given an axis on purpose."""
-
-    def follows(op: Any, each: tf.Tensor) -> bool:
-        return op.type in _ENTRY_BY_ENTRY and each.shape == column.shape
-
-    origins = [op for op in upstream(column, follows) if op.type not in _ENTRY_BY_ENTRY]
-    return all(
-        op.type in ("ExpandDims", "StridedSlice", "Reshape") and op.inputs[0].shape.rank == 1
-        for op in origins
-    )
+    """Whether `column` is an elementwise function of vectors that were given an axis on purpose."""
+    adds_axis = ("ExpandDims", "StridedSlice", "Reshape")
+    return all(op.type in adds_axis and op.inputs[0].shape.rank == 1 for op in _origins(column))
 
 
 def _is_only_summed(matrix: tf.Tensor) -> bool:
@@ -61,7 +58,7 @@ def _is_only_summed(matrix: tf.Tensor) -> bool:
                 continue
             seen.add(op)
             is_partly_summed = tensor.shape != matrix.shape
-            if op.type not in _SUMS and (is_partly_summed or op.type not in _ENTRY_BY_ENTRY):
+            if op.type not in _SUMS and (is_partly_summed or op.type not in _ELEMENTWISE):
                 return False
             if any(_is_another_matrix(each, matrix.shape) for each in op.inputs):
                 return False
@@ -70,14 +67,10 @@ def _is_only_summed(matrix: tf.Tensor) -> bool:
 
 
 def _is_another_matrix(tensor: tf.Tensor, shape: tf.TensorShape) -> bool:
-    """Whether it has `shape` in its own right, and not by broadcasting."""
+    """Whether `tensor` has `shape` in its own right, and not by broadcasting."""
 
-    def follows(op: Any, each: tf.Tensor) -> bool:
-        return op.type in _ENTRY_BY_ENTRY and each.shape == shape
-
-    def is_filler(op: Any) -> bool:
+    def is_filler(op: tf.Operation) -> bool:
         value = tf.get_static_value(op.outputs[0]) if op.type in ("Const", "Fill") else None
         return value is not None and value.min() == value.max()
 
-    origins = upstream(tensor, follows) if tensor.shape == shape else []
-    return any(op.type not in _ENTRY_BY_ENTRY and not is_filler(op) for op in origins)
+    return tensor.shape == shape and not all(map(is_filler, _origins(tensor)))

@@ -2,11 +2,15 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
+
+from tfbayes.annotations import Nest
+
+Traced: TypeAlias = tf.types.experimental.ConcreteFunction
 
 PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 LOOP_OPS = frozenset({"While", "StatelessWhile"})
@@ -15,7 +19,7 @@ BINARY_OPS = frozenset(
     {"AddV2", "Add", "Sub", "Mul", "RealDiv", "DivNoNan", "MulNoNan", "Pow", "SquaredDifference"}
     | {"Maximum", "Minimum", "Xlogy", "Xlog1py", "Xdivy", "SelectV2"}
 )
-ENTRY_BY_ENTRY_OPS = BINARY_OPS | frozenset(
+ELEMENTWISE_OPS = BINARY_OPS | frozenset(
     {"Abs", "AddN", "Cast", "Cos", "Erf", "Erfc", "Exp", "Expm1", "Floor", "Identity", "Lgamma"}
     | {"Log", "Log1p", "Neg", "Reciprocal", "Relu", "Rsqrt", "Sigmoid", "Sign", "Sin", "Softplus"}
     | {"Sqrt", "Square", "StopGradient", "Tanh", "OnesLike", "ZerosLike", "IsFinite", "IsInf"}
@@ -29,25 +33,25 @@ _FREE_OPS = frozenset(
 _ASSUMED_LOOP_COST = 100_000
 
 
-def trace(fn: Any, *args: Any, autograph: bool = False) -> Any:
-    """`fn` as a concrete function of tensors shaped like `args`."""
+def trace(fn: Callable, *args: Nest) -> Traced:
+    """Trace `fn` into a concrete function of tensors shaped like `args`."""
     specs = tf.nest.map_structure(lambda arg: tf.TensorSpec(arg.shape, arg.dtype), args)
     # The lambda hides `fn`'s signature, and lets any callable be traced.
-    return tf.function(lambda *inner: fn(*inner), autograph=autograph).get_concrete_function(*specs)
+    return tf.function(lambda *inner: fn(*inner), autograph=False).get_concrete_function(*specs)
 
 
-def _nodes(concrete: Any) -> Iterator[Any]:
-    definition = concrete.graph.as_graph_def()
+def _nodes(concrete: Traced, add_shapes: bool = False) -> Iterator[tf.compat.v1.NodeDef]:
+    definition = concrete.graph.as_graph_def(add_shapes=add_shapes)
     yield from definition.node
     for function in definition.library.function:
         yield from function.node_def
 
 
-def op_types(concrete: Any) -> frozenset[str]:
+def op_types(concrete: Traced) -> frozenset[str]:
     return frozenset(node.op for node in _nodes(concrete))
 
 
-def upstream(tensor: tf.Tensor, follows: Any = lambda op, each: True) -> list[Any]:
+def upstream(tensor: tf.Tensor, follows: Callable = lambda op, each: True) -> list[tf.Operation]:
     """The ops that `tensor` comes from, by way of the inputs that `follows(op, input)` allows."""
     seen, waiting = {tensor.op: None}, [tensor.op]
     while waiting:
@@ -58,13 +62,13 @@ def upstream(tensor: tf.Tensor, follows: Any = lambda op, each: True) -> list[An
     return list(seen)
 
 
-def in_order(total: tf.Tensor) -> list[Any]:
-    """The ops that `total` comes from, each after its inputs."""
+def in_order(total: tf.Tensor) -> list[tf.Operation]:
+    """The ops that `total` depends on, in topological order."""
     needed = set(upstream(total))
     return [op for op in total.graph.get_operations() if op in needed]
 
 
-def downstream(ops: list[Any], sources: list[Any]) -> set[Any]:
+def downstream(ops: list[tf.Operation], sources: list[tf.Operation]) -> set[tf.Operation]:
     """`sources`, and those of the ordered `ops` that depend on them."""
     reached = set(sources)
     for op in ops:
@@ -73,12 +77,12 @@ def downstream(ops: list[Any], sources: list[Any]) -> set[Any]:
     return reached
 
 
-def cost(concrete: Any) -> int:
+def cost(concrete: Traced) -> int:
     """About how many numbers one call computes. Sizes are chosen from this, never from a clock."""
     return max(sum(map(op_cost, concrete.graph.get_operations())), 1)
 
 
-def op_cost(op: Any) -> int:
+def op_cost(op: tf.Operation) -> int:
     sizes = [tensor.shape.num_elements() or 1 for tensor in op.outputs]
     if op.type in LOOP_OPS:
         return _ASSUMED_LOOP_COST
@@ -90,26 +94,21 @@ def op_cost(op: Any) -> int:
     return 0 if op.type in _FREE_OPS else sum(sizes)
 
 
-def largest_tensor(concrete: Any) -> int:
-    """The most numbers in a tensor outside any loop."""
+def largest_tensor(concrete: Traced) -> int:
+    """The size of the largest tensor outside any loop."""
     tensors = (tensor for op in concrete.graph.get_operations() for tensor in op.outputs)
     return max(tensor.shape.num_elements() or 1 for tensor in tensors)
 
 
-def largest_anywhere(concrete: Any) -> float:
-    """The most numbers in a tensor, in nested functions too."""
-    definition = concrete.graph.as_graph_def(add_shapes=True)
-    nested = (node for function in definition.library.function for node in function.node_def)
-    shapes = (
-        shape
-        for node in (*definition.node, *nested)
-        for shape in node.attr["_output_shapes"].list.shape
-    )
+def largest_anywhere(concrete: Traced) -> float:
+    """The size of the largest tensor, counting those in loops and nested functions."""
+    nodes = _nodes(concrete, add_shapes=True)
+    shapes = (shape for node in nodes for shape in node.attr["_output_shapes"].list.shape)
     return max(math.prod(abs(axis.size) for axis in shape.dim) for shape in shapes)
 
 
-def digest(concrete: Any) -> str:
-    """Equal for two traces only if they compute the same thing."""
+def digest(concrete: Traced) -> str:
+    """A hash that is equal for two traces only if they compute the same thing."""
     state = hashlib.sha256()
     for node in _nodes(concrete):
         state.update(node.SerializeToString(deterministic=True))

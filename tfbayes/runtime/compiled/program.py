@@ -4,12 +4,13 @@ import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 import tensorflow as tf
 
 from tfbayes import errors
+from tfbayes.annotations import Nest
 from tfbayes.errors import InferenceError, ModelError
 from tfbayes.runtime.collectives import fault_of_workers
 from tfbayes.runtime.compiled import graphs
@@ -23,15 +24,15 @@ _CACHE_SIZE = 64
 
 
 class ProgramCache:
-    """What has been compiled for one problem. The entry unused for longest goes first.
+    """A least-recently-used cache of what has been compiled for one problem.
 
     Attributes:
-        prefers_plain: Whether its programs are faster without XLA, if the user leaves that open.
+        prefers_plain: Whether its programs are faster without XLA, for `jit_compile=None`.
     """
 
     def __init__(self, size: int = _CACHE_SIZE) -> None:
         self._size, self.prefers_plain = size, False
-        self.entries: OrderedDict[Hashable, Any] = OrderedDict()
+        self.entries: OrderedDict[Hashable, object] = OrderedDict()
         self.num_traces = 0
         self._announced_fallback = False
 
@@ -41,12 +42,12 @@ class ProgramCache:
             if len(self.entries) > self._size:
                 self.entries.popitem(last=False)
         self.entries.move_to_end(key)
-        return self.entries[key]
+        return cast(Value, self.entries[key])
 
     def program(
         self,
         key: Hashable,
-        fn: Callable[..., Any],
+        fn: Callable[..., Nest],
         jit_compile: bool | None,
         prepare: Callable[..., tuple] | None = None,
     ) -> "Program":
@@ -66,21 +67,21 @@ class ProgramCache:
 class Trace:
     """A program for one set of argument shapes, with its arguments and results flattened."""
 
-    def __init__(self, concrete: Any, compiled_part: Any) -> None:
+    def __init__(self, concrete: graphs.Traced, compiled_part: graphs.Traced) -> None:
         self.concrete = concrete
         self.compiled_part = compiled_part
         self._outputs = concrete.structured_outputs
         # Calling the concrete function itself spends longer on binding than a small block runs.
         self._call = errors.private_member(concrete, "inference_fn.call_flat")
 
-    def __call__(self, flat: list[Any]) -> Any:
+    def __call__(self, flat: list[Nest]) -> Nest:
         tensors = [part if isinstance(part, tf.Tensor) else tf.constant(part) for part in flat]
         outputs = self._call(*tensors, *self.concrete.captured_inputs)
         return tf.nest.pack_sequence_as(self._outputs, outputs)
 
 
 class Program:
-    """`fn` on nests of arrays, compiled once for each set of shapes.
+    """A function of nests of arrays, compiled once for each set of shapes.
 
     `prepare` maps the arguments to `fn`'s in a plain graph. Noise is drawn there: TensorFlow's
     own kernels are faster than XLA's, take no time to compile and cover every distribution.
@@ -89,7 +90,7 @@ class Program:
 
     def __init__(
         self,
-        fn: Callable[..., Any],
+        fn: Callable[..., Nest],
         prepare: Callable[..., tuple] | None,
         jit_compile: bool | None,
         cache: ProgramCache,
@@ -99,7 +100,7 @@ class Program:
         self._lock = threading.Lock()
 
     @without_tf32
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Nest) -> Nest:
         flat = tf.nest.flatten(args)
         try:
             with self._lock:
@@ -118,13 +119,14 @@ class Program:
             ) from error
 
     @without_tf32
-    def trace_for(self, *args: Any) -> Trace:
+    def trace_for(self, *args: Nest) -> Trace:
         signature = _signature(tf.nest.flatten(args))
         if signature not in self.traces:
             self(*args)
         return self.traces[signature]
 
-    def _first_call(self, args: tuple, flat: list[Any]) -> Any:
+    def _first_call(self, args: tuple, flat: list[Nest]) -> Nest:
+        """Trace and run the fastest form that works: XLA before plain, vectorised before looped."""
         reason = ""
         for xla in {None: (True, False), True: (True,), False: (False,)}[self._jit_compile]:
             for sequential in (False, True):
@@ -144,7 +146,7 @@ class Program:
                         raise
                     if sequential and not (xla and isinstance(error, tf.errors.OpError)):
                         raise
-                    reason = _refusal(error)
+                    reason = _why_xla_failed(error)
                     continue
                 if not xla and self._jit_compile is None:
                     self._cache.announce_fallback(reason)
@@ -154,12 +156,12 @@ class Program:
                 return result
         raise ModelError(f"jit_compile=True cannot be met, as {reason}. Leave jit_compile out.")
 
-    def _trace(self, args: tuple, flat: list[Any], xla: bool, sequential: bool) -> Trace:
+    def _trace(self, args: tuple, flat: list[Nest], xla: bool, sequential: bool) -> Trace:
         self._cache.num_traces += 1
         inner = tf.function(lambda *parts: self._fn(*parts), jit_compile=xla, autograph=False)
         compiled = []
 
-        def outer(*tensors: tf.Tensor) -> Any:
+        def outer(*tensors: tf.Tensor) -> Nest:
             parts = tf.nest.pack_sequence_as(args, tensors)
             parts = self._prepare(*parts) if self._prepare else parts
             compiled.append(inner.get_concrete_function(*parts))
@@ -172,28 +174,28 @@ class Program:
             one_at_a_time.reset(token)
 
 
-def _refusal(error: Exception) -> str:
+def _why_xla_failed(error: Exception) -> str:
     message = str(getattr(error, "message", error)).strip()
     missing = re.search(r"No registered '(\w+)' OpKernel", message)
     return f"XLA has no {missing[1]} op" if missing else f"XLA said: {message[:200]}"
 
 
-def _signature(flat: list[Any]) -> tuple:
+def _signature(flat: list[Nest]) -> tuple:
     # XLA fixes the precision of matrix products as it compiles them.
     tf32 = tf.config.experimental.tensor_float_32_execution_enabled()
     return tf32, *((tuple(part.shape), tf.as_dtype(part.dtype)) for part in flat)
 
 
-def to_numpy(nest: Any) -> Any:
+def to_numpy(nest: Nest) -> Nest:
     return tf.nest.map_structure(lambda part: part.numpy(), nest)
 
 
-def map_rows(program: Callable[..., Any], rows: Any, size: int, *shared: Any) -> Any:
+def map_rows(program: Callable[..., Nest], rows: Nest, size: int, *shared: Nest) -> Nest:
     """Apply `program` to a nest of arrays, `size` rows a call; a short last call is padded."""
     count = len(tf.nest.flatten(rows)[0])
     outputs: list[np.ndarray] = []
     for start in range(0, count, size):
-        span: Any = slice(start, start + size)
+        span: slice | np.ndarray = slice(start, start + size)
         if start + size > count:
             span = np.minimum(np.arange(start, start + size), count - 1)
         result = program(tf.nest.map_structure(lambda part, at=span: part[at], rows), *shared)

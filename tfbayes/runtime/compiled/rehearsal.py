@@ -5,10 +5,11 @@ XLA clamps an index that is out of range, and a GPU returns zero for it.
 
 import re
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import tensorflow as tf
 
+from tfbayes.annotations import Nest
 from tfbayes.errors import ModelError, PrivateAPIError
 from tfbayes.runtime.compiled import graphs
 from tfbayes.runtime.memory import fits_in_memory
@@ -22,12 +23,12 @@ _BAD_INDEX = re.compile(
 # Eager ops hold their inputs and outputs at once, where XLA may fuse them and hold nothing.
 _COPIES = 8
 
-
-def on_cpu() -> Any:
-    return tf.device("CPU")
+on_cpu = partial(tf.device, "CPU")
 
 
-def check_indices(fn: Callable[..., Any], arguments: tuple, name: str, traced: Any = None) -> None:
+def check_indices(
+    fn: Callable, arguments: tuple, name: str, traced: graphs.Traced | None = None
+) -> None:
     """Call `fn`, whose trace may be given, and refuse an index that is out of range.
 
     Any other failure is left to the run, which may get past it by starting elsewhere.
@@ -59,10 +60,10 @@ def _out_of_range(name: str, detail: str) -> ModelError:
     )
 
 
-def check_one_hot(fn: Callable[..., Any], arguments: tuple, name: str) -> None:
-    """`tf.one_hot` gives a row of zeros for an index past its depth, on any device."""
+def check_one_hot(fn: Callable, arguments: tuple, name: str) -> None:
+    """Refuse an index past the depth of a `tf.one_hot`, which silently gives a row of zeros."""
 
-    def largest_indices(*inner: Any) -> list:
+    def largest_indices(*inner: Nest) -> list:
         fn(*inner)
         ops = tf.compat.v1.get_default_graph().get_operations()
         return [(tf.reduce_max(op.inputs[0]), op.inputs[1]) for op in ops if op.type == "OneHot"]

@@ -8,7 +8,6 @@ import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -17,22 +16,22 @@ from tfbayes.runtime.compiled import graphs
 
 _RESHAPES = frozenset({"Reshape", "Squeeze", "ExpandDims", "EnsureShape"})
 _REDUCTIONS = frozenset({"Sum", "Max", "Min", "Any", "All"})
-_AFTER_A_SUM = graphs.ENTRY_BY_ENTRY_OPS | _RESHAPES | {"Sum", "Pack"}
+_AFTER_A_SUM = graphs.ELEMENTWISE_OPS | _RESHAPES | {"Sum", "Pack"}
 # The degree of these ops' output as a polynomial is their inputs' largest.
 _LINEAR = _RESHAPES | {"AddV2", "Add", "Sub", "AddN", "Neg", "Identity", "Sum", "BroadcastTo"}
 
 
 @dataclass(frozen=True)
 class RowSum:
-    """One such sum.
+    """A sum over rows of data in a traced density.
 
     Attributes:
-        steps: The ops that make its terms, in order, with the places of the inputs with rows.
-        columns: The tensors with rows that those ops start from.
+        steps: The ops that make its terms, in order, each with the indices of its per-row inputs.
+        columns: The per-row tensors that those ops start from.
     """
 
-    op: Any
-    steps: dict[Any, list[int]]
+    op: tf.Operation
+    steps: dict[tf.Operation, list[int]]
     columns: list[tf.Tensor]
 
     def degree(self, chosen: Sequence[int]) -> float:
@@ -44,7 +43,7 @@ class RowSum:
         return degrees[self.op.inputs[0].name]
 
     def over(self, columns: Sequence[tf.Tensor], weights: tf.Tensor) -> tf.Tensor:
-        """The weighted sum over other rows."""
+        """Rebuild the sum on other rows, with a weight for each."""
         count = weights.shape[0]
         new = {old.name: each for old, each in zip(self.columns, columns, strict=True)}
         for op, places in self.steps.items():
@@ -54,14 +53,14 @@ class RowSum:
                 resize = tf.broadcast_to if op.type == "BroadcastTo" else tf.reshape
                 new[op.outputs[0].name] = resize(inputs[0], shape)
             else:
-                new[op.outputs[0].name] = _again(op, inputs)
+                new[op.outputs[0].name] = _rebuild(op, inputs)
         terms = new[self.op.inputs[0].name]
         weights = tf.reshape(tf.cast(weights, terms.dtype), [count, *[1] * (terms.shape.rank - 1)])
-        return _again(self.op, [terms * weights, self.op.inputs[1]])
+        return _rebuild(self.op, [terms * weights, self.op.inputs[1]])
 
 
 def find(total: tf.Tensor, parameters: tf.Tensor, least_rows: int) -> list[RowSum]:
-    """The sums that `total` is made from, in an order that is the same for every trace."""
+    """Find the row sums that `total` is made from, in the same order for every trace."""
     ops = graphs.in_order(total)
     # A variable is read afresh at every call, so it cannot be part of a column.
     variables = [op for op in ops if any(each.dtype == tf.resource for each in op.outputs)]
@@ -72,31 +71,30 @@ def find(total: tf.Tensor, parameters: tf.Tensor, least_rows: int) -> list[RowSu
         if is_sum and (op.inputs[0].shape[0] or 0) >= least_rows:
             later = graphs.downstream(ops, [op]) - {op}
             if all(k.type in _AFTER_A_SUM and k.outputs[0].shape.is_fully_defined() for k in later):
-                found.append(_read(op, ops, varying))
+                found.append(_as_row_sum(op, ops, varying))
     sums = [each for each in found if each]
     # A sum that feeds the terms of another, as a normalising constant does, stays as it is.
-    return [
-        k
-        for k in sums
-        if not any(graphs.downstream(ops, [k.op]) & set(other.steps) for other in sums)
-    ]
+    in_terms = {op for each in sums for op in each.steps}
+    return [each for each in sums if not graphs.downstream(ops, [each.op]) & in_terms]
 
 
-def substituted(total: tf.Tensor, replacements: dict[Any, tf.Tensor]) -> tf.Tensor:
-    """`total`, made from other values of some of the ops that `find` gave."""
+def substituted(total: tf.Tensor, replacements: dict[tf.Operation, tf.Tensor]) -> tf.Tensor:
+    """Rebuild `total` with the outputs of some of its ops replaced."""
     new = dict(replacements)
     for op in graphs.in_order(total):
         if op not in new and any(each.op in new for each in op.inputs):
-            new[op] = _again(op, [new.get(each.op, each) for each in op.inputs])
+            new[op] = _rebuild(op, [new.get(each.op, each) for each in op.inputs])
     return new.get(total.op, total)
 
 
-def _axes(op: Any, default: list[int]) -> list[int]:
+def _axes(op: tf.Operation, default: list[int]) -> list[int]:
     axes, rank = tf.get_static_value(op.inputs[1]), op.inputs[0].shape.rank
     return default if axes is None or not rank else [axis % rank for axis in np.ravel(axes)]
 
 
-def _read(total: Any, ops: list[Any], varying: set[Any]) -> RowSum | None:
+def _as_row_sum(
+    total: tf.Operation, ops: list[tf.Operation], varying: set[tf.Operation]
+) -> RowSum | None:
     wanted, steps, columns = {total.inputs[0].op}, {}, {}
     for op in reversed(ops):
         if op not in wanted:
@@ -114,14 +112,14 @@ def _read(total: Any, ops: list[Any], varying: set[Any]) -> RowSum | None:
     return RowSum(total, dict(reversed(steps.items())), list(columns.values()))
 
 
-def _inputs_with_rows(op: Any) -> list[int] | None:
-    """None unless each row of the op's output is known to come from that row of those inputs."""
+def _inputs_with_rows(op: tf.Operation) -> list[int] | None:
+    """The indices of an op's per-row inputs, or None unless it is known to keep rows separate."""
     shapes = [each.shape for each in (*op.outputs, *op.inputs)]
     if len(op.outputs) != 1 or not all(shape.is_fully_defined() for shape in shapes):
         return None
     output, *inputs = shapes
     has_rows = [shape[:1] == output[:1] for shape in inputs]
-    if op.type in graphs.ENTRY_BY_ENTRY_OPS or op.type == "BroadcastTo":
+    if op.type in graphs.ELEMENTWISE_OPS or op.type == "BroadcastTo":
         return [at for at, k in enumerate(inputs) if has_rows[at] and k.rank == output.rank]
     if op.type in _RESHAPES or (op.type in _REDUCTIONS and 0 not in _axes(op, default=[0])):
         return [0] if has_rows[0] else None
@@ -132,7 +130,7 @@ def _inputs_with_rows(op: Any) -> list[int] | None:
     return None
 
 
-def _degree(op: Any, of_inputs: Sequence[float]) -> float:
+def _degree(op: tf.Operation, of_inputs: Sequence[float]) -> float:
     largest = max(of_inputs)
     if not largest or op.type in _LINEAR or (op.type == "Cast" and op.outputs[0].dtype.is_floating):
         return largest
@@ -146,8 +144,8 @@ def _degree(op: Any, of_inputs: Sequence[float]) -> float:
     return largest if op.type in is_linear and not of_inputs[is_linear[op.type]] else math.inf
 
 
-def _again(op: Any, inputs: list[tf.Tensor]) -> tf.Tensor:
-    """The same op on other inputs."""
+def _rebuild(op: tf.Operation, inputs: list[tf.Tensor]) -> tf.Tensor:
+    """Apply the same op, with the same attributes, to other inputs."""
     if op.type in _RESHAPES:
         return tf.reshape(inputs[0], op.outputs[0].shape)
     function = getattr(tf.raw_ops, op.type)
