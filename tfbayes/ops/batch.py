@@ -1,14 +1,14 @@
 """Operations on batches of points and of their log densities."""
 
 import math
-from typing import Any
 
 import tensorflow as tf
 
+from tfbayes.annotations import Nest
 from tfbayes.errors import ModelError
 
 
-def select(mask: tf.Tensor, chosen: Any, other: Any) -> Any:
+def select(mask: tf.Tensor, chosen: Nest, other: Nest) -> Nest:
     """Pick whole batch members from two nests. `mask` covers the leading axes."""
 
     def pick(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
@@ -23,12 +23,12 @@ def sum_trailing(values: tf.Tensor, batch_rank: int = 1) -> tf.Tensor:
 
 
 def is_invalid(log_prob: tf.Tensor) -> tf.Tensor:
-    """NaN or +inf. A log density of -inf is valid: the point is outside the support."""
+    """Where a log density is NaN or +inf. -inf is valid: the point is outside the support."""
     # Not `~(x < inf)`: a plain graph rewrites that to `x >= inf`, which is false for NaN.
     return tf.math.is_nan(log_prob) | (log_prob == math.inf)
 
 
-def or_impossible(log_prob: tf.Tensor) -> tf.Tensor:
+def invalid_to_minus_inf(log_prob: tf.Tensor) -> tf.Tensor:
     """Replace NaN and +inf by -inf, so that such a point is never kept."""
     return tf.where(is_invalid(log_prob), tf.constant(-math.inf, log_prob.dtype), log_prob)
 

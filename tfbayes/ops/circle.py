@@ -1,11 +1,12 @@
 """Arithmetic on angles, for tensors and NumPy arrays alike."""
 
 import math
-from typing import Any
+
+from tfbayes.annotations import Nest
 
 TURN = 2 * math.pi
 
 
-def wrap(angles: Any, low: Any) -> Any:
-    """The same directions, in [low, low + 2 pi)."""
+def wrap(angles: Nest, low: Nest) -> Nest:
+    """Wrap angles into [low, low + 2 pi)."""
     return (angles - low) % TURN + low

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tfbayes.annotations import Distribution
 from tfbayes.ops import random
-from tfbayes.ops.batch import check_one_per_point, is_invalid, or_impossible, sum_trailing
+from tfbayes.ops.batch import check_one_per_point, invalid_to_minus_inf, is_invalid, sum_trailing
 
 
 class ImportanceResult(NamedTuple):
@@ -21,11 +22,11 @@ class ImportanceResult(NamedTuple):
 def weigh(log_target: tf.Tensor, log_proposal: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """The log weights, -inf where the target is NaN or +inf, and the count of such points."""
     num_invalid = tf.reduce_sum(tf.cast(is_invalid(log_target), tf.int32))
-    return or_impossible(log_target - log_proposal), num_invalid
+    return invalid_to_minus_inf(log_target - log_proposal), num_invalid
 
 
 def draw_and_weigh(
-    log_prob: Callable[[tf.Tensor], tf.Tensor], proposal: Any, count: int, seed: tf.Tensor
+    log_prob: Callable[[tf.Tensor], tf.Tensor], proposal: Distribution, count: int, seed: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     draws = proposal.sample(count, seed=seed)
     log_target = check_one_per_point(log_prob(draws), count)

@@ -1,6 +1,6 @@
 """Importing Keras where it is used, since most of tfbayes works whatever Keras runs on."""
 
-from typing import Any
+from types import ModuleType
 
 from tfbayes.errors import ModelError
 
@@ -13,8 +13,8 @@ def is_on_tensorflow() -> bool:
     return keras.backend.backend() == "tensorflow"
 
 
-def keras_for(feature: str) -> Any:
-    """The `keras` module."""
+def keras_for(feature: str) -> ModuleType:
+    """Import `keras`, or raise if it runs on another backend. `feature` is named in the error."""
     if not is_on_tensorflow():
         raise ModelError(
             f"{feature} needs Keras to run on TensorFlow, but it is set to another backend. Set "

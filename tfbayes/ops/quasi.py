@@ -1,11 +1,10 @@
-"""Randomised low-discrepancy points."""
-
-from typing import Any
+"""Randomised low-discrepancy points, for quasi-Monte Carlo."""
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from tfbayes.annotations import Distribution
 from tfbayes.errors import ModelError
 
 tfd = tfp.distributions
@@ -26,7 +25,7 @@ def shifted_sobol(
     return tf.reshape((tf.cast(digits, tf.float64) + 0.5) / 2**_BITS, [-1, dim])
 
 
-def from_unit_cube(distribution: Any, cube: tf.Tensor) -> tf.Tensor:
+def from_unit_cube(distribution: Distribution, cube: tf.Tensor) -> tf.Tensor:
     """Map uniform points, shaped like draws of `distribution`, to draws of it."""
     if isinstance(distribution, tfd.Independent | tfd.Sample):
         return from_unit_cube(distribution.distribution, cube)

@@ -22,7 +22,9 @@ class RejectionResult(NamedTuple):
     num_invalid: tf.Tensor
 
 
-def accept(log_ratio: tf.Tensor, log_k: Any, uniform: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def accept(
+    log_ratio: tf.Tensor, log_k: tf.Tensor, uniform: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
     """Which candidates to keep, and the probability with which each was kept."""
     probability = tf.exp(log_ratio - log_k)
     return uniform <= probability, probability
@@ -70,11 +72,10 @@ def rejection_sample(
             num_invalid=so_far.num_invalid + num_invalid,
         )
 
-    zero, nan = tf.constant(0), tf.constant(math.nan, dtype)
+    zero = tf.constant(0)
+    nan, minus_inf = tf.constant(math.nan, dtype), tf.constant(-math.inf, dtype)
     empty = tf.fill([num_draws + 1, *shape], nan)
-    start = RejectionResult(
-        empty, tf.constant(True), zero, zero, tf.constant(-math.inf, dtype), zero
-    )
+    start = RejectionResult(empty, tf.constant(True), zero, zero, minus_inf, zero)
     _, result = tf.while_loop(
         lambda _, so_far: so_far.ok & (so_far.num_accepted < num_draws),
         one_batch,

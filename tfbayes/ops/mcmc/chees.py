@@ -1,4 +1,4 @@
-"""HMC with one length for all chains, and the criterion that tunes that length.
+"""HMC with one trajectory length for all chains, and the ChEES criterion that tunes it.
 
 Hoffman, Radul and Sountsov (2021), "An adaptive MCMC scheme for setting trajectory lengths in
 Hamiltonian Monte Carlo".
@@ -6,17 +6,8 @@ Hamiltonian Monte Carlo".
 
 import tensorflow as tf
 
-from tfbayes.ops.mcmc import metropolis
-from tfbayes.ops.mcmc.hamiltonian import (
-    MAX_ENERGY_ERROR,
-    Phase,
-    Point,
-    Transition,
-    ValueAndGradient,
-    ends_invalid,
-    launch,
-    trajectory,
-)
+from tfbayes.ops.mcmc import hamiltonian, metropolis
+from tfbayes.ops.mcmc.hamiltonian import Phase, Point, Transition, ValueAndGradient
 from tfbayes.ops.mcmc.metric import Metric
 
 _COST_POWER = 0.4
@@ -32,16 +23,16 @@ def step(
     log_uniform: tf.Tensor,
     on_the_way: ValueAndGradient | None = None,
 ) -> tuple[Point, Transition, Phase]:
-    """One transition. Also returns the end of the trajectory, accepted or not."""
-    start = launch(metric, point, momentum)
-    end = trajectory(density, metric, start, step_size, num_steps, on_the_way)
-    invalid = ends_invalid(start, end)
+    """One HMC transition. Also returns the end of the trajectory, accepted or not."""
+    start = hamiltonian.launch(metric, point, momentum)
+    end = hamiltonian.trajectory(density, metric, start, step_size, num_steps, on_the_way)
+    invalid = hamiltonian.ends_invalid(start, end)
     (point, minus_energy), decision = metropolis.step(
         (point, -start.energy), (end.point, -end.energy), 0.0, log_uniform
     )
     transition = Transition(
         acceptance_rate=decision.probability,
-        diverging=decision.log_accept_ratio < -MAX_ENERGY_ERROR,
+        diverging=decision.log_accept_ratio < -hamiltonian.MAX_ENERGY_ERROR,
         energy=-minus_energy,
         n_steps=tf.fill(invalid.shape, num_steps),
         is_invalid=invalid,
@@ -52,10 +43,10 @@ def step(
 def length_gradient(
     start: tf.Tensor, end: tf.Tensor, momentum: tf.Tensor, acceptance: tf.Tensor, length: tf.Tensor
 ) -> tf.Tensor:
-    """The slope of the ChEES criterion in the log of the length, averaged over chains.
+    """The gradient of the ChEES criterion in the log trajectory length, averaged over chains.
 
     `start` and `end` are whitened and centred on the posterior's mean. The criterion is divided by
-    a small power of the length, or the length would wander upwards wherever it is level.
+    a small power of the length, or the length would wander upwards where the criterion is flat.
     """
     change = tf.reduce_sum(tf.square(end) - tf.square(start), -1)
     rise = length * tf.reduce_sum(end * momentum, -1)
@@ -64,5 +55,5 @@ def length_gradient(
 
 
 def harmonic_mean(acceptance: tf.Tensor) -> tf.Tensor:
-    """Low when any one chain is in trouble, which the plain mean would hide."""
+    """The harmonic mean acceptance rate. Unlike the plain mean, it is low if any chain's is."""
     return 1 / tf.reduce_mean(1 / tf.maximum(acceptance, 1e-6))

@@ -1,6 +1,6 @@
-"""A curved change of coordinates, in which a funnel is straight.
+"""A learned non-centring: a nonlinear reparameterisation that removes a funnel.
 
-A few coordinates are drivers, and stay as they are. Every other one is
+A few coordinates, the drivers, set the others' locations and scales. Each of the others is
 
     x = centre + (u - origin) @ shift + exp(features(u) @ slopes) * w
 
@@ -9,34 +9,35 @@ hierarchy (Gorinova, Moore and Hoffman, 2020). The features are each driver and 
 since data hold a group's effect at large scales and its prior does at small ones.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfbayes.annotations import Nest
 from tfbayes.ops.mcmc.hamiltonian import Point, ValueAndGradient
 from tfbayes.ops.mcmc.shear import Shear
 
 
 class Curve(NamedTuple):
-    """A driver's own entries in `centre`, `shift` and `slopes` are zero.
+    """The non-centring. A driver's own entries in `centre`, `shift` and `slopes` are zero.
 
     Attributes:
-        pick: [dim, driver], one-hot. A column of zeros is a place that is not used.
+        pick: [dim, driver], one-hot. A column of zeros is an unused slot.
         knots: [hinge, driver], measured from the origin.
-        sharpness: Of each driver's hinges.
+        sharpness: How sharp each driver's softplus hinges are.
         slopes: [(1 + hinge) * driver, dim].
     """
 
-    pick: Any
-    origin: Any
-    knots: Any
-    sharpness: Any
-    centre: Any
-    shift: Any
-    slopes: Any
+    pick: Nest
+    origin: Nest
+    knots: Nest
+    sharpness: Nest
+    centre: Nest
+    shift: Nest
+    slopes: Nest
 
     def straighten(self, point: Point) -> Point:
-        """From x to w."""
+        """Map a point, with its density and gradient, from x to the non-centred w."""
         at = self._frame(point.position)
         position = (point.position - at.location) / at.scale
         return Point(
@@ -44,7 +45,7 @@ class Curve(NamedTuple):
         )
 
     def bend(self, point: Point) -> Point:
-        """From w to x."""
+        """Map a point, with its density and gradient, from the non-centred w back to x."""
         at = self._frame(point.position)
         # Only the drivers' gradients get a term from the others, whose own are only scaled.
         scaled = point.gradient / at.scale
@@ -52,7 +53,7 @@ class Curve(NamedTuple):
         return Point(at.location + at.scale * point.position, point.log_prob - at.log_det, gradient)
 
     def straightened(self, density: ValueAndGradient) -> ValueAndGradient:
-        """The density of w."""
+        """Turn a density of x into the density of the non-centred w."""
 
         def evaluate(position: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             at = self._frame(position)
@@ -82,7 +83,7 @@ class Curve(NamedTuple):
 
 
 class Bends(NamedTuple):
-    """A curve, and then a shear."""
+    """The whole reparameterisation from w to x: a `Curve`, and then a `Shear`."""
 
     curve: Curve
     shear: Shear
@@ -98,9 +99,9 @@ class Bends(NamedTuple):
 
 
 class _Frame(NamedTuple):
-    """What the drivers set. `rises` holds each kind of feature's slope in its driver."""
+    """Locations and scales at given drivers. `rises` are the features' derivatives in them."""
 
     location: tf.Tensor
     scale: tf.Tensor
     log_det: tf.Tensor
-    rises: list[Any]
+    rises: list[tf.Tensor | float]

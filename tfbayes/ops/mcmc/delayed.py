@@ -1,4 +1,4 @@
-"""HMC that takes a trajectory again, in finer steps, where the usual ones are unstable.
+"""Delayed-rejection HMC: an unstable trajectory is repeated with a smaller step size.
 
 The fine trajectory is accepted only if the usual steps also fail on the way back, which makes the
 choice reversible. See Modi, Barnett and Carpenter (arXiv:2110.00610) on delayed rejection, and
@@ -9,23 +9,14 @@ import math
 
 import tensorflow as tf
 
-from tfbayes.ops.batch import or_impossible, select
-from tfbayes.ops.mcmc import metropolis
-from tfbayes.ops.mcmc.hamiltonian import (
-    MAX_ENERGY_ERROR,
-    Phase,
-    Point,
-    Transition,
-    ValueAndGradient,
-    ends_invalid,
-    launch,
-    trajectory,
-)
+from tfbayes.ops.batch import invalid_to_minus_inf, select
+from tfbayes.ops.mcmc import hamiltonian, metropolis
+from tfbayes.ops.mcmc.hamiltonian import Phase, Point, Transition, ValueAndGradient
 from tfbayes.ops.mcmc.metric import Metric
 
 # A trajectory fails if its energy changes by more than this, either way.
 TOLERANCE = 10.0
-FINER_BY = 4
+_FINER_BY = 4
 _USUAL, _FINE, _BACK = range(3)
 
 
@@ -40,25 +31,21 @@ def step(
     on_the_way: ValueAndGradient | None = None,
 ) -> tuple[Point, Transition, Phase]:
     """One transition. Also returns the end of the usual trajectory, whose acceptance it reports."""
-    start = launch(metric, point, momentum)
+    start = hamiltonian.launch(metric, point, momentum)
 
     # One loop runs all three trajectories, so that the density is compiled once.
     def run(stage: tf.Tensor, usual: Phase, end: Phase, _: Phase) -> tuple:
-        parts = tf.where(stage == _FINE, FINER_BY, 1)
+        parts = tf.where(stage == _FINE, _FINER_BY, 1)
         origin = _either(stage == _BACK, end._replace(momentum=-end.momentum), start)
         size = step_size / tf.cast(parts, step_size.dtype)
-        new = trajectory(density, metric, origin, size, num_steps * parts, on_the_way)
-        return (
-            stage + 1,
-            _either(stage == _USUAL, new, usual),
-            _either(stage == _BACK, end, new),
-            new,
-        )
+        new = hamiltonian.trajectory(density, metric, origin, size, num_steps * parts, on_the_way)
+        usual = _either(stage == _USUAL, new, usual)
+        return stage + 1, usual, _either(stage == _BACK, end, new), new
 
-    def goes_on(stage: tf.Tensor, usual: Phase, *_: Phase) -> tf.Tensor:
+    def continues(stage: tf.Tensor, usual: Phase, *_: Phase) -> tf.Tensor:
         return (stage == _USUAL) | ((stage <= _BACK) & tf.reduce_any(_fails(start, usual)))
 
-    stages, usual, fine, back = tf.while_loop(goes_on, run, (_USUAL, start, start, start))
+    stages, usual, fine, back = tf.while_loop(continues, run, (_USUAL, start, start, start))
     is_redone = _fails(start, usual)
     end = select(is_redone, fine, usual)
     never = tf.constant(-math.inf, step_size.dtype)
@@ -67,17 +54,17 @@ def step(
         (point, -start.energy), (end.point, -end.energy), correction, log_uniform
     )
     transition = Transition(
-        acceptance_rate=tf.exp(tf.minimum(or_impossible(start.energy - usual.energy), 0)),
-        diverging=or_impossible(start.energy - end.energy) < -MAX_ENERGY_ERROR,
+        acceptance_rate=tf.exp(tf.minimum(invalid_to_minus_inf(start.energy - usual.energy), 0)),
+        diverging=invalid_to_minus_inf(start.energy - end.energy) < -hamiltonian.MAX_ENERGY_ERROR,
         energy=-minus_energy,
-        n_steps=tf.fill(is_redone.shape, num_steps * tf.where(stages > _FINE, 2 + FINER_BY, 1)),
-        is_invalid=ends_invalid(start, end),
+        n_steps=tf.fill(is_redone.shape, num_steps * tf.where(stages > _FINE, 2 + _FINER_BY, 1)),
+        is_invalid=hamiltonian.ends_invalid(start, end),
     )
     return point, transition, usual
 
 
 def _fails(start: Phase, end: Phase) -> tf.Tensor:
-    return or_impossible(-tf.abs(end.energy - start.energy)) < -TOLERANCE
+    return invalid_to_minus_inf(-tf.abs(end.energy - start.energy)) < -TOLERANCE
 
 
 def _either(condition: tf.Tensor, one: Phase, other: Phase) -> Phase:

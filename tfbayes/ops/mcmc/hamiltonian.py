@@ -1,4 +1,4 @@
-"""Hamiltonian dynamics, shared by the gradient moves. Momenta are in whitened coordinates."""
+"""The leapfrog integrator, shared by the gradient moves. Momenta are in whitened coordinates."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,8 +12,8 @@ ValueAndGradient = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 
 # An energy error past this is a divergence.
 MAX_ENERGY_ERROR = 1000.0
-# The length of a standard normal momentum varies by under 1, in any number of dimensions.
-_USUAL_GAIN = 3.0
+# A stable trajectory's momentum grows by less: its norm has an sd under 1, in any dimension.
+_MAX_STABLE_MOMENTUM_GAIN = 3.0
 
 
 class Point(NamedTuple):
@@ -23,6 +23,8 @@ class Point(NamedTuple):
 
 
 class Phase(NamedTuple):
+    """A point in phase space. `force` is the gradient in whitened coordinates."""
+
     point: Point
     momentum: tf.Tensor
     force: tf.Tensor
@@ -47,17 +49,12 @@ def launch(metric: Metric, point: Point, momentum: tf.Tensor) -> Phase:
 
 
 def leapfrog(density: ValueAndGradient, metric: Metric, phase: Phase, step: tf.Tensor) -> Phase:
-    """One step of size `step`, of shape [chains, 1]."""
+    """One leapfrog step. `step` is the signed step size, of shape [chains, 1]."""
     halfway = phase.momentum + 0.5 * step * phase.force
     position = phase.point.position + step * metric.push(halfway)
     log_prob, gradient = density(position)
     force = metric.pull(gradient)
     return Phase(Point(position, log_prob, gradient), halfway + 0.5 * step * force, force)
-
-
-def broke_down(before: Phase, after: Phase, start_energy: tf.Tensor) -> tf.Tensor:
-    """A NaN or +inf met in good order, as opposed to one at the end of a divergence."""
-    return is_invalid(after.point.log_prob) & (tf.abs(before.energy - start_energy) < 2.0)
 
 
 def trajectory(
@@ -68,17 +65,19 @@ def trajectory(
     num_steps: tf.Tensor,
     on_the_way: ValueAndGradient | None,
 ) -> Phase:
-    """The end of `num_steps` leapfrog steps.
+    """Take `num_steps` leapfrog steps, and return the end of the trajectory.
 
-    With `on_the_way`, all steps but the last call that, and leave its value unused. That compiles
-    the density twice, and drops the logs and gamma functions from those steps.
+    With `on_the_way`, all steps but the last call that density and use only its gradient. The
+    density is then compiled twice, and XLA drops the logs and gamma functions from those steps.
     """
-    (point, momentum, _), size = start, step_size[:, None]
+    size = step_size[:, None]
     skips_values = on_the_way is not None
 
     def evaluate(fn: ValueAndGradient, position: tf.Tensor) -> Point:
         log_prob, gradient = fn(position)
-        return Point(position, log_prob, _finite(gradient))
+        # Any force that depends on the position alone leaves the target invariant.
+        gradient = tf.where(tf.math.is_finite(gradient), gradient, tf.zeros_like(gradient))
+        return Point(position, log_prob, gradient)
 
     # The loop follows the velocity of the position. The momentum is found once, from the impulse.
     def advance(count: tf.Tensor, last: Point, velocity: tf.Tensor, impulse: tf.Tensor) -> tuple:
@@ -87,11 +86,11 @@ def trajectory(
         velocity += size * metric.accelerate(new.gradient)
         return count + 1, new, velocity, impulse + new.gradient
 
-    halfway = momentum + 0.5 * size * start.force
+    halfway = start.momentum + 0.5 * size * start.force
     _, last, velocity, impulse = tf.while_loop(
         lambda count, *_: count < num_steps,
         advance,
-        (int(skips_values), point, metric.push(halfway), tf.zeros_like(point.gradient)),
+        (int(skips_values), start.point, metric.push(halfway), tf.zeros_like(start.point.gradient)),
     )
     if skips_values:
         last = evaluate(density, last.position + size * velocity)
@@ -99,12 +98,7 @@ def trajectory(
     return launch(metric, last, halfway + size * metric.pull(impulse))
 
 
-def _finite(gradient: tf.Tensor) -> tf.Tensor:
-    """Any force that depends on the position alone leaves the target invariant."""
-    return tf.where(tf.math.is_finite(gradient), gradient, tf.zeros_like(gradient))
-
-
 def ends_invalid(start: Phase, end: Phase) -> tf.Tensor:
-    """`broke_down`, for a whole trajectory. One that overflows has gathered speed first."""
+    """Whether a trajectory ends at a NaN or +inf density without diverging, which gains speed."""
     before, after = (tf.norm(each.momentum, axis=-1) for each in (start, end))
-    return is_invalid(end.point.log_prob) & (after < before + _USUAL_GAIN)
+    return is_invalid(end.point.log_prob) & (after < before + _MAX_STABLE_MOMENTUM_GAIN)

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 
 class Curvature(NamedTuple):
-    """Running estimates from mini-batch gradients, whose covariance is `ratio` times the Hessian.
+    """Running estimates of the Hessian, from the covariance of mini-batch gradients.
 
     Attributes:
         diagonal: The Hessian's diagonal.
@@ -20,9 +20,10 @@ class Curvature(NamedTuple):
 def learn_curvature(
     known: Curvature, gradient: tf.Tensor, floor: tf.Tensor, ratio: tf.Tensor, rates: tuple
 ) -> tuple[Curvature, tf.Tensor]:
-    """The estimates after one more gradient, and each coordinate's conditional sd.
+    """Update the estimates with one gradient. Also returns each coordinate's conditional sd.
 
-    The eigenvector follows Oja's rule. `floor` is the prior's precision.
+    The gradients' covariance is `ratio` times the Hessian, and `floor` is the prior's precision.
+    The eigenvector follows Oja's rule.
     """
     diagonal = known.diagonal + rates[0] * (tf.square(gradient) / ratio - known.diagonal)
     scale = tf.math.rsqrt(diagonal + floor)
@@ -35,7 +36,7 @@ def learn_curvature(
 def drift(
     momentum: tf.Tensor, force: tf.Tensor, step: tf.Tensor, friction: tf.Tensor, noise: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """The new momentum and the move, for a unit mass. `friction` is the share lost in a step.
+    """The new momentum and the displacement, at unit mass. `friction` is the share lost a step.
 
     This order of kick, drift and noise (Leimkuhler and Matthews's BAOAB) leaves a Gaussian's
     positions exactly invariant at any stable step.

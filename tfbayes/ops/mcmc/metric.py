@@ -1,18 +1,20 @@
-"""A metric as a change of coordinates x = A z, in which the posterior is close to round.
+"""Mass matrices, as a change of coordinates x = A z. The inverse mass matrix is A A'.
 
 `push` maps a velocity in z to one in x, `pull` maps a gradient in x to one in z, and `whiten`
 maps a displacement in x to one in z. `accelerate` is a pull and then a push, at the cost of one of
 them. All act on rows.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfbayes.annotations import Nest
+
 
 class DenseMetric(NamedTuple):
-    factor: Any
-    inverse: Any
+    factor: Nest
+    inverse: Nest
 
     def push(self, velocity: tf.Tensor) -> tf.Tensor:
         return tf.matmul(velocity, self.factor, transpose_b=True)
@@ -30,9 +32,9 @@ class DenseMetric(NamedTuple):
 class LowRankMetric(NamedTuple):
     """A = diag(scale) (I + U diag(stretch - 1) U'), with orthonormal or zero columns in U."""
 
-    scale: Any
-    basis: Any
-    stretch: Any
+    scale: Nest
+    basis: Nest
+    stretch: Nest
 
     def push(self, velocity: tf.Tensor) -> tf.Tensor:
         return self.scale * self._stretched(velocity, self.stretch)
@@ -60,12 +62,12 @@ class PairedMetric(NamedTuple):
     correlations that every group of a hierarchy has, which are too many for a low rank.
     """
 
-    scale: Any
-    basis: Any
-    stretch: Any
-    partner: Any
-    own: Any
-    cross: Any
+    scale: Nest
+    basis: Nest
+    stretch: Nest
+    partner: Nest
+    own: Nest
+    cross: Nest
 
     def push(self, velocity: tf.Tensor) -> tf.Tensor:
         return self.scale * self._mixed(self._inner.push(velocity))
@@ -95,7 +97,7 @@ class PairedMetric(NamedTuple):
 Metric = DenseMetric | LowRankMetric | PairedMetric
 
 
-def metric_from(parts: dict[str, Any]) -> Metric:
-    """The reverse of `_asdict`."""
-    kinds: tuple[Any, ...] = DenseMetric, LowRankMetric, PairedMetric
+def metric_from(parts: dict[str, Nest]) -> Metric:
+    """Rebuild a metric from the fields that its `_asdict` gave."""
+    kinds = DenseMetric, LowRankMetric, PairedMetric
     return next(kind(**parts) for kind in kinds if set(kind._fields) == set(parts))

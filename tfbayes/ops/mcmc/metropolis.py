@@ -1,10 +1,11 @@
 """The Metropolis-Hastings decision."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfbayes.ops.batch import is_invalid, or_impossible, select
+from tfbayes.annotations import Nest
+from tfbayes.ops.batch import invalid_to_minus_inf, is_invalid, select
 
 
 class Decision(NamedTuple):
@@ -23,13 +24,13 @@ def hastings_correction(log_forward: tf.Tensor, log_backward: tf.Tensor) -> tf.T
 
 
 def step(
-    current: tuple[Any, tf.Tensor],
-    proposed: tuple[Any, tf.Tensor],
-    log_correction: Any,
+    current: tuple[Nest, tf.Tensor],
+    proposed: tuple[Nest, tf.Tensor],
+    log_correction: tf.Tensor | float,
     log_uniform: tf.Tensor,
-) -> tuple[tuple[Any, tf.Tensor], Decision]:
-    """Choose between two (state, log density) pairs, for each chain by itself."""
-    log_ratio = or_impossible(proposed[1] - current[1] + log_correction)
+) -> tuple[tuple[Nest, tf.Tensor], Decision]:
+    """Accept or reject a proposed (state, log density) pair, for each chain by itself."""
+    log_ratio = invalid_to_minus_inf(proposed[1] - current[1] + log_correction)
     accepted = log_uniform <= log_ratio
     decision = Decision(accepted, log_ratio, is_invalid(proposed[1]))
     return select(accepted, proposed, current), decision

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from tfbayes.annotations import Distribution
 from tfbayes.errors import ModelError
 from tfbayes.ops import random
 from tfbayes.ops.batch import sum_trailing
@@ -89,7 +90,7 @@ class MetropolisHastings(tfp.mcmc.TransitionKernel):
 
     def _propose(
         self, parts: list[tf.Tensor], log_prob: tf.Tensor, seeds: list[tf.Tensor]
-    ) -> tuple[list[tf.Tensor], Any]:
+    ) -> tuple[list[tf.Tensor], tf.Tensor | float]:
         proposal, step_size = self._parameters["proposal"], self._parameters["step_size"]
         if proposal is None:
             several = len(parts) > 1 and isinstance(step_size, list | tuple)
@@ -99,12 +100,12 @@ class MetropolisHastings(tfp.mcmc.TransitionKernel):
                 for part, size, seed in zip(parts, sizes, seeds, strict=True)
             ], 0.0
 
-        def given(state: list[tf.Tensor]) -> list[Any]:
+        def given(state: list[tf.Tensor]) -> list[Distribution]:
             distributions = proposal(*state) if callable(proposal) else proposal
             several = isinstance(distributions, list | tuple)
             return list(distributions) if several else [distributions]
 
-        def density(distributions: list[Any], state: list[tf.Tensor]) -> tf.Tensor:
+        def density(distributions: list[Distribution], state: list[tf.Tensor]) -> tf.Tensor:
             return sum(
                 sum_trailing(distribution.log_prob(tf.identity(part)), log_prob.shape.rank)
                 for distribution, part in zip(distributions, state, strict=True)
@@ -121,7 +122,7 @@ def _parts(state: Any) -> list[tf.Tensor]:
     return [tf.convert_to_tensor(part) for part in tf.nest.flatten(state)]
 
 
-def _draw_like(distribution: Any, part: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+def _draw_like(distribution: Distribution, part: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
     """One independent draw for each chain, whether or not the distribution has the chains' axes."""
     missing = part.shape.rank - distribution.batch_shape.rank - distribution.event_shape.rank
     draw = distribution.sample(tf.shape(part)[: max(missing, 0)], seed=seed)

@@ -1,4 +1,4 @@
-"""The No-U-Turn sampler: iterative, multinomial, with all chains doubling in step."""
+"""The No-U-Turn sampler: iterative, multinomial, with all chains doubling in lockstep."""
 
 import math
 from typing import NamedTuple
@@ -6,17 +6,9 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tfbayes.ops import random
-from tfbayes.ops.batch import or_impossible, select
-from tfbayes.ops.mcmc.hamiltonian import (
-    MAX_ENERGY_ERROR,
-    Phase,
-    Point,
-    Transition,
-    ValueAndGradient,
-    broke_down,
-    launch,
-    leapfrog,
-)
+from tfbayes.ops.batch import invalid_to_minus_inf, is_invalid, select
+from tfbayes.ops.mcmc import hamiltonian
+from tfbayes.ops.mcmc.hamiltonian import Phase, Point, Transition, ValueAndGradient
 from tfbayes.ops.mcmc.metric import Metric
 
 MAX_DEPTH = 10
@@ -29,7 +21,7 @@ class _Tree(NamedTuple):
     growing: tf.Tensor
 
 
-class _Tally(NamedTuple):
+class _Stats(NamedTuple):
     acceptance: tf.Tensor
     leaves: tf.Tensor
     diverging: tf.Tensor
@@ -45,53 +37,46 @@ def step(
     momentum: tf.Tensor,
     seed: tf.Tensor,
 ) -> tuple[Point, Transition, tf.Tensor]:
-    """One transition. Also returns each chain's tree depth."""
-    start = launch(metric, point, momentum)
+    """One NUTS transition. Also returns each chain's tree depth."""
+    start = hamiltonian.launch(metric, point, momentum)
     start_energy = start.energy
     chains, dtype = point.log_prob.shape, point.log_prob.dtype
 
     def double(
-        level: tf.Tensor, tree: _Tree, ends: tuple[Phase, Phase], tally: _Tally, depth: tf.Tensor
+        level: tf.Tensor, tree: _Tree, ends: tuple[Phase, Phase], stats: _Stats, depth: tf.Tensor
     ) -> tuple:
         coins = random.uniform([2, *chains], seed + tf.stack([level, 0]), dtype)
         forward = coins[0] <= 0.5
-        branch, tip, tally = _grow_branch(
-            density,
-            metric,
-            select(forward, ends[1], ends[0]),
-            tf.where(forward, step_size, -step_size)[:, None],
-            tf.bitwise.left_shift(1, level),
-            start_energy,
-            tree.growing,
-            tally,
-            seed + tf.stack([level, 1]),
+        tip = select(forward, ends[1], ends[0])
+        size = tf.where(forward, step_size, -step_size)[:, None]
+        num_leaves = tf.bitwise.left_shift(1, level)
+        branch_seed = seed + tf.stack([level, 1])
+        branch, tip, stats = _grow_branch(
+            density, metric, tip, size, num_leaves, start_energy, tree.growing, stats, branch_seed
         )
         ends = select(forward, (ends[0], tip), (tip, ends[1]))
-        # Favouring the new half moves further and leaves the target invariant.
+        # Biased progressive sampling: favouring the new half moves further, and is still valid.
         jump = branch.growing & (tf.math.log(coins[1]) <= branch.log_weight - tree.log_weight)
         momentum_sum = tree.momentum_sum + branch.momentum_sum
         grown = _Tree(
             choice=select(jump, branch.choice, tree.choice),
             log_weight=_log_add(tree.log_weight, branch.log_weight),
             momentum_sum=momentum_sum,
-            growing=branch.growing & ~_turned(ends[0].momentum, ends[1].momentum, momentum_sum),
+            growing=branch.growing & ~_is_u_turn(ends[0].momentum, ends[1].momentum, momentum_sum),
         )
-        return level + 1, grown, ends, tally, depth + tf.cast(tree.growing, tf.int32)
+        return level + 1, grown, ends, stats, depth + tf.cast(tree.growing, tf.int32)
 
     zeros, counts, no = (tf.zeros(chains, kind) for kind in (dtype, tf.int32, tf.bool))
     root = _Tree((point, start_energy), zeros, momentum, ~no)
-    _, tree, _, tally, depth = tf.while_loop(
+    _, tree, _, stats, depth = tf.while_loop(
         lambda level, tree, *_: (level < max_depth) & tf.reduce_any(tree.growing),
         double,
-        (0, root, (start, start), _Tally(zeros, counts, no, no), counts),
+        (0, root, (start, start), _Stats(zeros, counts, no, no), counts),
     )
     point, energy = tree.choice
-    acceptance = tally.acceptance / tf.cast(tally.leaves, dtype)
-    return (
-        point,
-        Transition(acceptance, tally.diverging, energy, tally.leaves, tally.invalid),
-        depth,
-    )
+    acceptance = stats.acceptance / tf.cast(stats.leaves, dtype)
+    transition = Transition(acceptance, stats.diverging, energy, stats.leaves, stats.invalid)
+    return point, transition, depth
 
 
 def _grow_branch(
@@ -102,55 +87,59 @@ def _grow_branch(
     num_leaves: tf.Tensor,
     start_energy: tf.Tensor,
     growing: tf.Tensor,
-    tally: _Tally,
+    stats: _Stats,
     seed: tf.Tensor,
-) -> tuple[_Tree, Phase, _Tally]:
-    """Add `num_leaves` beyond `tip`. A chain stops growing where it diverges or a subtree turns."""
+) -> tuple[_Tree, Phase, _Stats]:
+    """Take `num_leaves` leapfrog steps from `tip`. A chain stops at a divergence or a U-turn."""
     dtype = start_energy.dtype
 
     def add_leaf(
-        leaf: tf.Tensor, branch: _Tree, before: Phase, tally: _Tally, marks: tf.TensorArray
+        leaf: tf.Tensor, branch: _Tree, before: Phase, stats: _Stats, starts: tf.TensorArray
     ) -> tuple:
-        tip = leapfrog(density, metric, before, step)
-        gain = or_impossible(start_energy - tip.energy)
-        diverged, live = gain < -MAX_ENERGY_ERROR, branch.growing
+        tip = hamiltonian.leapfrog(density, metric, before, step)
+        gain = invalid_to_minus_inf(start_energy - tip.energy)
+        diverged = gain < -hamiltonian.MAX_ENERGY_ERROR
+        live = branch.growing
         log_weight = _log_add(branch.log_weight, gain)
         coin = random.log_uniform(gain.shape, seed + tf.stack([0, leaf]), dtype)
         momentum_sum = branch.momentum_sum + tip.momentum
         # A subtree starts at an even leaf, and no two open ones have the same count of set bits.
         slot = _count_bits(leaf // 2)
         row = tf.where(leaf % 2 == 0, slot, MAX_DEPTH)
-        marks = marks.write(row, tf.stack([tip.momentum, branch.momentum_sum]))
+        starts = starts.write(row, tf.stack([tip.momentum, branch.momentum_sum]))
 
         def check_subtree(closed: tf.Tensor, turned: tf.Tensor) -> tuple:
-            first, sum_before = tf.unstack(marks.read(slot - closed), 2)
-            return closed + 1, turned | _turned(first, tip.momentum, momentum_sum - sum_before)
+            first, sum_before = tf.unstack(starts.read(slot - closed), 2)
+            return closed + 1, turned | _is_u_turn(first, tip.momentum, momentum_sum - sum_before)
 
         num_closed = _count_bits(tf.bitwise.bitwise_xor(leaf, leaf + 1)) - 1
         _, stopped = tf.while_loop(
             lambda closed, _: closed < num_closed, check_subtree, (0, diverged)
         )
         choice = select(coin <= gain - log_weight, (tip.point, tip.energy), branch.choice)
-        tally = _Tally(
-            acceptance=tally.acceptance + tf.cast(live, dtype) * tf.exp(tf.minimum(gain, 0)),
-            leaves=tally.leaves + tf.cast(live, tf.int32),
-            diverging=tally.diverging | (live & diverged),
-            invalid=tally.invalid | (live & broke_down(before, tip, start_energy)),
+        # A NaN or +inf at the end of a divergence is no fault of the density.
+        was_stable = tf.abs(before.energy - start_energy) < 2.0
+        stats = _Stats(
+            acceptance=stats.acceptance + tf.cast(live, dtype) * tf.exp(tf.minimum(gain, 0)),
+            leaves=stats.leaves + tf.cast(live, tf.int32),
+            diverging=stats.diverging | (live & diverged),
+            invalid=stats.invalid | (live & was_stable & is_invalid(tip.point.log_prob)),
         )
-        return leaf + 1, _Tree(choice, log_weight, momentum_sum, live & ~stopped), tip, tally, marks
+        branch = _Tree(choice, log_weight, momentum_sum, live & ~stopped)
+        return leaf + 1, branch, tip, stats, starts
 
     nothing = tf.fill(start_energy.shape, tf.constant(-math.inf, dtype))
     empty = _Tree((tip.point, start_energy), nothing, tf.zeros_like(tip.momentum), growing)
-    marks = tf.TensorArray(dtype, MAX_DEPTH + 1, element_shape=[2, *tip.momentum.shape])
-    _, branch, tip, tally, _ = tf.while_loop(
+    starts = tf.TensorArray(dtype, MAX_DEPTH + 1, element_shape=[2, *tip.momentum.shape])
+    _, branch, tip, stats, _ = tf.while_loop(
         lambda leaf, branch, *_: (leaf < num_leaves) & tf.reduce_any(branch.growing),
         add_leaf,
-        (0, empty, tip, tally, marks),
+        (0, empty, tip, stats, starts),
     )
-    return branch, tip, tally
+    return branch, tip, stats
 
 
-def _turned(first: tf.Tensor, last: tf.Tensor, momentum_sum: tf.Tensor) -> tf.Tensor:
+def _is_u_turn(first: tf.Tensor, last: tf.Tensor, momentum_sum: tf.Tensor) -> tf.Tensor:
     span = momentum_sum - 0.5 * (first + last)
     return (tf.reduce_sum(first * span, -1) <= 0) | (tf.reduce_sum(last * span, -1) <= 0)
 

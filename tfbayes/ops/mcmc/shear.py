@@ -1,4 +1,4 @@
-"""A change of coordinates in which an intercept's ridge is straight.
+"""A reparameterisation that removes the ridge between an intercept and its group effects.
 
 The data pin the sum of an intercept and the mean of some effects. If each effect is a scale times a
 raw value, that ridge is thin and curved. So a few coordinates take up that mean:
@@ -8,15 +8,17 @@ raw value, that ridge is thin and curved. So a few coordinates take up that mean
 The Jacobian determinant is 1, since they themselves have no weight and drive no scale.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfbayes.annotations import Nest
 from tfbayes.ops.mcmc.hamiltonian import Point, ValueAndGradient
 
 
 class Shear(NamedTuple):
-    """Columns of zeros are places that are not used.
+    """Shifts intercepts by the mean of their effects. Columns of zeros are unused slots.
 
     Attributes:
         pick: [dim, driver], one-hot.
@@ -26,24 +28,24 @@ class Shear(NamedTuple):
         place: [dim, intercept], one-hot.
     """
 
-    pick: Any
-    is_soft: Any
-    powers: Any
-    weights: Any
-    place: Any
+    pick: Nest
+    is_soft: Nest
+    powers: Nest
+    weights: Nest
+    place: Nest
 
     def straighten(self, point: Point) -> Point:
-        """From x to y."""
+        """Map a point, with its gradient, from x to the sheared y."""
         offset, pull = self._frame(point.position)
         return Point(point.position - offset, point.log_prob, point.gradient + pull(point.gradient))
 
     def bend(self, point: Point) -> Point:
-        """From y to x."""
+        """Map a point, with its gradient, from the sheared y back to x."""
         offset, pull = self._frame(point.position)
         return Point(point.position + offset, point.log_prob, point.gradient - pull(point.gradient))
 
     def straightened(self, density: ValueAndGradient) -> ValueAndGradient:
-        """The density of y."""
+        """Turn a density of x into the density of the sheared y."""
 
         def evaluate(position: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             offset, pull = self._frame(position)
@@ -52,11 +54,12 @@ class Shear(NamedTuple):
 
         return evaluate
 
-    def _frame(self, position: tf.Tensor) -> tuple[tf.Tensor, Any]:
+    def _frame(self, position: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
         """The offset, and the map from a gradient in it to one in the position."""
         drivers = tf.matmul(position, self.pick)
         # Below this, a softplus is the exponential, and its log would underflow.
-        is_soft, soft = (self.is_soft > 0) & (drivers > -15), tf.nn.softplus(drivers)
+        is_soft = (self.is_soft > 0) & (drivers > -15)
+        soft = tf.nn.softplus(drivers)
         scale = tf.exp(tf.matmul(tf.where(is_soft, tf.math.log(soft), drivers), self.powers))
         rise = tf.where(is_soft, tf.sigmoid(drivers) / soft, tf.ones_like(soft))
         effects = position * scale

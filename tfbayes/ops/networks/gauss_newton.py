@@ -1,28 +1,29 @@
-"""What is built from the Jacobians of a network's outputs: curvature, and predictive covariance.
+"""Gauss-Newton curvature and predictive covariance, from the Jacobians of a network's outputs.
 
 Each weight tensor is seen as a matrix, [in, out], with `out` its last axis. Its Jacobian is a
-piece: either `(whole,)`, of shape [row, output, in, out], or, for the kernel of a dense layer, the
-two factors `(inputs, slopes)` of its outer product, of shapes [row, in] and [row, output, out].
+`Piece`: either `(whole,)`, of shape [row, output, in, out], or, for the kernel of a dense layer,
+the factors `(inputs, slopes)` of its outer product, of shapes [row, in] and [row, output, out].
 The factors are what lets a million weights and a hundred outputs fit in memory.
 
-The Kronecker form is that of George et al. (2018), "Fast approximate natural gradient descent in a
-Kronecker-factored eigenbasis": the curvature's exact diagonal, in a basis that is a product.
+The Kronecker form is EKFAC, of George et al. (2018), "Fast approximate natural gradient descent in
+a Kronecker-factored eigenbasis": the curvature's exact diagonal, in a basis that is a product.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
+from tfbayes.annotations import Nest
+
 Piece = tuple[tf.Tensor, ...]
-# `sd`, [in, out], and the bases `left` and `right`, each left out if it is the identity. A draw
-# is left @ (sd * noise) @ right'.
-Block = dict[str, Any]
+# One weight tensor's covariance: `sd`, [in, out], and the bases `left` and `right`, each left out
+# if it is the identity. A draw is left @ (sd * noise) @ right'.
+Block = dict[str, Nest]
 
 
-def matrix_shape(shape: Any) -> tuple[int, int]:
-    shape = tf.TensorShape(shape)
-    return (shape[:-1].num_elements(), shape[-1]) if shape.rank else (1, 1)
+def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    dims = tf.TensorShape(shape)
+    return (dims[:-1].num_elements(), dims[-1]) if dims.rank else (1, 1)
 
 
 def weigh(piece: Piece, roots: tf.Tensor) -> Piece:
@@ -70,9 +71,8 @@ def output_covariance(pieces: Sequence[Piece], blocks: Sequence[Block]) -> tf.Te
     for piece, block in zip(pieces, blocks, strict=True):
         *inputs, slopes = rotate(piece, block)
         if inputs:
-            root = (
-                slopes * tf.sqrt(tf.matmul(tf.square(inputs[0]), tf.square(block["sd"])))[:, None]
-            )
+            variance = tf.matmul(tf.square(inputs[0]), tf.square(block["sd"]))
+            root = slopes * tf.sqrt(variance)[:, None]
         else:
             root = tf.reshape(slopes * block["sd"], [-1, slopes.shape[1], tf.size(block["sd"])])
         terms.append(tf.matmul(root, root, transpose_b=True))
@@ -91,7 +91,7 @@ def output_shifts(pieces: Sequence[Piece], steps: Sequence[tf.Tensor]) -> tf.Ten
 
 
 def symmetric_root(matrices: tf.Tensor) -> tf.Tensor:
-    """The square root of the positive part. Unlike eigenvectors, it has no arbitrary signs."""
+    """The symmetric square root, ignoring negative eigenvalues. It has no arbitrary signs."""
     values, vectors = tf.linalg.eigh(tf.cast(matrices, tf.float64))
     scaled = vectors * tf.sqrt(tf.nn.relu(values))[..., None, :]
     return tf.cast(tf.matmul(scaled, vectors, transpose_b=True), matrices.dtype)
@@ -104,7 +104,7 @@ def shifted_outputs(mean: tf.Tensor, covariance: tf.Tensor, z: tf.Tensor, quick:
 
 
 def triangular_root(matrices: tf.Tensor) -> tf.Tensor:
-    """Several times quicker. The diagonal is raised a little, to outweigh rounding."""
+    """A Cholesky factor, with jitter against rounding. It is much faster than `symmetric_root`."""
     size = tf.linalg.trace(matrices)[..., None, None]
     unit = tf.eye(matrices.shape[-1], dtype=matrices.dtype)
     return tf.linalg.cholesky(tf.math.divide_no_nan(matrices, size) + 1e-5 * unit) * tf.sqrt(size)

@@ -1,27 +1,28 @@
 """The Jacobians of a network's outputs in its weights, as the pieces of `gauss_newton`.
 
 Where a weight's only use is a dense product, a convolution or a bias, its Jacobian is made from
-that op's input and the slopes at its output. One batched backward pass for each output then serves
+that op's input and the gradient at its output. One batched backward pass for each output serves
 all such weights, and no layer need be patched. Any other weight is differentiated row by row.
 """
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
+from tfbayes.annotations import Nest
 from tfbayes.ops.networks.gauss_newton import Piece, matrix_shape
 
-Network = Callable[[list[tf.Tensor], Any], tf.Tensor]
+Network = Callable[[list[tf.Tensor], Nest], tf.Tensor]
+_Weights = Sequence[tf.Tensor]
 # A number of rows that no other axis is likely to have.
-_ODD_COUNT = 13
+_PROBE_ROWS = 13
 
 
 def jacobian(
-    fn: Network, weights: Sequence[tf.Tensor], x: Any, width: int, *, joined: bool, sequential: bool
+    fn: Network, weights: _Weights, x: Nest, width: int, *, joined: bool, sequential: bool
 ) -> tuple[tf.Tensor, list[Piece]]:
-    """`fn(weights, x)`, as `width` numbers a row, and a piece for each weight. Needs a graph.
+    """The outputs of `fn(weights, x)` as [row, width], and each weight's Jacobian. Needs a graph.
 
     Args:
         joined: Return one piece, in which all weights make a matrix of one row.
@@ -36,7 +37,7 @@ def jacobian(
     try:
         own = [tf.identity(weight) for weight in weights]
         outputs = tf.reshape(fn(own, x), [-1, width])
-        pieces = {} if sequential else _from_uses(outputs, own, _plain_weights(fn, weights, x))
+        pieces = {} if sequential else _from_uses(outputs, own, _used_once(fn, weights, x))
         if rest := [at for at in range(len(own)) if at not in pieces]:
             found = _row_by_row(fn, weights, rest, x, width, sequential)
             pieces |= dict(zip(rest, found, strict=True))
@@ -51,15 +52,15 @@ def _as_one_row(piece: Piece) -> tf.Tensor:
     return tf.reshape(whole, [-1, whole.shape[1], 1, whole.shape[2] * whole.shape[3]])
 
 
-def _plain_weights(fn: Network, weights: Sequence[tf.Tensor], x: Any) -> list[int]:
-    """Those with a plain use whose first axis is the rows. The ops traced here never run."""
+def _used_once(fn: Network, weights: _Weights, x: Nest) -> list[int]:
+    """The indices of weights whose only use has rows as its first axis. These ops never run."""
     own = [tf.identity(weight) for weight in weights]
-    fn(own, tf.nest.map_structure(lambda part: tf.gather(part, [0] * _ODD_COUNT), x))
-    uses = enumerate(map(_plain_use, own))
-    return [at for at, op in uses if op and op.outputs[0].shape[0] == _ODD_COUNT]
+    fn(own, tf.nest.map_structure(lambda part: tf.gather(part, [0] * _PROBE_ROWS), x))
+    uses = enumerate(map(_only_op, own))
+    return [at for at, op in uses if op and op.outputs[0].shape[0] == _PROBE_ROWS]
 
 
-def _plain_use(weight: tf.Tensor) -> Any:
+def _only_op(weight: tf.Tensor) -> tf.Operation | None:
     """The weight's only op, if it is a dense product, a convolution or the addition of a bias."""
     given = weight
     while len(uses := given.consumers()) == 1 and uses[0].type in ("Reshape", "ExpandDims"):
@@ -83,7 +84,7 @@ def _plain_use(weight: tf.Tensor) -> Any:
 
 
 def _from_uses(outputs: tf.Tensor, own: list[tf.Tensor], places: list[int]) -> dict[int, Piece]:
-    uses = {at: op for at in places if (op := _plain_use(own[at]))}
+    uses = {at: op for at in places if (op := _only_op(own[at]))}
     if not uses:
         return {}
     sources = [op.outputs[0] for op in uses.values()]
@@ -101,8 +102,8 @@ def _from_uses(outputs: tf.Tensor, own: list[tf.Tensor], places: list[int]) -> d
     }
 
 
-def _piece(op: Any, slopes: tf.Tensor) -> Piece:
-    """`slopes` are those at the op's output, as [output, row, ..., unit]."""
+def _piece(op: tf.Operation, slopes: tf.Tensor) -> Piece:
+    """A weight's Jacobian, from the gradients at its op's output, [output, row, ..., unit]."""
     width, units = slopes.shape[0], slopes.shape[-1]
     if op.type == "MatMul":
         return op.inputs[0], tf.transpose(slopes, [1, 0, 2])
@@ -117,13 +118,13 @@ def _piece(op: Any, slopes: tf.Tensor) -> Piece:
 
 
 def _row_by_row(
-    fn: Network, weights: Sequence[tf.Tensor], places: list[int], x: Any, width: int, in_turn: bool
+    fn: Network, weights: _Weights, places: list[int], x: Nest, width: int, looped: bool
 ) -> list[Piece]:
-    def of_output(row: Any, direction: tf.Tensor) -> list[Piece]:
+    def of_output(row: Nest, direction: tf.Tensor) -> list[Piece]:
         every = [tf.identity(weight) for weight in weights]
         outputs = fn(every, tf.nest.map_structure(lambda part: part[None], row))
         own = [every[at] for at in places]
-        uses = map(_plain_use, own)
+        uses = map(_only_op, own)
         products = [
             op if op and op.type == "MatMul" and op.inputs[0].shape[0] == 1 else None for op in uses
         ]
@@ -135,15 +136,15 @@ def _row_by_row(
             for op, slope, weight in zip(products, slopes, own, strict=True)
         ]
 
-    def of_row(row: Any) -> list[Piece]:
+    def of_row(row: Nest) -> list[Piece]:
         units = tf.eye(width, dtype=weights[0].dtype)
-        pieces = _map(lambda unit: of_output(row, unit), units, in_turn)
+        pieces = _map(lambda unit: of_output(row, unit), units, looped)
         return [piece if len(piece) == 1 else (piece[0][0], piece[1]) for piece in pieces]
 
-    return _map(of_row, x, in_turn)
+    return _map(of_row, x, looped)
 
 
-def _map(fn: Callable[[Any], Any], rows: Any, sequential: bool) -> Any:
+def _map(fn: Callable[[Nest], Nest], rows: Nest, sequential: bool) -> Nest:
     if not sequential:
         return tf.vectorized_map(fn, rows, warn=False)
     spec = tf.nest.map_structure(lambda part: tf.TensorSpec(part.shape[1:], part.dtype), rows)

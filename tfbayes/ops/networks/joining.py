@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import tensorflow as tf
 
+from tfbayes.annotations import Nest
 from tfbayes.ops.networks.keras_internals import logits_of, mask_of
 
 # The logit of a class that a head does not have, where other heads have more classes.
-ABSENT = -1e4
+_ABSENT = -1e4
 
 Manner = Literal["side_by_side", "means_first", "by_class"]
 
 
 class Joining(NamedTuple):
-    """How to join them. Served `.keras` files store these fields.
+    """How to join a network's outputs into one tensor. Served `.keras` files store these fields.
 
     Attributes:
         order: The outputs' places in `tf.nest.flatten`, in the order of the parts of `y`.
@@ -29,11 +30,11 @@ class Joining(NamedTuple):
     logits: Sequence[bool]
     manner: Manner = "side_by_side"
 
-    def join(self, outputs: Any) -> tf.Tensor:
+    def join(self, outputs: Nest) -> tf.Tensor:
         pairs = zip(self._ordered(outputs), self.logits, strict=True)
-        return self._join([logits_of(part) if undo else part for part, undo in pairs], ABSENT)
+        return self._join([logits_of(part) if undo else part for part, undo in pairs], _ABSENT)
 
-    def counted(self, outputs: Any) -> tf.Tensor:
+    def counted(self, outputs: Nest) -> tf.Tensor:
         """Which entries of the joined outputs no Keras mask leaves out."""
 
         def spread(part: tf.Tensor) -> tf.Tensor:
@@ -44,11 +45,11 @@ class Joining(NamedTuple):
 
         return self._join([spread(part) for part in self._ordered(outputs)], False)
 
-    def _ordered(self, outputs: Any) -> list[tf.Tensor]:
+    def _ordered(self, outputs: Nest) -> list[tf.Tensor]:
         parts = tf.nest.flatten(outputs)
         return [parts[place] for place in self.order]
 
-    def _join(self, parts: list[tf.Tensor], filler: Any) -> tf.Tensor:
+    def _join(self, parts: list[tf.Tensor], filler: float) -> tf.Tensor:
         parts = [part[:, None] if part.shape.rank == 1 else part for part in parts]
         if len(parts) == 1:
             return parts[0]

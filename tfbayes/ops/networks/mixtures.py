@@ -12,21 +12,21 @@ def class_moments(logits: tf.Tensor, is_binary: bool) -> tuple[tf.Tensor, tf.Ten
     along a long axis.
     """
     if is_binary:
-        shares = tf.sigmoid(logits)
+        probs = tf.sigmoid(logits)
         entropy = tf.nn.softplus(-tf.abs(logits)) + tf.abs(logits) * tf.sigmoid(-tf.abs(logits))
     else:
         logits -= tf.reduce_max(logits, -2, keepdims=True)
         odds = tf.exp(logits)
         total = tf.reduce_sum(odds, -2, keepdims=True)
-        shares = odds / total
-        entropy = tf.math.log(total[..., 0, :]) - tf.reduce_sum(shares * logits, -2)
-    return *tf.nn.moments(shares, [-1]), tf.reduce_mean(entropy, -1)
+        probs = odds / total
+        entropy = tf.math.log(total[..., 0, :]) - tf.reduce_sum(probs * logits, -2)
+    return *tf.nn.moments(probs, [-1]), tf.reduce_mean(entropy, -1)
 
 
-def entropy_of(shares: tf.Tensor, is_binary: bool) -> tf.Tensor:
+def entropy_of(probs: tf.Tensor, is_binary: bool) -> tf.Tensor:
     if is_binary:
-        return -tf.math.xlogy(shares, shares) - tf.math.xlog1py(1 - shares, -shares)
-    return -tf.reduce_sum(tf.math.xlogy(shares, shares), -1)
+        return -tf.math.xlogy(probs, probs) - tf.math.xlog1py(1 - probs, -probs)
+    return -tf.reduce_sum(tf.math.xlogy(probs, probs), -1)
 
 
 def normal_quantile(means: tf.Tensor, sds: tf.Tensor, level: float) -> tf.Tensor:

@@ -9,6 +9,8 @@ import tensorflow as tf
 
 
 class Family(Protocol):
+    """A family of surrogate posteriors with reparameterised draws."""
+
     def initial(self, rng: np.random.Generator) -> np.ndarray:
         """Parameters that give about a standard normal."""
 
@@ -28,7 +30,7 @@ def equal_weights(noise: tf.Tensor) -> tf.Tensor:
 
 @dataclass(frozen=True)
 class MeanField:
-    """Parameters: the means, then the log standard deviations."""
+    """A diagonal Gaussian. Its parameters are the means, then the log standard deviations."""
 
     dim: int
 
@@ -50,7 +52,7 @@ class MeanField:
 
 @dataclass(frozen=True)
 class FullRank:
-    """Parameters: those of `MeanField`, then a square whose strict lower triangle mixes them."""
+    """A full-rank Gaussian. `MeanField`'s parameters, then a square for the Cholesky factor."""
 
     dim: int
 
@@ -84,7 +86,7 @@ class FullRank:
 
 @dataclass(frozen=True)
 class Mixture:
-    """Full-rank Gaussians. Parameters, for each in turn: those of `FullRank`, then a logit."""
+    """A mixture of Gaussians. Each has the parameters of `FullRank`, then a logit."""
 
     dim: int
     num_components: int = 4
@@ -103,12 +105,12 @@ class Mixture:
 
     def draw(self, parameters: tf.Tensor, noise: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         # Drawing from every component keeps the mixing weights differentiable.
-        components, log_shares = self.components(parameters)
+        components, log_weights = self.components(parameters)
         points, weights = FullRank(self.dim).draw(components, noise)
-        weights = tf.exp(log_shares)[:, None] * weights
+        weights = tf.exp(log_weights)[:, None] * weights
         return tf.reshape(points, [-1, self.dim]), tf.reshape(weights, [-1])
 
     def log_prob(self, parameters: tf.Tensor, points: tf.Tensor) -> tf.Tensor:
-        components, log_shares = self.components(parameters)
+        components, log_weights = self.components(parameters)
         each = FullRank(self.dim).log_prob(components, points)
-        return tf.reduce_logsumexp(each + log_shares[:, None], 0)
+        return tf.reduce_logsumexp(each + log_weights[:, None], 0)

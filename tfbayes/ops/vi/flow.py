@@ -23,7 +23,7 @@ class Flow:
         return [(dim, width), (width,), (width, 2 * dim), (2 * dim,), (dim,), (dim,)]
 
     def initial(self, rng: np.random.Generator) -> np.ndarray:
-        """The identity: only the hidden units start away from zero."""
+        """Parameters of the identity map: only the hidden units' weights start away from zero."""
         layers = np.zeros((self.num_layers, sum(map(math.prod, self._shapes))))
         hidden = (self.dim + 1) * self.width
         layers[:, :hidden] = rng.normal(size=(self.num_layers, hidden))
@@ -39,7 +39,7 @@ class Flow:
     def forward(self, parameters: tf.Tensor, points: tf.Tensor) -> tf.Tensor:
         for index, layer in enumerate(self._layers(parameters)):
             shift, log_scale = self._coupling(index, layer, points)
-            skew, log_tail = self._warp(layer)
+            skew, log_tail = self._skew_and_log_tail(layer)
             points = points * tf.exp(log_scale) + shift
             points = tf.sinh((tf.asinh(points) + skew) * tf.exp(log_tail))
         return points
@@ -48,7 +48,7 @@ class Flow:
         """The noise behind `points`, and the log determinant of that map."""
         log_det = 0.0
         for index, layer in reversed(list(enumerate(self._layers(parameters)))):
-            skew, log_tail = self._warp(layer)
+            skew, log_tail = self._skew_and_log_tail(layer)
             unwarped = tf.sinh(tf.asinh(points) * tf.exp(-log_tail) - skew)
             slope = tf.math.log1p(tf.square(unwarped)) - tf.math.log1p(tf.square(points))
             shift, log_scale = self._coupling(index, layer, unwarped)
@@ -73,5 +73,5 @@ class Flow:
         shift, raw = tf.split(tf.tensordot(hidden, outer, 1) / self.width + outer_bias, 2, -1)
         return shift * (1 - fixed), 3 * tf.tanh(raw / 3) * (1 - fixed)
 
-    def _warp(self, layer: Layer) -> tuple[tf.Tensor, tf.Tensor]:
+    def _skew_and_log_tail(self, layer: Layer) -> tuple[tf.Tensor, tf.Tensor]:
         return 0.5 * layer[4], 0.5 * tf.tanh(0.5 * layer[5])

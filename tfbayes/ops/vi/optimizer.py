@@ -1,5 +1,6 @@
 """A Keras optimiser as a pure function, so that its state can be checkpointed and replicated."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ from tfbayes.errors import private_member
 from tfbayes.ops.keras_backend import keras_for
 
 
-def _stateless_methods() -> dict[str, Any]:
-    """On TensorFlow, Keras overrides these to write to variables, breaking `stateless_apply`."""
+def _stateless_methods() -> dict[str, Callable]:
+    """The base methods that Keras overrides on TensorFlow, which breaks `stateless_apply`."""
     base = vars(private_member("keras.src.optimizers.base_optimizer", "BaseOptimizer"))
     overrides = vars(private_member("keras.src.backend.tensorflow.optimizer", "TFOptimizer"))
     return {
@@ -25,8 +26,8 @@ class PureOptimizer:
 
     def __init__(self, optimizer: Any, size: int, dtype: tf.DType) -> None:
         keras = keras_for("A VI step")
-        kind: Any = type(type(optimizer).__name__, (type(optimizer),), _stateless_methods())
-        self._optimizer = kind.from_config(optimizer.get_config())
+        kind = type(type(optimizer).__name__, (type(optimizer),), _stateless_methods())
+        self._optimizer = kind.from_config(optimizer.get_config())  # type: ignore[attr-defined]
         self._optimizer.build([keras.Variable(np.zeros(size), dtype=dtype.name, name="flat")])
 
     def initial_state(self) -> list[np.ndarray]:

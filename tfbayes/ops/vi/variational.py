@@ -18,7 +18,7 @@ def loss_and_gradient(
     noise: tf.Tensor,
     path_only: bool = False,
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """E_q[log q - log p], its gradient in the family's parameters, and whether both are finite.
+    """The negative ELBO, its gradient in the family's parameters, and whether both are finite.
 
     `path_only` drops the score term, whose mean is zero. The gradient then has no noise at all
     where q equals the target, but more of it where q is far too narrow.
