@@ -3,9 +3,8 @@
 import argparse
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -14,10 +13,11 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 import tfbayes as tb
+from tfbayes.diagnostics.verdict import Diagnostics
 
 tfd = tfp.distributions
 
-_METHODS: tuple[Any, ...] = (
+_METHODS: tuple[Callable, ...] = (
     tb.rejection_sample,
     tb.importance_sample,
     tb.metropolis_hastings,
@@ -39,11 +39,11 @@ def _print_row(name: str, values: Sequence[float | None], verdict: str = "") -> 
     print(f"{name:<20}{numbers}  {verdict}".rstrip(), flush=True)
 
 
-def _verdict(result: Any) -> str:
-    return "ok" if result.diagnostics.ok else "failed"
+def _verdict(diagnostics: Diagnostics) -> str:
+    return "ok" if diagnostics.ok else "failed"
 
 
-def _save(figure: Any, path: Path) -> None:
+def _save(figure: plt.Figure, path: Path) -> None:
     figure.savefig(path)
     plt.close(figure)
 
@@ -57,14 +57,15 @@ def _worked_example(folder: Path) -> None:
         return tf.exp(_log_prob(x)) * tf.stack([1.0, x, x**2])
 
     integrals = tb.integrate(moments, tfd.Normal(0.0, 2.0), seed=0, progress=False)
-    mass, (mean, square) = integrals.value[0], integrals.value[1:] / integrals.value[0]
-    _print_row("integrate", (mass, mean, square - mean**2), _verdict(integrals))
+    mass = integrals.value[0]
+    mean, square = integrals.value[1:] / mass
+    _print_row("integrate", (mass, mean, square - mean**2), _verdict(integrals.diagnostics))
 
     target, doubts = tb.Target(_log_prob, 0.0), []
     for method in _METHODS:
         result, name = method(target, seed=0, progress=False), method.__name__
         mass = None if result.log_evidence is None else math.exp(result.log_evidence.value)
-        _print_row(name, (mass, result.mean(), result.variance()), _verdict(result))
+        _print_row(name, (mass, result.mean(), result.variance()), _verdict(result.diagnostics))
         doubts += [f"{name}: {problem}" for problem in result.diagnostics.problems]
         _save(result.plot(), folder / f"{name}.png")
     print("\nfit_vi and fit_laplace fit a Gaussian, and this density is skewed.")

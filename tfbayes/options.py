@@ -11,7 +11,7 @@ from tfbayes.errors import ModelError
 
 
 def count(name: str, value: Any, least: int = 1) -> int:
-    """A whole number. A float such as 1e6 is one too."""
+    """Check a whole number, and return it as an int. A float such as 1e6 is accepted."""
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (real and least <= value < math.inf and value == int(value)):
         raise ModelError(f"{name} must be a whole number of at least {least}, not {value!r}.")
@@ -30,7 +30,7 @@ def finite_number(name: str, value: Any) -> float:
 
 
 def positive_number(name: str, value: Any) -> float | None:
-    """A positive number, or None for one that was left out."""
+    """Check a positive number. None, for an option that was left out, passes through."""
     if value is not None and finite_number(name, value) <= 0:
         raise ModelError(f"{name} must be positive, not {value!r}.")
     return None if value is None else finite_number(name, value)

@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 import scipy.signal
@@ -48,7 +50,7 @@ def test_the_quick_diagnostics_agree_with_arviz(correlation, ties):
 def test_a_summary_has_arvizs_values_without_calling_it(shape, monkeypatch):
     draws = autoregression(0.6, shape)
     expected = by_arviz(draws)
-    monkeypatch.setattr(statistics, "_arviz", None)
+    monkeypatch.setitem(sys.modules, "arviz_stats.base", None)
     target = tb.Target(lambda x: -tf.reduce_sum(x**2), np.zeros(shape[-1]))
     table = handmade.posterior(target, draws, dependence="markov").summary()
     for name, values in expected.items():

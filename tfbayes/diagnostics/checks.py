@@ -1,4 +1,4 @@
-"""The checks behind a verdict. Each returns its doubts, or an empty list."""
+"""The checks behind a verdict. Each returns a `Doubt` for every failure, or an empty list."""
 
 from collections.abc import Callable
 
@@ -9,13 +9,12 @@ from tfbayes.diagnostics.remedies import Remedies, sentence
 from tfbayes.diagnostics.verdict import Doubt
 
 MAX_R_HAT = 1.01
-MAX_R_HAT_BESIDE_NESTED = 1.2
+_MAX_SPLIT_R_HAT_IF_NESTED = 1.2
 MIN_ESS = 400
-# For each chain, as in Stan.
-MIN_ENERGY_MIXING = 0.2
-MAX_DIVERGENCE_RATE = 5e-4
+_MIN_E_BFMI = 0.2  # For each chain, as in Stan.
+_MAX_DIVERGENCE_RATE = 5e-4
 # Past this the weights have no variance, and so the standard errors mean nothing.
-MAX_PARETO_K = 0.5
+_MAX_PARETO_K = 0.5
 
 Label = Callable[[int], str]
 
@@ -30,109 +29,84 @@ def _worst(values: np.ndarray, largest: bool) -> tuple[int, float]:
 
 
 def chains(found: Convergence, label: Label, remedy: str) -> list[Doubt]:
-    """Whether chains agree and hold enough information."""
-    problems = []
+    """Check that R-hat is low enough, and the bulk and tail ESS high enough."""
     # Split R-hat of short chains stays above 1.01 however many agree; nested R-hat does not.
-    limit = MAX_R_HAT if found.nested_r_hat is None else MAX_R_HAT_BESIDE_NESTED
+    limit = MAX_R_HAT if found.nested_r_hat is None else _MAX_SPLIT_R_HAT_IF_NESTED
     index, value = _worst(found.r_hat, largest=True)
     if not np.isfinite(value):
-        return [
-            Doubt(
-                "stuck",
-                f"The chains are stuck: {label(index)} never moves within them, so R-hat is "
-                "undefined. Raise num_warmup, and check that the density is smooth in it.",
-            )
-        ]
+        message = (
+            f"The chains are stuck: {label(index)} never moves within them, so R-hat is "
+            "undefined. Raise num_warmup, and check that the density is smooth in it."
+        )
+        return [Doubt("stuck", message)]
     name = "R-hat"
     if value <= limit and found.nested_r_hat is not None:
-        name, limit, (index, value) = "nested R-hat", MAX_R_HAT, _worst(found.nested_r_hat, True)
-    if value > limit:
-        problems.append(
-            Doubt(
-                "r_hat",
-                f"The chains have not converged: {name} is {value:.3f} for {label(index)}, above "
-                f"{limit}. {remedy} If it stays high, the posterior may have several modes (use "
-                "smc_sample) or no finite mass (give every parameter a proper prior).",
-            )
-        )
+        name, limit = "nested R-hat", MAX_R_HAT
+        index, value = _worst(found.nested_r_hat, largest=True)
+    message = (
+        f"The chains have not converged: {name} is {value:.3f} for {label(index)}, above "
+        f"{limit}. {remedy} If it stays high, the posterior may have several modes (use "
+        "smc_sample) or no finite mass (give every parameter a proper prior)."
+    )
+    problems = [Doubt("r_hat", message)] if value > limit else []
     for kind, ess in (("bulk", found.ess_bulk), ("tail", found.ess_tail)):
         index, value = _worst(ess, largest=False)
         if not value >= MIN_ESS:
-            return problems + [
-                Doubt(
-                    "low_ess",
-                    f"The chains mix too slowly: the {kind} effective sample size (ESS) of "
-                    f"{label(index)} is {value:.0f}, below {MIN_ESS}. {remedy}",
-                )
-            ]
+            message = (
+                f"The chains mix too slowly: the {kind} effective sample size (ESS) of "
+                f"{label(index)} is {value:.0f}, below {MIN_ESS}. {remedy}"
+            )
+            return [*problems, Doubt("low_ess", message)]
     return problems
 
 
 def invalid_density(count: float, remedies: Remedies) -> list[Doubt]:
-    if not count:
-        return []
-    return [
-        Doubt(
-            "invalid_density",
-            f"The log density was NaN or +inf at {count:,.0f} points, which were left out, so the "
-            f"result may be biased. {sentence(remedies.support)}.",
-        )
-    ]
+    message = (
+        f"The log density was NaN or +inf at {count:,.0f} points, which were left out, so the "
+        f"result may be biased. {sentence(remedies.support)}."
+    )
+    return [Doubt("invalid_density", message)] if count else []
 
 
 def diverges(count: float, total: int) -> bool:
-    return count > MAX_DIVERGENCE_RATE * total
+    return count > _MAX_DIVERGENCE_RATE * total
 
 
 def divergences(count: float, total: int, remedies: Remedies, where: str = "") -> list[Doubt]:
-    if not diverges(count, total):
-        return []
-    return [
-        Doubt(
-            "divergences",
-            f"{count:,.0f} of {total:,} transitions diverged, so part of the posterior is out of "
-            f"the sampler's reach.{where} Reparameterise it, tighten its prior there, or raise "
-            f"target_accept. If the density ends at a hard bound, {remedies.support}, or use "
-            "metropolis_hastings.",
-        )
-    ]
+    message = (
+        f"{count:,.0f} of {total:,} transitions diverged, so part of the posterior is out of "
+        f"the sampler's reach.{where} Reparameterise it, tighten its prior there, or raise "
+        f"target_accept. If the density ends at a hard bound, {remedies.support}, or use "
+        "metropolis_hastings."
+    )
+    return [Doubt("divergences", message)] if diverges(count, total) else []
 
 
 def longest_trajectories(share: float) -> list[Doubt]:
-    if share <= 0.2:
-        return []
-    return [
-        Doubt(
-            "max_trajectory",
-            f"{share:.0%} of trajectories were cut off at the maximum tree depth or length, so the "
-            "chains explore slowly. Reparameterise the model, or tighten very flat priors. If the "
-            "density has jumps, use metropolis_hastings or smc_sample.",
-        )
-    ]
-
-
-def energy_mixing(energy: np.ndarray) -> np.ndarray:
-    """Each chain's E-BFMI, for energies of shape [chain, draw]."""
-    energy = energy.astype(np.float64)
-    with np.errstate(all="ignore"):
-        return np.mean(np.square(np.diff(energy)), axis=1) / energy.var(axis=1)
+    message = (
+        f"{share:.0%} of trajectories were cut off at the maximum tree depth or length, so the "
+        "chains explore slowly. Reparameterise the model, or tighten very flat priors. If the "
+        "density has jumps, use metropolis_hastings or smc_sample."
+    )
+    return [] if share <= 0.2 else [Doubt("max_trajectory", message)]
 
 
 def energy(energies: np.ndarray) -> list[Doubt]:
+    """Check each chain's E-BFMI, from energies of shape [chain, draw]."""
     if energies.shape[1] < 20:
         return []
-    slow = energy_mixing(energies)
-    slow = slow[slow < MIN_ENERGY_MIXING]
+    energies = energies.astype(np.float64)
+    with np.errstate(all="ignore"):
+        e_bfmi = np.mean(np.square(np.diff(energies)), axis=1) / energies.var(axis=1)
+    slow = e_bfmi[e_bfmi < _MIN_E_BFMI]
     if not slow.size:
         return []
-    return [
-        Doubt(
-            "energy",
-            f"The energy mixes slowly in {len(slow)} of {len(energies)} chains (E-BFMI down to "
-            f"{slow.min():.2f}, below {MIN_ENERGY_MIXING}), as in a funnel or with heavy tails, so "
-            "the tails may be missed. Reparameterise the model, or use lighter tails.",
-        )
-    ]
+    message = (
+        f"The energy mixes slowly in {len(slow)} of {len(energies)} chains (E-BFMI down to "
+        f"{slow.min():.2f}, below {_MIN_E_BFMI}), as in a funnel or with heavy tails, so "
+        "the tails may be missed. Reparameterise the model, or use lighter tails."
+    )
+    return [Doubt("energy", message)]
 
 
 def precision(
@@ -142,78 +116,63 @@ def precision(
     remedies: Remedies,
     is_summed: bool = False,
 ) -> list[Doubt]:
-    """Whether rounding is coarse beside the density's changes, or beside the draws' spread.
+    """Check that rounding is small beside the density's changes and the draws' spread.
 
     `is_summed` says that the density's terms were added up in float64.
     """
-    log_prob, columns = _few(log_prob.ravel()), _few(columns.reshape(-1, columns.shape[-1]))
+    log_prob = _thinned(log_prob.ravel())
+    columns = _thinned(columns.reshape(-1, columns.shape[-1]))
     dtype = columns.dtype
     remedy = sentence(remedies.float64) if dtype == np.float32 else "Centre and scale the problem"
     size = np.median(np.abs(log_prob[np.isfinite(log_prob)])) if np.isfinite(log_prob).any() else 0
     if size * np.finfo(np.float64 if is_summed else dtype).eps > 0.1:
-        return [
-            Doubt(
-                "precision",
-                f"{dtype} has run out of precision: the log density is about {size:.1e} in size, "
-                f"so rounding hides its changes. {remedy}, or drop its constant terms.",
-            )
-        ]
+        message = (
+            f"{dtype} has run out of precision: the log density is about {size:.1e} in size, "
+            f"so rounding hides its changes. {remedy}, or drop its constant terms."
+        )
+        return [Doubt("precision", message)]
     with np.errstate(all="ignore"):
         rounding = np.abs(columns[0]) * np.finfo(dtype).eps
         spread = columns.std(0, np.float64)
     coarse = np.flatnonzero((rounding > 0.3 * spread) & (spread > 0))
-    if coarse.size:
-        return [
-            Doubt(
-                "precision",
-                f"{dtype} has run out of precision: {label(int(coarse[0]))} varies little more "
-                f"than its rounding error. {remedy}.",
-            )
-        ]
-    return []
+    if not coarse.size:
+        return []
+    message = (
+        f"{dtype} has run out of precision: {label(int(coarse[0]))} varies little more "
+        f"than its rounding error. {remedy}."
+    )
+    return [Doubt("precision", message)]
 
 
-def _few(rows: np.ndarray) -> np.ndarray:
+def _thinned(rows: np.ndarray) -> np.ndarray:
     return rows[:: max(1, len(rows) // 255)]
 
 
 def weights(ess: float, pareto_k: float, num_draws: int) -> list[Doubt]:
     problems = heavy_tail(pareto_k, ess / num_draws, "importance weights")
-    if ess < MIN_ESS:
-        problems.append(
-            Doubt(
-                "low_ess",
-                f"The weights leave an effective sample size (ESS) of {ess:.0f} from {num_draws:,} "
-                f"draws, below {MIN_ESS}. Raise num_draws, use a proposal closer to the target, or "
-                "use smc_sample.",
-            )
-        )
-    return problems
+    message = (
+        f"The weights leave an effective sample size (ESS) of {ess:.0f} from {num_draws:,} "
+        f"draws, below {MIN_ESS}. Raise num_draws, use a proposal closer to the target, or "
+        "use smc_sample."
+    )
+    return [*problems, Doubt("low_ess", message)] if ess < MIN_ESS else problems
 
 
 def heavy_tail(pareto_k: float, efficiency: float, what: str) -> list[Doubt]:
+    message = (
+        f"Pareto k is {pareto_k:.2f}, above {_MAX_PARETO_K}: a few of the {what} dominate, so "
+        "the estimate and its error cannot be trusted. Use a proposal with heavier tails, such "
+        "as a StudentT, that covers all the mass."
+    )
     # Values that are nearly all equal have a tail of no consequence, whatever its shape.
-    if pareto_k <= MAX_PARETO_K or efficiency > 0.95:
-        return []
-    return [
-        Doubt(
-            "pareto_k",
-            f"Pareto k is {pareto_k:.2f}, above {MAX_PARETO_K}: a few of the {what} dominate, so "
-            "the estimate and its error cannot be trusted. Use a proposal with heavier tails, such "
-            "as a StudentT, that covers all the mass.",
-        )
-    ]
+    return [] if pareto_k <= _MAX_PARETO_K or efficiency > 0.95 else [Doubt("pareto_k", message)]
 
 
 def broadcast(size: int | None, name: str) -> list[Doubt]:
-    if size is None:
-        return []
-    return [
-        Doubt(
-            "broadcast",
-            f"In {name}, the shapes ({size}, 1) and ({size},) broadcast to ({size}, {size}), which "
-            "is then summed, so every row is paired with every other. Drop the column's last axis, "
-            "as in y[:, 0]. If all pairs are meant, add the axis inside the function, "
-            "with tf.expand_dims(y, 1).",
-        )
-    ]
+    message = (
+        f"In {name}, the shapes ({size}, 1) and ({size},) broadcast to ({size}, {size}), which "
+        "is then summed, so every row is paired with every other. Drop the column's last axis, "
+        "as in y[:, 0]. If all pairs are meant, add the axis inside the function, "
+        "with tf.expand_dims(y, 1)."
+    )
+    return [] if size is None else [Doubt("broadcast", message)]

@@ -22,7 +22,7 @@ _CHUNK_NUMBERS = 2**15
 
 
 class Convergence(NamedTuple):
-    """One value for each column, NaN where it never moved. `nested_r_hat` may be None."""
+    """ESS and R-hat of each column, NaN where it never moved."""
 
     ess_bulk: np.ndarray
     ess_tail: np.ndarray
@@ -37,7 +37,7 @@ def suits_superchains(num_chains: int) -> bool:
 def measure(
     columns: np.ndarray, most_draws: int = MAX_DRAWS, superchains: bool = False
 ) -> Convergence:
-    """Diagnose draws of shape [chain, draw, column], with at least `MIN_DRAWS` a chain.
+    """ESS and R-hat of [chain, draw, column] draws, with at least `MIN_DRAWS` a chain.
 
     `superchains` says that chains whose numbers are equal modulo `NUM_SUPERCHAINS` began at one
     point, and the others at other points. Nested R-hat has no meaning otherwise.
@@ -56,8 +56,8 @@ def _measure(columns: np.ndarray, nested: bool) -> tuple[np.ndarray, ...]:
     num_chains, num_draws, width = columns.shape
     half = num_draws // 2
     values = np.moveaxis(columns[:, num_draws % 2 :], -1, 0).reshape(width, -1)
-    scores, ordered = _normal_scores(values)
-    folded, _ = _normal_scores(np.abs(values - ordered[:, values.shape[1] // 2, None]))
+    scores, ordered = _rank_normalise(values)
+    folded, _ = _rank_normalise(np.abs(values - ordered[:, values.shape[1] // 2, None]))
     low, high = (ordered[:, int(q * (values.shape[1] - 1)), None] for q in (0.05, 0.95))
     series = np.stack([scores, values <= low, values <= high]).reshape(3, width, -1, half)
     ess = _ess(series)
@@ -77,7 +77,7 @@ def _score_table(size: int) -> np.ndarray:
     return scipy.special.ndtri((ranks - 0.375) / (size + 0.25)).astype(np.float32)
 
 
-def _normal_scores(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _rank_normalise(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     width, size = values.shape
     order = (np.argsort(values, axis=1) + size * np.arange(width)[:, None]).ravel()
     ordered = values.ravel()[order]
@@ -98,7 +98,7 @@ def _r_hat(series: np.ndarray) -> np.ndarray:
 
 
 def _ess(series: np.ndarray) -> np.ndarray:
-    """Geyer's initial monotone sequence, for series of shape [..., chain, draw]."""
+    """The ESS of [..., chain, draw] series, by Geyer's initial monotone sequence."""
     num_chains, length = series.shape[-2:]
     means = series.mean(-1, keepdims=True)
     size = scipy.fft.next_fast_len(2 * length, real=True)
@@ -139,13 +139,14 @@ def batch_means_ess(columns: np.ndarray) -> np.ndarray:
 
 
 def slowest_columns(columns: np.ndarray, most: int) -> np.ndarray:
-    """The places of the `most` columns whose means or spreads mix worst, found in a few passes.
+    """The indices of the `most` columns whose means or spreads mix worst, found in a few passes.
 
     A rank-based diagnosis of thousands of parameters takes longer than drawing them.
     """
     num_chains, num_draws, width = columns.shape
     batches = max(2, min(num_draws // 8, 256 // num_chains))
-    length, centre = num_draws // batches, columns[:, :: max(1, num_draws // 16)].mean((0, 1))
+    length = num_draws // batches
+    centre = columns[:, :: max(1, num_draws // 16)].mean((0, 1))
     means, square = np.empty((2, batches, num_chains, width)), np.zeros(width)
     for index in range(batches):
         offsets = columns[:, index * length : (index + 1) * length] - centre
@@ -169,13 +170,12 @@ def mean_ess(columns: np.ndarray) -> np.ndarray:
 
 
 def summary_columns(columns: np.ndarray, variance: np.ndarray) -> dict[str, np.ndarray]:
-    """What a summary shows of Markov chains, from all their draws. A constant has no error."""
+    """A summary's MCSE, ESS and R-hat columns, from all draws. A constant has no error."""
     count, moves = columns[..., 0].size, variance != 0
     found = measure(columns, most_draws=count)
+    mcse = np.sqrt(variance * count / (count - 1) / mean_ess(columns))
     return {
-        "mcse_mean": np.where(
-            moves, np.sqrt(variance * count / (count - 1) / mean_ess(columns)), 0
-        ),
+        "mcse_mean": np.where(moves, mcse, 0),
         "ess_bulk": np.where(moves, found.ess_bulk, count),
         "ess_tail": np.where(moves, found.ess_tail, count),
         "r_hat": found.r_hat.astype(np.float64),

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Remedies(NamedTuple):
-    """Each is an instruction, in lower case and without a full stop.
+    """Advice for error messages: instructions in lower case, without a full stop.
 
     Attributes:
         start: How to start elsewhere.

@@ -1,15 +1,9 @@
-"""Statistics of draws. arviz-stats is slow to import, and is used in this file only."""
+"""Statistics of draws. arviz-stats is slow to import, so it is imported where it is used."""
 
 import warnings
 from typing import Any
 
 import numpy as np
-
-
-def _arviz() -> Any:
-    from arviz_stats.base import array_stats
-
-    return array_stats
 
 
 def normalise(log_weights: np.ndarray) -> np.ndarray:
@@ -35,12 +29,14 @@ def pareto_k(log_weights: np.ndarray, num_draws: int | None = None) -> float:
         return 0.0
     if tail[1 + size // 4] == tail[0]:
         return 0.0 if tail[-1] - tail[0] < np.log(10) else np.inf
+    from arviz_stats.base import array_stats
+
     if num_draws:  # ArviZ fits the top fifth, or 3 sqrt(n), so restore the draws below the tail.
         log_weights = np.pad(tail, (max(5 * size, size * size // 9 + 1) - size - 1, 0), "edge")
     with np.errstate(all="ignore"):
         # Given `log_weights=True`, arviz-stats 0.8 fits the logs themselves.
         weights = np.exp(log_weights.reshape(1, -1) - tail[-1], dtype=np.float64)
-        k = float(_arviz().pareto_khat(weights, r_eff=1.0, tail="right"))
+        k = float(array_stats.pareto_khat(weights, r_eff=1.0, tail="right"))
     return k if np.isfinite(k) else np.inf
 
 
@@ -67,19 +63,19 @@ def resample(weights: np.ndarray, count: int, offset: float = 0.5) -> np.ndarray
 
 
 def smoothed_inverse_weights(log_terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Pareto-smoothed, normalised log weights for taking each row's term out, and their k.
+    """The normalised PSIS log weights for leaving each row out, and their Pareto k.
 
-    `log_terms` are [row, draw].
+    `log_terms` are the pointwise log likelihoods, [row, draw]. `psislw` negates them itself.
     """
+    from arviz_stats.base import array_stats
+
     log_weights = np.full(log_terms.shape, -np.log(log_terms.shape[1]))
     is_finite = np.isfinite(log_terms).all(1)
     pareto_k = np.where(is_finite, 0.0, np.inf)
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         for row in np.flatnonzero(is_finite & (np.ptp(log_terms, axis=1) > 1e-9)):
             try:
-                log_weights[row], pareto_k[row] = _arviz().psislw(
-                    log_terms[row]
-                )  # It negates them.
+                log_weights[row], pareto_k[row] = array_stats.psislw(log_terms[row])
             except ValueError:  # The largest weights are tied, or too few to have a tail.
                 log_weights[row] = np.log(normalise(-log_terms[row]))
                 pareto_k[row] = 0.0 if weights_ess(-log_terms[row]) > 100 else np.inf

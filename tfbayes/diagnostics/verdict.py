@@ -80,7 +80,7 @@ class Diagnostics:
 
 
 def announce(diagnostics: Diagnostics) -> None:
-    """Raise a failed verdict as one warning."""
+    """Issue one warning for a failed verdict."""
     if not diagnostics.ok:
         warn_at_caller("\n".join(diagnostics.problems), InferenceWarning)
 

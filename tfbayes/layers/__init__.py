@@ -4,8 +4,6 @@ The layers add their KL divergence, divided by `num_rows`, to the model's losses
 likelihood losses, the loss that Keras reports is the negative ELBO per row at any batch size.
 """
 
-from typing import Any
-
 from tfbayes.ops import keras_backend
 
 if keras_backend.is_on_tensorflow():
@@ -26,7 +24,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name in __all__:
         keras_backend.keras_for(f"tfbayes.layers.{name}")
     raise AttributeError(f"module 'tfbayes.layers' has no attribute {name!r}")

@@ -27,19 +27,13 @@ def positive_pair(name: str, value: Any) -> tuple[int, int]:
     return positive_int(name, pair[0]), positive_int(name, pair[1])
 
 
-def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
-    if value not in choices:
-        raise ModelError(f"`{name}` must be {' or '.join(map(repr, choices))}, but is {value!r}.")
-    return value
-
-
-def known_size(layer_name: str, shape: Any, axis: int) -> int:
-    if shape[axis] is None:
+def known_size(layer_name: str, shape: tuple[int | None, ...], axis: int) -> int:
+    if (size := shape[axis]) is None:
         raise ModelError(
             f"Layer {layer_name!r} needs the size of axis {axis} to make its weights, but its "
             f"input has shape {tuple(shape)}. Give that size in `keras.Input`."
         )
-    return int(shape[axis])
+    return int(size)
 
 
 def seed(value: Any) -> int | None:

@@ -7,20 +7,17 @@ import keras
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from tfbayes import options
+from tfbayes.annotations import Stored
 from tfbayes.errors import ModelError
 from tfbayes.layers import _checks
 
-_POINT_WEIGHT_OPTIONS = (
-    "kernel_regularizer",
-    "bias_regularizer",
-    "kernel_constraint",
-    "bias_constraint",
-)
+_UNSUPPORTED = ("kernel_regularizer", "bias_regularizer", "kernel_constraint", "bias_constraint")
 
 
 # The KL divergence is a term in the means plus a term in the scales, so it can be two regularisers.
 # Keras counts those once a variable; `add_loss` would count a shared layer once a call.
-class _KLTerm(keras.regularizers.Regularizer):
+class _KLRegularizer(keras.regularizers.Regularizer):
     def __init__(self, prior_scale: float, num_rows: int) -> None:
         self.prior_scale = prior_scale
         self.num_rows = num_rows
@@ -30,14 +27,14 @@ class _KLTerm(keras.regularizers.Regularizer):
         return tf.cast(tf.reduce_sum(terms) / self.num_rows, keras.config.floatx())
 
 
-class _MeanKL(_KLTerm):
-    def __call__(self, mean: Any) -> tf.Tensor:
+class _MeanKL(_KLRegularizer):
+    def __call__(self, mean: keras.Variable) -> tf.Tensor:
         standardized = tf.convert_to_tensor(mean) / self.prior_scale
         return self._per_row(0.5 * tf.square(standardized))
 
 
-class _ScaleKL(_KLTerm):
-    def __call__(self, log_scale: Any) -> tf.Tensor:
+class _ScaleKL(_KLRegularizer):
+    def __call__(self, log_scale: keras.Variable) -> tf.Tensor:
         log_ratio = tf.convert_to_tensor(log_scale) - math.log(self.prior_scale)
         return self._per_row(0.5 * tf.math.expm1(2 * log_ratio) - log_ratio)
 
@@ -69,7 +66,7 @@ class VariationalLayer(keras.layers.Layer):
                 "the number of rows in the whole training set (not the batch size), as in "
                 "`num_rows=len(x_train)`."
             )
-        for option in _POINT_WEIGHT_OPTIONS:
+        for option in _UNSUPPORTED:
             if kwargs.pop(option, None) is not None:
                 raise ModelError(
                     f"`{option}` does not apply to random weights, which their prior regularises. "
@@ -78,7 +75,7 @@ class VariationalLayer(keras.layers.Layer):
         super().__init__(**kwargs)
         self._num_rows = _checks.positive_int("num_rows", num_rows)
         self._prior_scale = _checks.positive_float("prior_scale", prior_scale)
-        self.estimator = _checks.one_of("estimator", estimator, ("flipout", "reparameterization"))
+        self.estimator = options.choice("estimator", estimator, ("flipout", "reparameterization"))
         self.activation = keras.activations.get(activation)
         self.use_bias = bool(use_bias)
         self.kernel_initializer = keras.initializers.get(kernel_initializer)
@@ -116,8 +113,8 @@ class VariationalLayer(keras.layers.Layer):
         if self.use_bias:
             bias_mean, bias_noise = self.bias_mean, _noise(self.bias_log_scale, seeds[1])
 
-        # Flipout only steadies gradients. Outside training one draw serves every row, so that a
-        # call is one network, whatever the rows beside it.
+        # Flipout only reduces the gradients' variance. Outside training one draw of the weights
+        # serves every row, so that a row's output does not depend on the rest of its batch.
         if training and self.estimator == "flipout":
             flipped = inputs * self._signs(inputs, seeds[2])
             noise = self._affine(flipped, kernel_noise, bias_noise)
@@ -128,7 +125,7 @@ class VariationalLayer(keras.layers.Layer):
             outputs = self._affine(inputs, self.kernel_mean + kernel_noise, bias)
         return self.activation(outputs)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, Stored]:
         return {
             **super().get_config(),
             "num_rows": self.num_rows,
@@ -158,7 +155,7 @@ class VariationalLayer(keras.layers.Layer):
             )
 
     def _add_gaussian(
-        self, name: str, shape: tuple[int, ...], initializer: Any, scale: float
+        self, name: str, shape: tuple[int, ...], initializer: keras.Initializer, scale: float
     ) -> tuple[keras.Variable, keras.Variable]:
         mean = self.add_weight(
             name=f"{name}_mean",
@@ -174,7 +171,7 @@ class VariationalLayer(keras.layers.Layer):
         )
         return mean, log_scale
 
-    def _affine(self, inputs: tf.Tensor, kernel: Any, bias: Any) -> tf.Tensor:
+    def _affine(self, inputs: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
         outputs = self._apply_kernel(inputs, tf.convert_to_tensor(kernel))
         if bias is None:
             return outputs
@@ -183,7 +180,7 @@ class VariationalLayer(keras.layers.Layer):
         return outputs + tf.reshape(bias, shape)
 
     def _signs(self, like: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-        """One sign for each row and channel: all positions in a row must see the same weights."""
+        """Flipout's random signs: one a row and channel, so all positions see the same weights."""
         shape = [tf.shape(like)[0]] + [1] * (like.shape.rank - 1)
         shape[self._channel_axis] = like.shape[self._channel_axis]
         heads = tf.random.stateless_uniform(shape, seed, alg="philox") < 0.5

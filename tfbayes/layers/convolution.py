@@ -5,9 +5,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfbayes import options
+from tfbayes.annotations import Stored
 from tfbayes.errors import ModelError
 from tfbayes.layers import _checks
 from tfbayes.layers._variational import VariationalLayer
+
+_CONFIG = ("filters", "kernel_size", "strides", "padding", "data_format", "dilation_rate", "groups")
+_DATA_FORMATS = ("channels_last", "channels_first")
 
 
 @keras.saving.register_keras_serializable(package="tfbayes")
@@ -53,12 +58,9 @@ class Conv2D(VariationalLayer):
         self.filters = _checks.positive_int("filters", filters)
         self.kernel_size = _checks.positive_pair("kernel_size", kernel_size)
         self.strides = _checks.positive_pair("strides", strides)
-        self.padding = _checks.one_of("padding", str(padding).lower(), ("valid", "same"))
-        self.data_format = _checks.one_of(
-            "data_format",
-            data_format or keras.config.image_data_format(),
-            ("channels_last", "channels_first"),
-        )
+        self.padding = options.choice("padding", str(padding).lower(), ("valid", "same"))
+        layout = data_format or keras.config.image_data_format()
+        self.data_format = options.choice("data_format", layout, _DATA_FORMATS)
         self.dilation_rate = _checks.positive_pair("dilation_rate", dilation_rate)
         self.groups = _checks.positive_int("groups", groups)
         if max(self.strides) > 1 and max(self.dilation_rate) > 1:
@@ -94,17 +96,8 @@ class Conv2D(VariationalLayer):
             shape[axis] = (size - 1) // self.strides[i] + 1
         return tuple(shape)
 
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "filters": self.filters,
-            "kernel_size": self.kernel_size,
-            "strides": self.strides,
-            "padding": self.padding,
-            "data_format": self.data_format,
-            "dilation_rate": self.dilation_rate,
-            "groups": self.groups,
-        }
+    def get_config(self) -> dict[str, Stored]:
+        return {**super().get_config(), **{name: getattr(self, name) for name in _CONFIG}}
 
     def _apply_kernel(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         return keras.ops.conv(

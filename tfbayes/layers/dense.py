@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfbayes.annotations import Stored
 from tfbayes.layers import _checks
 from tfbayes.layers._variational import VariationalLayer
 
@@ -67,7 +68,7 @@ class Dense(VariationalLayer):
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         return (*input_shape[:-1], self.units)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, Stored]:
         return {**super().get_config(), "units": self.units}
 
     def _apply_kernel(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from tfbayes.annotations import Stored
 from tfbayes.layers import _checks
 
 
@@ -48,5 +49,5 @@ class LearnedNoise(keras.layers.Layer):
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         return (*input_shape[:-1], 2 * _checks.known_size(self.name, input_shape, -1))
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, Stored]:
         return {**super().get_config(), "initial_scale": self.initial_scale}
