@@ -9,7 +9,7 @@ import tensorflow_probability as tfp
 
 import tfbayes as tb
 from tests import problems
-from tfbayes.inference.mcmc import drawing
+from tfbayes.inference.mcmc import drawing, gradient_policy
 from tfbayes.inference.mcmc.geometry.curve_fit import CurveFitter
 from tfbayes.inference.mcmc.geometry.points import straighten
 from tfbayes.models.densities.density import with_gradient
@@ -124,7 +124,9 @@ def test_an_intercept_takes_up_the_mean_of_scaled_effects():
     np.testing.assert_allclose(straighten(found[-1], evaluate(x)).position[:, 1], level, atol=1e-6)
 
 
-def test_a_funnel_that_the_warm_up_missed_is_straightened_when_it_diverges(monkeypatch):
+@pytest.mark.parametrize("counts_divergences", [True, False])
+def test_a_funnel_that_the_warm_up_missed_is_straightened(counts_divergences, monkeypatch):
+    """In about two runs of five too few transitions diverge, and only the E-BFMI shows it."""
     honest = CurveFitter.fit
 
     def only_after_sampling(self, points, *others):
@@ -133,6 +135,11 @@ def test_a_funnel_that_the_warm_up_missed_is_straightened_when_it_diverges(monke
     seen_sampling, draw = [], drawing.draw
     monkeypatch.setattr(CurveFitter, "fit", only_after_sampling)
     monkeypatch.setattr(drawing, "draw", lambda *args: seen_sampling.append(1) or draw(*args))
+    if not counts_divergences:
+        diverges = gradient_policy._diverges
+        monkeypatch.setattr(
+            gradient_policy, "_diverges", lambda k: k.extra_warm_ups and diverges(k)
+        )
     result = tb.sample(centred(*SCHOOLS, tfb.Exp()), seed=0)
-    assert len(seen_sampling) > 1 and result.diagnostics.ok
+    assert len(seen_sampling) > 1 and result.diagnostics.ok and result.info["ess"] >= 4000
     assert np.log(result.draws["tau"]).std() == pytest.approx(exact_log_tau(*SCHOOLS)[1], rel=0.1)

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from tfbayes.diagnostics import checks, convergence
 from tfbayes.diagnostics.regions import where_divergent
 from tfbayes.inference.core.run import Run
@@ -22,7 +24,7 @@ _REMEDY = "Raise num_draws and num_warmup, or reparameterise the model."
 
 @dataclass(frozen=True)
 class RetryBudget:
-    """Draw to the target ESS. If transitions diverge, drop the draws and take more care."""
+    """Draw to the target ESS. On divergences or a low E-BFMI, drop the draws and tune again."""
 
     # Past these, for each effective draw wanted, the model needs mending and not more time.
     max_draws_per_ess: int = 100
@@ -40,6 +42,9 @@ class RetryBudget:
     step_shrinkage: float = 0.55
     # Trajectories of more steps than this are too dear to refine further.
     max_steps_to_retry: int = 200
+    # A median E-BFMI below this suggests a funnel that warm-up missed. It is above the verdict's
+    # limit, since chains that only just pass that still miss the neck.
+    low_bfmi: float = 0.3
     # The move of the last retry under method="auto". It adapts each trajectory's length.
     last_resort: str = "nuts"
     # With room for fewer draws a chain than this, slow chains start again and are thinned, by up to
@@ -73,9 +78,11 @@ class RetryBudget:
         draws: Draws | None,
     ) -> bool:
         gradients = self.max_gradients_per_ess * max(options.target_ess, self.least_budgeted_ess)
-        is_too_dear = chains.total("gradients") * min(need, 2) > gradients
         return (
-            _diverges(chains) or is_too_dear or self._thinning(chains, options, ledger, draws) > 1
+            _diverges(chains)
+            or chains.total("gradients") * min(need, 2) > gradients
+            or self._needs_warm_up(chains, options, ledger, draws)
+            or self._thinning(chains, options, ledger, draws) > 1
         )
 
     def retry(
@@ -84,21 +91,42 @@ class RetryBudget:
         if (thin := self._thinning(chains, options, ledger, draws)) > 1:
             ledger["thin"] = thin
             return True
-        allowed = options.target_accept is None and ledger["retries"] < self.max_retries
-        affordable = chains.length / chains.step_size <= self.max_steps_to_retry
-        if not (allowed and affordable and _diverges(chains)):
-            return False
-        is_careful_now, is_first = chains.take_care(), not chains.extra_warm_ups + ledger["retries"]
-        if is_first and options.num_warmup is None:
+        if self._needs_warm_up(chains, options, ledger, draws):
+            if _diverges(chains):
+                chains.take_care()
             chains.extra_warm_ups += 1
             ledger["warm_up"] = WindowedSchedule().again(chains)
-        if is_careful_now or "warm_up" in ledger:
+            return True
+        if not (_diverges(chains) and self._may_retune(chains, options, ledger)):
+            return False
+        if chains.take_care():
             return True
         ledger["retries"] += 1
         chains.set_step_size(self.step_shrinkage * chains.step_size)
         if options.method == "auto" and ledger["retries"] == self.max_retries:
             chains.use(self.last_resort)
         return True
+
+    def _may_retune(self, chains: GradientChains, options: ChainOptions, ledger: Ledger) -> bool:
+        return (
+            options.target_accept is None
+            and not ledger.get("keeps_draws")
+            and ledger["retries"] < self.max_retries
+            and chains.length / chains.step_size <= self.max_steps_to_retry
+        )
+
+    def _needs_warm_up(
+        self, chains: GradientChains, options: ChainOptions, ledger: Ledger, draws: Draws | None
+    ) -> bool:
+        """Whether the draws show signs of a funnel, and the one extra warm-up is still allowed."""
+        has_retried = chains.extra_warm_ups or ledger["retries"]
+        if draws is None or has_retried or options.num_warmup is not None:
+            return False
+        energy = draws.records["energy"].T
+        is_slow = draws.count >= self.first_draws_of_many and (
+            bool(checks.energy(energy)) or np.median(checks.energy_mixing(energy)) < self.low_bfmi
+        )
+        return (is_slow or _diverges(chains)) and self._may_retune(chains, options, ledger)
 
     def _thinning(
         self, chains: GradientChains, options: ChainOptions, ledger: Ledger, draws: Draws | None
