@@ -90,7 +90,7 @@ def fitted(log_prob, draws):
     return CurveFitter().fit(evaluate(draws), evaluate, np.random.default_rng(0)), evaluate
 
 
-def test_draws_from_a_funnels_mouth_straighten_its_neck_and_find_no_needless_driver():
+def test_draws_from_a_funnels_mouth_straighten_its_neck_and_find_no_needless_parent():
     def log_prob(x):
         z = (x[:, 2:] - x[:, 1:2]) * tf.exp(-x[:, :1])
         return -0.5 * tf.reduce_sum(tf.concat([x[:, :2], z], 1) ** 2, 1) - 6 * x[:, 0]

@@ -1,11 +1,13 @@
-"""`Descent`: a variational family and its optimiser, between stages of steps."""
+"""`Descent`: stochastic gradient descent on the negative ELBO, one stage of steps at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfbayes.annotations import Stored
 from tfbayes.diagnostics.remedies import sentence
 from tfbayes.errors import InferenceError
 from tfbayes.inference.approximate.vi_step import vi_stepper
@@ -13,21 +15,21 @@ from tfbayes.inference.core import format_1
 from tfbayes.inference.core.batches import window_data
 from tfbayes.inference.core.run import Run
 from tfbayes.ops.keras_backend import keras_for
-from tfbayes.ops.vi.families import FullRank, MeanField, Mixture
+from tfbayes.ops.vi.families import Family, FullRank, MeanField, Mixture
 from tfbayes.ops.vi.flow import Flow
 from tfbayes.results.surrogates import FlowSurrogate, Gaussian, GaussianMixture, Surrogate
-from tfbayes.runtime.block import Records, join_records, num_rows
+from tfbayes.runtime.block import Records, State, join_records, num_rows
 from tfbayes.runtime.checkpoints.snapshot import Snapshot, StageProgress
 
-FAMILIES: dict[str, Any] = {
+FAMILIES: dict[str, Callable[[int], Family]] = {
     "mean_field": MeanField,
     "full_rank": FullRank,
     "mixture": Mixture,
     "flow": Flow,
 }
 FITTING = "fitting"
-# Replicas step apart, and their parameters are averaged after this many steps.
-_STEPS_APART = 50
+# Replicas step independently, and their parameters are averaged after this many steps.
+_STEPS_BETWEEN_AVERAGES = 50
 _LEAST_BATCHES = 400
 
 
@@ -45,13 +47,13 @@ class VIOptions:
 
 
 class Descent:
-    """It has no parameters until it is told to `begin`, or is restored.
+    """A variational family with its optimiser. `begin` or `restore` gives it its parameters.
 
     Attributes:
-        frame: The family is fitted to z, where x = frame.loc + frame.scale z.
+        frame: The whitening. The family is fitted to z, where x = frame.loc + frame.scale z.
         start: The mean that the fit began with.
         average: The parameters, averaged over the last stage.
-        losses: By stage. A step that was skipped has NaN.
+        losses: An array for each stage. A step that was skipped has NaN.
         stage_steps: The length of a stage that is long enough to measure the loss.
     """
 
@@ -60,14 +62,16 @@ class Descent:
     average: np.ndarray
 
     def __init__(self, run: Run, options: VIOptions, path_only: bool) -> None:
-        self.run, self.family, self._options = run, FAMILIES[options.family](run.dim), options
+        self.run, self._options = run, options
+        self.family = FAMILIES[options.family](run.dim)
         self._is_gaussian = gaussian = isinstance(self.family, MeanField | FullRank)
         # A user's learning rate is meant for fixed coordinates.
         self._rewhitens = gaussian and options.optimizer is None
         optimizer = options.optimizer or keras_for("fit_vi").optimizers.Adam(
             0.05 if gaussian else 0.03, 0.9, 0.99
         )
-        replicas, draws, batch = run.num_parts, options.num_draws or 16, options.batch_size
+        replicas = run.num_parts
+        draws, batch = options.num_draws or 16, options.batch_size
         if batch is None:
             draws = -(-draws // replicas)
         else:
@@ -87,18 +91,19 @@ class Descent:
             self._windows = run.problem.rows.windows(batch * replicas, run.readers)
             self._shared["order"] = tf.constant(rng.permutation(self._windows.size))
             self.stage_steps = int(np.clip(2 * run.problem.num_rows // batch, _LEAST_BATCHES, 2000))
-        # A stream is so long that a batch's noise would swamp the posterior's width.
-        self._is_anchored, self._level = path_only and run.problem.is_streamed, 0.0
+        # On a stream, a batch's noise would swamp the posterior's width without a control variate.
+        self._is_anchored, self._anchor_log_prob = path_only and run.problem.is_streamed, 0.0
         self.stage_steps = _LEAST_BATCHES if self._is_anchored else self.stage_steps
         self.losses: list[np.ndarray] = []
         self._kept: Records = {}
         # For each stage, its steps and what its losses leave out: the frame's log determinant, and
         # the log density at any anchor.
-        self._stages: list[list[Any]] = []
+        self._stages: list[list[Stored]] = []
 
     def begin(self, start: Gaussian) -> None:
-        """`start`'s scale may be diagonal or triangular."""
-        run, options, diagonal = self.run, self._options, isinstance(self.family, MeanField)
+        """Start the fit at a Gaussian, whose scale may be diagonal or triangular."""
+        run, options = self.run, self._options
+        diagonal = isinstance(self.family, MeanField)
         self.start, self.frame = start.loc, _as_frame(start, diagonal)
         self.average = self.family.initial(run.rng)
         if self._is_gaussian and options.optimizer and options.init_scale:
@@ -121,7 +126,7 @@ class Descent:
     def take_over(self, stages: list[StageProgress], frames: list[Gaussian] | None = None) -> None:
         """Go on from the end of stages that another schedule ran, in `frames` or else in ours."""
         for stage, frame in zip(stages, frames or [self.frame] * len(stages), strict=True):
-            self.frame, self._state = frame, {k: _pooled(v) for k, v in stage.state.items()}
+            self.frame, self._state = frame, _averaged_over_replicas(stage.state)
             self.average = self._state["parameters"][0].astype(np.float64)
             self._add_stage(stage.records)
 
@@ -137,15 +142,15 @@ class Descent:
     def num_steps(self) -> int:
         return num_rows(self._kept)
 
-    def stage(self, steps: int, damping: float, schedule: str, plan: dict[str, Any]) -> None:
-        """Take `steps` at `damping` times the learning rate. The snapshot gets the last two."""
+    def stage(self, steps: int, damping: float, schedule: str, plan: dict[str, Stored]) -> None:
+        """Checkpoint `schedule` and `plan`, then step at `damping` times the learning rate."""
         run = self.run
         if self._rewhitens and self._stages:
             self.frame = self._gaussian(self._state["parameters"][0])
             self._state["parameters"] = np.zeros_like(self._state["parameters"])
             self.average = np.zeros_like(self.average)
         if self._is_anchored and "anchor" not in self._shared:
-            (self._level,), (slope,) = run.evaluate_with_gradients(self.start[None])
+            (self._anchor_log_prob,), (slope,) = run.evaluate_with_gradients(self.start[None])
             self._shared |= {"anchor": run.cast(self.start), "slope": slope}
         numbers = {"loc": self.frame.loc, "scale": self.frame.scale, "damping": damping}
         self._shared |= {name: run.cast(value) for name, value in numbers.items()}
@@ -153,14 +158,15 @@ class Descent:
         content = {"start": self.start, "frame": self.frame.content(), "average": self.average}
         content |= {"state": self._state, "stages": self._stages, "plan": plan}
         run.mark(FITTING, schedule, content, self._kept)
-        blocks, done, most = [], 0, steps if self._stepper.replicas == 1 else _STEPS_APART
+        blocks, done = [], 0
+        most = steps if self._stepper.replicas == 1 else _STEPS_BETWEEN_AVERAGES
         while done < steps:
             count = self._load_rows(self.num_steps + done, min(most, steps - done))
             state, records = run.runner.run(
                 self._stepper, self._state, self._shared, count, kept=True
             )
             done += count
-            self._state = {name: _pooled(value) for name, value in state.items()}
+            self._state = _averaged_over_replicas(state)
             blocks.append(records)
         self.average = self._state["total"][0] / steps
         self._add_stage(blocks)
@@ -185,7 +191,7 @@ class Descent:
     def _add_stage(self, blocks: list[Records]) -> None:
         scale = self.frame.scale
         log_det = float(np.log(scale if scale.ndim == 1 else np.diag(scale)).sum())
-        self._stages.append([sum(map(num_rows, blocks)), log_det + float(self._level)])
+        self._stages.append([sum(map(num_rows, blocks)), log_det + float(self._anchor_log_prob)])
         self._kept = join_records([self._kept, *blocks])
         self._add_losses(*self._stages[-1])
 
@@ -196,23 +202,25 @@ class Descent:
     def restart_from_average(self) -> None:
         self._state["parameters"][:] = self.average
 
-    def _gaussian(self, parameters: np.ndarray, family: Any = None) -> Gaussian:
-        parts = (family or self.family).loc_and_scale(tf.constant(parameters, tf.float64))
+    def _gaussian(self, parameters: np.ndarray) -> Gaussian:
+        """Undo the whitening of a Gaussian family's parameters, or of one mixture component's."""
+        family = (MeanField if isinstance(self.family, MeanField) else FullRank)(self.run.dim)
+        parts = family.loc_and_scale(tf.constant(parameters, tf.float64))
         loc, scale = (part.numpy() for part in parts)
         outer = self.frame.scale
         scale = outer * scale if outer.ndim == 1 else outer @ scale
         return Gaussian(self.frame.loc + self.frame.stretch(loc), scale)
 
     def surrogate(self) -> Surrogate:
-        family = self.family
+        family, frame = self.family, self.frame
         if isinstance(family, Flow):
             return FlowSurrogate(
-                self.frame.loc, self.frame.scale, self.average, family.num_layers, family.width
+                frame.loc, frame.scale, self.average, family.num_layers, family.width
             )
         if not isinstance(family, Mixture):
             return self._gaussian(self.average)
         rows, log_shares = family.components(tf.constant(self.average))
-        parts = [self._gaussian(row, FullRank(family.dim)) for row in rows.numpy()]
+        parts = [self._gaussian(row) for row in rows.numpy()]
         locs, factors = np.stack([p.loc for p in parts]), np.stack([p.scale for p in parts])
         return GaussianMixture(np.exp(log_shares.numpy()), locs, factors)
 
@@ -237,7 +245,8 @@ def _as_frame(start: Gaussian, diagonal: bool) -> Gaussian:
     return Gaussian(start.loc, 1 / np.linalg.norm(np.linalg.inv(start.scale), axis=0))
 
 
-def _pooled(values: np.ndarray) -> np.ndarray:
-    if len(values) > 1 and values.dtype.kind == "f":
-        values[:] = values.mean(axis=0)
-    return values
+def _averaged_over_replicas(state: State) -> State:
+    for values in state.values():
+        if len(values) > 1 and values.dtype.kind == "f":
+            values[:] = values.mean(axis=0)
+    return state

@@ -8,7 +8,6 @@ from tfbayes.inference.approximate.fit_check import check_fit
 from tfbayes.inference.approximate.mode import Mode, find_mode
 from tfbayes.inference.core.run import Run
 from tfbayes.results.approximation import Approximation
-from tfbayes.results.surrogates import Gaussian
 from tfbayes.runtime.memory import require_memory
 
 _MAX_AUTOMATIC_FULL = 2000
@@ -28,27 +27,22 @@ def gaussian_at_mode(run: Run, curvature: str) -> Approximation:
     if curvature == "full":
         what = f"A full curvature matrix for {run.dim:,} parameters"
         require_memory(64.0 * run.dim**2, what, 'Use curvature="diagonal".')
-    mode = _confirmed(run, find_mode(run, dense=curvature == "full"))
+    mode = _check_curvature(run, find_mode(run, dense=curvature == "full"))
     if mode.fault:
-        words = {"names": _involved(run, mode), "start": sentence(run.remedies.start)}
+        words = {"names": _names_along_fault(run, mode), "start": sentence(run.remedies.start)}
         raise InferenceError(_FAULTS[mode.fault].format(**words))
     gaussian = mode.gaussian
     value = mode.log_prob - float(gaussian.log_prob(gaussian.loc[None])[0])
     check = check_fit(run, gaussian, "Use sample, or fit_vi with a richer family.")
     error = np.hypot(check.evidence[0] - value, check.evidence[1]) if check.evidence else np.inf
-    info = {
-        **check.info,
-        "curvature": curvature,
-        "mode": run.layout.schema.pack(
-            {k: v[0] for k, v in run.constrain(run.cast([gaussian.loc])).items()}
-        ),
-        "num_gradients": run.num_gradients,
-    }
-    return Approximation(run.report(check.problems, info, (value, error)), gaussian, run.layout)
+    values = {name: value[0] for name, value in run.constrain(run.cast([gaussian.loc])).items()}
+    info = check.info | {"curvature": curvature, "mode": run.layout.schema.pack(values)}
+    info["num_gradients"] = run.num_gradients
+    return Approximation(run.report(check.doubts, info, (value, error)), gaussian, run.layout)
 
 
-def _confirmed(run: Run, mode: Mode) -> Mode:
-    """One sd out, the density should have fallen by about 1/2. Rounding can fake a curvature."""
+def _check_curvature(run: Run, mode: Mode) -> Mode:
+    """Catch a curvature that is only rounding: one sd out, the log density must fall by ~1/2."""
     gaussian = mode.gaussian
     if mode.fault or run.dim > _MAX_AUTOMATIC_FULL:
         return mode
@@ -59,9 +53,7 @@ def _confirmed(run: Run, mode: Mode) -> Mode:
     return Mode(gaussian, mode.log_prob, "flat", steps[odd[0]]) if odd.size else mode
 
 
-def _involved(run: Run, mode: Mode) -> str:
-    gaussian: Gaussian = mode.gaussian
-    size = np.abs(np.nan_to_num(np.asarray(mode.direction) / gaussian.sd))
-    return ", ".join(
-        repr(run.layout.free.label(i)) for i in np.flatnonzero(size >= 0.3 * size.max())[:6]
-    )
+def _names_along_fault(run: Run, mode: Mode) -> str:
+    size = np.abs(np.nan_to_num(np.asarray(mode.direction) / mode.gaussian.sd))
+    largest = np.flatnonzero(size >= 0.3 * size.max())[:6]
+    return ", ".join(repr(run.layout.free.label(index)) for index in largest)

@@ -1,4 +1,4 @@
-"""The mode and the curvature there, found on the host in coordinates that are rescaled in turn."""
+"""Finding the posterior's mode and the Hessian there, on the host."""
 
 from typing import NamedTuple
 
@@ -11,12 +11,12 @@ from tfbayes.results.surrogates import Gaussian
 
 _ROUNDS = 12
 _PROBES = 32
-# In sds. Below it, the rounding of a long sum would keep the line search going.
-_SLOPE_WORTH_A_PASS = 5e-3
+# For whitened gradients summed over parts of the rows, whose rounding would prolong the search.
+_SUMMED_GRADIENT_TOLERANCE = 5e-3
 
 
 class Mode(NamedTuple):
-    """`fault` is None, or "saddle", "flat" or "unbounded", along `direction`."""
+    """A Gaussian at a mode. A failed search has a `fault`: "saddle", "flat" or "unbounded"."""
 
     gaussian: Gaussian
     log_prob: float
@@ -41,24 +41,22 @@ def _search(run: Run, dense: bool, guess: Gaussian | None) -> Mode:
     log_prob, fault, direction = -np.inf, "unbounded", None
     run.progress.begin("finding the mode", _ROUNDS, "round")
     for attempt in range(_ROUNDS):
-        point, before = _climb(run, frame, width), log_prob
-        log_prob = float(run.evaluate(point[None])[0])
+        point = _maximise(run, frame, width)
+        before, log_prob = log_prob, float(run.evaluate(point[None])[0])
         frame = Gaussian(point, frame.scale if attempt or guess else axis_scales(run, point))
-        slope = _slopes(run, frame, np.zeros((1, run.dim)), width)[1][0]
+        gradient = _gradients(run, frame, np.zeros((1, run.dim)), width)[1][0]
         curvatures, axes = _curvatures(run, frame, width, dense)
         run.progress.advance(1)
-        if not (np.isfinite(curvatures).all() and np.isfinite(slope).all()):
+        if not (np.isfinite(curvatures).all() and np.isfinite(gradient).all()):
             return Mode(frame, log_prob, "unbounded", frame.stretch(np.ones(run.dim)))
         weakest = np.argmin(curvatures)
         direction = frame.stretch(axes[:, weakest] if dense else np.arange(run.dim) == weakest)
-        stationary = np.abs(slope).max() < 0.02 or log_prob - before < 1e-6
+        stationary = np.abs(gradient).max() < 0.02 or log_prob - before < 1e-6
         if stationary and curvatures[weakest] < -0.1:
             return Mode(frame, log_prob, "saddle", direction)
         fault = "flat" if stationary else "unbounded"
         stretch = np.clip(np.abs(curvatures), 1e-4, 1e12) ** -0.5
-        scale = (
-            frame.scale * stretch if not dense else _triangular(frame.stretch((axes * stretch).T))
-        )
+        scale = _triangular(frame.stretch((axes * stretch).T)) if dense else frame.scale * stretch
         if not 1e-15 < np.abs(scale).max() < 1e15 or (dense and _is_degenerate(scale, run)):
             break
         frame = Gaussian(point, scale)
@@ -67,25 +65,24 @@ def _search(run: Run, dense: bool, guess: Gaussian | None) -> Mode:
     return Mode(frame, log_prob, fault, direction)
 
 
-def _climb(run: Run, frame: Gaussian, width: float) -> np.ndarray:
+def _maximise(run: Run, frame: Gaussian, width: float) -> np.ndarray:
     worst = -float(run.evaluate(frame.loc[None])[0])
 
     def objective(white: np.ndarray) -> tuple[float, np.ndarray]:
-        values, slopes = _slopes(run, frame, white[None], width)
-        if np.isfinite(values[0]) and np.isfinite(slopes).all():
-            return -values[0], -slopes[0]
+        values, gradients = _gradients(run, frame, white[None], width)
+        if np.isfinite(values[0]) and np.isfinite(gradients).all():
+            return -values[0], -gradients[0]
         # L-BFGS gives up at an infinite value, but steps back from a high one.
         return worst + 1 + np.square(white).sum(), 2 * white
 
-    tolerance = _SLOPE_WORTH_A_PASS if run.sums else 1e-5
+    tolerance = _SUMMED_GRADIENT_TOLERANCE if run.sums else 1e-5
     settings = {"maxiter": 200, "maxfun": 400, "ftol": 0.0, "gtol": tolerance, "maxcor": 20}
-    found = scipy.optimize.minimize(
-        objective, np.zeros(run.dim), jac=True, method="L-BFGS-B", options=settings
-    )
+    start = np.zeros(run.dim)
+    found = scipy.optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options=settings)
     return frame.loc + frame.stretch(found.x)
 
 
-def _slopes(
+def _gradients(
     run: Run, frame: Gaussian, white: np.ndarray, width: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Values and gradients at whitened points: by differences, if there is no gradient."""
@@ -106,7 +103,7 @@ def _curvatures(
     """The whitened Hessian's eigenvalues and vectors, or its diagonal from random probes."""
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (_PROBES, run.dim))
     probes = np.eye(run.dim) if dense or run.dim <= 2000 else signs
-    ahead, behind = (_slopes(run, frame, sign * width * probes, width)[1] for sign in (1, -1))
+    ahead, behind = (_gradients(run, frame, sign * width * probes, width)[1] for sign in (1, -1))
     with np.errstate(all="ignore"):
         products = (behind - ahead) / (2 * width)
     if not dense or not np.isfinite(products).all():

@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from tfbayes.annotations import Stored
 from tfbayes.diagnostics.remedies import sentence
 from tfbayes.diagnostics.verdict import Doubt
 from tfbayes.inference.approximate.descent import FITTING, Descent, VIOptions
@@ -19,7 +20,7 @@ from tfbayes.runtime.memory import require_memory
 
 @dataclass(frozen=True)
 class VISchedule:
-    """Its `repr` is its version. A checkpoint of another one goes on from its parameters alone."""
+    """The learning rates and stopping rule of VI. A checkpoint holds its `repr` as a version."""
 
     # Raise this with any change to the code of the schedule that no field shows.
     revision: int = 1
@@ -48,7 +49,7 @@ class Fit(NamedTuple):
     surrogate: Surrogate
     start: np.ndarray
     problems: list[Doubt]
-    info: dict[str, Any]
+    info: dict[str, Stored]
     history: dict[str, np.ndarray]
 
 
@@ -65,46 +66,36 @@ def optimise(
     else:
         converged = _for_steps(descent, options.num_steps, anneal=options.optimizer is None)
     losses = np.concatenate(descent.losses)
-    problems = []
+    doubts = []
     if not converged:
-        cause = (
-            "that is too few to tell"
-            if len(losses) < SCHEDULE.min_steps
-            else "the loss is still falling"
+        is_short = len(losses) < SCHEDULE.min_steps
+        cause = "that is too few to tell" if is_short else "the loss is still falling"
+        remedy = "Leave num_steps out, or raise it" if options.num_steps else "Raise num_steps"
+        message = (
+            f"VI has not converged after {len(losses):,} steps: {cause}. {remedy}, or use a larger "
+            "learning rate."
         )
-        remedy = (
-            "Raise num_steps" if options.num_steps is None else "Leave num_steps out, or raise it"
-        )
-        problems.append(
-            Doubt(
-                "not_converged",
-                f"VI has not converged after {len(losses):,} steps: {cause}. {remedy}, or use a "
-                "larger learning rate.",
-            )
-        )
+        doubts.append(Doubt("not_converged", message))
     if skipped := int(np.isnan(descent.losses[-1]).sum()):
-        problems.append(
-            Doubt(
-                "invalid_loss",
-                f"The loss or its gradient was NaN or infinite in {skipped:,} of the last steps, "
-                "which were skipped, so the fit may be biased. "
-                f"{sentence(run.remedies.support)}.",
-            )
+        message = (
+            f"The loss or its gradient was NaN or infinite in {skipped:,} of the last steps, which "
+            f"were skipped, so the fit may be biased. {sentence(run.remedies.support)}."
         )
+        doubts.append(Doubt("invalid_loss", message))
     info = {
         "family": options.family,
         "num_steps": len(losses),
         "num_gradients": run.num_gradients + len(losses) * descent.gradients_per_step,
         "loss": _mean_and_error(descent.losses[-1])[0],
     }
-    return Fit(
-        descent.surrogate(), descent.start, problems, info, {"loss": losses, **descent.history()}
-    )
+    history = {"loss": losses, **descent.history()}
+    return Fit(descent.surrogate(), descent.start, doubts, info, history)
 
 
-def _begin(descent: Descent, find_start: Callable[[], Gaussian]) -> dict[str, Any]:
+def _begin(descent: Descent, find_start: Callable[[], Gaussian]) -> dict[str, Stored]:
     """Give `descent` its parameters, and return the plan to follow."""
-    run, snapshot, first_plan = descent.run, descent.run.resumed, {"rung": 0}
+    run, snapshot = descent.run, descent.run.resumed
+    first_plan = {"rung": 0}  # The index of the damping in use.
     is_same = snapshot is not None and snapshot.schedule == repr(SCHEDULE)
     if snapshot and is_same:
         run.go_on_from(snapshot)
@@ -120,7 +111,9 @@ def _begin(descent: Descent, find_start: Callable[[], Gaussian]) -> dict[str, An
         run.mark(FITTING, repr(SCHEDULE), {}, {})
         descent.begin(find_start())
         return first_plan
-    run.go_past(snapshot, "the fit goes on from the stored parameters under today's schedule")
+    run.go_past(
+        snapshot, "the fit goes on from the stored parameters under this release's schedule"
+    )
     return first_plan
 
 
@@ -138,15 +131,15 @@ def _has_fallen(before: np.ndarray, after: np.ndarray, errors: float, slack: flo
     return bool(old - new > errors * min(old_error, new_error) * np.sqrt(2) + slack)
 
 
-def _until_converged(descent: Descent, plan: dict[str, Any]) -> bool:
+def _until_converged(descent: Descent, plan: dict[str, Stored]) -> bool:
     """Lower the learning rate each time the loss stops falling, then average a long stretch."""
-    schedule, rung, version = SCHEDULE, plan["rung"], repr(SCHEDULE)
+    schedule, rung = SCHEDULE, plan["rung"]
     slack = schedule.negligible_fall * descent.run.dim
     while rung < len(schedule.dampings):
         if descent.num_steps >= schedule.max_steps:
             return False
         steps = max(descent.stage_steps, descent.num_steps // schedule.growth_parts)
-        descent.stage(steps, schedule.dampings[rung], version, {"rung": rung})
+        descent.stage(steps, schedule.dampings[rung], repr(schedule), {"rung": rung})
         *earlier, losses = descent.losses
         # A stage that a checkpoint cut short is too noisy to compare with.
         is_comparable = earlier and len(earlier[-1]) >= _STEPS_TO_COMPARE
@@ -155,7 +148,7 @@ def _until_converged(descent: Descent, plan: dict[str, Any]) -> bool:
             rung += 1
     least = schedule.averaged_stages * descent.stage_steps
     steps = max(least, descent.num_steps // schedule.averaged_parts)
-    descent.stage(steps, schedule.dampings[-1], version, {"rung": rung})
+    descent.stage(steps, schedule.dampings[-1], repr(schedule), {"rung": rung})
     return True
 
 

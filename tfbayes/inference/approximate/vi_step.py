@@ -1,6 +1,6 @@
 """One step of variational inference, as a stepper for the runner.
 
-A family lives in the whitened coordinates of a frame, x = loc + scale z, so that one learning
+The variational family is fitted in whitened coordinates z, with x = loc + scale z, so one learning
 rate suits a posterior of any location and scale.
 """
 
@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfbayes.annotations import Nest
 from tfbayes.inference.core.batches import anchored, mini_batch
 from tfbayes.inference.core.run import Run
 from tfbayes.ops import random
@@ -35,16 +36,17 @@ def vi_stepper(
     batch_size: int | None,
     path_only: bool,
 ) -> tuple[Stepper, PureOptimizer]:
-    """`size` counts the family's parameters. The draws and the batch are one replica's."""
-    density, dim, dtype, replicas = run.density, run.dim, run.dtype, run.num_parts
+    """A step of `optimizer` on `size` parameters. The draws and the batch are one replica's."""
+    density, dim, dtype = run.density, run.dim, run.dtype
+    replicas = run.num_parts
     name = describe_optimizer(optimizer)
     pure = run.cache.get(("optimizer", name, size), lambda: PureOptimizer(optimizer, size, dtype))
     capacity = capacity_for(num_draws * dim + 2 * min(dim, MAX_TRACKED), 2**13)
 
-    def noise(seed: tf.Tensor, *_: Any) -> tf.Tensor:
+    def noise(seed: tf.Tensor, *_: Nest) -> tf.Tensor:
         return random.normal([capacity, num_draws, dim], seed, dtype)
 
-    def step(state: State, shared: Any, noise: tf.Tensor) -> tuple[State, Records]:
+    def step(state: State, shared: Nest, noise: tf.Tensor) -> tuple[State, Records]:
         loc, scale = shared["loc"], shared["scale"]
         data = shared["data"]
         if batch_size is not None:
@@ -57,9 +59,8 @@ def vi_stepper(
             evaluate = partial(anchored, evaluate, shared["anchor"], shared["slope"])
 
         def whitened(points: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            values, slopes = evaluate(loc + stretch(points, scale), data)
-            pulled = slopes * scale if scale.shape.rank == 1 else tf.matmul(slopes, scale)
-            return values, pulled
+            values, gradients = evaluate(loc + stretch(points, scale), data)
+            return values, whiten_gradients(gradients, scale)
 
         before = state["parameters"][0]
         loss, gradient, finite = loss_and_gradient(whitened, family, before, noise, path_only)
@@ -87,14 +88,15 @@ def stretch(points: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
     return points * scale if scale.shape.rank == 1 else tf.matmul(points, scale, transpose_b=True)
 
 
+def whiten_gradients(gradients: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+    return gradients * scale if scale.shape.rank == 1 else tf.matmul(gradients, scale)
+
+
 def _tracked(family: Family, parameters: tf.Tensor, loc: tf.Tensor, scale: tf.Tensor) -> list:
     """What the history shows: a Gaussian's first means and sds, or else the first parameters."""
     if not isinstance(family, MeanField | FullRank):
         return [parameters[:MAX_TRACKED]]
     inner_loc, inner_scale = family.loc_and_scale(parameters)
-    sd = (
-        scale * inner_scale
-        if scale.shape.rank == 1
-        else tf.norm(scale[:MAX_TRACKED] @ inner_scale, axis=1)
-    )
+    is_diagonal = scale.shape.rank == 1
+    sd = scale * inner_scale if is_diagonal else tf.norm(scale[:MAX_TRACKED] @ inner_scale, axis=1)
     return [(loc + stretch(inner_loc[None], scale)[0])[:MAX_TRACKED], sd[:MAX_TRACKED]]

@@ -1,11 +1,11 @@
 """`Chains`: a batch of Markov chains, with their state and tuning."""
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfbayes.annotations import Nest, Stored
 from tfbayes.errors import ModelError
 from tfbayes.inference.core.run import Run
 from tfbayes.runtime.block import Records, State, Stepper
@@ -17,7 +17,7 @@ def count_events(counts: tf.Tensor, *events: tf.Tensor) -> tf.Tensor:
 
 
 class Chains(ABC):
-    """A batch of chains and the stepper that moves them. They have no state until `place`d.
+    """A batch of chains and the stepper that moves them. `place` gives them their first state.
 
     Attributes:
         state: Arrays by chain. `state["counts"]` sums the events named in `COUNTED`.
@@ -32,33 +32,31 @@ class Chains(ABC):
 
     def __init__(self, run: Run, num_chains: int, replicas: int) -> None:
         self.run, self.num_chains = run, num_chains
-        self.replicas = (_stored(run) or {}).get("replicas", replicas)
+        self.replicas = (_stored_chains(run) or {}).get("replicas", replicas)
         self.num_steps = self.counted_steps = 0
         self.state: State = {"counts": np.zeros((num_chains, len(self.COUNTED)))}
-        self.shared: dict[str, Any] = {"data": run.data}
+        self.shared: dict[str, Nest] = {"data": run.data}
         require_even_split(num_chains, self.replicas)
 
     @abstractmethod
     def place(self, positions: np.ndarray) -> None:
         """Put the chains at flat points, one for each, and leave their tuning as it is."""
 
-    def tuning(self) -> dict[str, Any]:
+    def tuning(self) -> dict[str, Stored]:
         """What warm-up has learned, apart from the state, as JSON values and arrays."""
         return {}
 
-    def set_tuning(self, tuning: dict[str, Any]) -> None:  # noqa: B027 (some have none)
-        """The reverse of `tuning`."""
+    def set_tuning(self, tuning: dict[str, Stored]) -> None:  # noqa: B027 (some have none)
+        """Restore what `tuning` returned."""
 
-    def snapshot(self) -> dict[str, Any]:
-        counters = {
-            name: getattr(self, name) for name in ("num_steps", "counted_steps", "replicas")
-        }
+    def snapshot(self) -> dict[str, Stored]:
+        counters = {k: getattr(self, k) for k in ("num_steps", "counted_steps", "replicas")}
         return {"state": self.state, "tuning": self.tuning(), **counters}
 
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        self.state = snapshot["state"]
-        self.num_steps, self.counted_steps = snapshot["num_steps"], snapshot["counted_steps"]
-        self.set_tuning(snapshot["tuning"])
+    def restore(self, stored: dict[str, Stored]) -> None:
+        self.state = stored["state"]
+        self.num_steps, self.counted_steps = stored["num_steps"], stored["counted_steps"]
+        self.set_tuning(stored["tuning"])
 
     def advance(
         self, steps: int, thin: int = 1, omit: tuple[str, ...] = (), kept: bool = False
@@ -71,7 +69,7 @@ class Chains(ABC):
         return records
 
     def counts(self, event: str) -> np.ndarray:
-        """By chain."""
+        """Each chain's sum of an event in `COUNTED`, since the last reset."""
         return self.state["counts"][:, self.COUNTED.index(event)]
 
     def total(self, event: str) -> float:
@@ -79,16 +77,16 @@ class Chains(ABC):
 
     @property
     def num_transitions(self) -> int:
-        """Those that the counts cover."""
+        """The transitions of all chains since the counts were last reset."""
         return self.counted_steps * self.num_chains
 
     def reset_counts(self) -> None:
         self.state["counts"], self.counted_steps = np.zeros_like(self.state["counts"]), 0
 
     def regroup(self, log_prob: np.ndarray) -> np.ndarray:
-        """Move chains that are stuck far below the rest onto others. Returns which were not stuck.
+        """Replace chains stuck at a far lower density by copies of others. Returns which were kept.
 
-        A mode that is lower by this gap has no mass to speak of, however wide it is.
+        A mode that is lower by this gap has negligible mass, however wide it is.
         """
         level = log_prob[len(log_prob) // 2 :].mean(axis=0, dtype=np.float64)
         healthy = level >= level.max() - 25 - 2 * self.run.dim
@@ -120,11 +118,11 @@ def stored_positions(run: Run) -> np.ndarray | None:
     """Where the chains of a resumed run had got to."""
     if run.resumed is None:
         return None
-    for state in (run.resumed.latest_state, (_stored(run) or {}).get("state", {})):
+    for state in (run.resumed.latest_state, (_stored_chains(run) or {}).get("state", {})):
         if "position" in state:
             return state["position"]
     return run.resumed.content.get("positions")
 
 
-def _stored(run: Run) -> dict[str, Any] | None:
+def _stored_chains(run: Run) -> dict[str, Stored] | None:
     return run.resumed.content.get("chains") if run.resumed else None

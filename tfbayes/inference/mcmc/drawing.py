@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from tfbayes.annotations import Stored
 from tfbayes.diagnostics import checks, convergence
 from tfbayes.diagnostics.convergence import Convergence
 from tfbayes.diagnostics.verdict import Doubt
@@ -15,12 +15,13 @@ from tfbayes.results.posterior import Posterior
 from tfbayes.runtime.block import Records, join_records, num_rows
 from tfbayes.runtime.memory import require_memory
 
-# Draws as [chain, draw, ...] values, to the columns on which to judge them and their labels.
-Monitor = Callable[[dict[str, np.ndarray]], tuple[np.ndarray, checks.Label]]
+# Maps [chain, draw, ...] values to the quantities whose convergence is judged, and their labels.
+Quantities = Callable[[dict[str, np.ndarray]], tuple[np.ndarray, checks.Label]]
 
 _MAX_AUTOMATIC_BYTES = 2**31
 # Past this many numbers, only the slowest parameters get the full diagnosis.
-_MOST_DIAGNOSED, _LEAST_COLUMNS = 2**20, 48
+_MAX_DIAGNOSED_NUMBERS = 2**20
+_MIN_DIAGNOSED_COLUMNS = 48
 
 
 def require_room(run: Run, num_chains: int, num_draws: int | None) -> None:
@@ -30,7 +31,7 @@ def require_room(run: Run, num_chains: int, num_draws: int | None) -> None:
 
 
 def room_for_draws(chains: Chains) -> int:
-    """The most draws a chain that a run keeps unasked."""
+    """The most draws a chain that fit the memory limit of a run with no `num_draws`."""
     return _MAX_AUTOMATIC_BYTES // (chains.num_chains * _bytes_per_draw(chains.run))
 
 
@@ -48,7 +49,7 @@ class Goal:
     target_ess: int
     first_draws: int
     max_draws: int
-    monitor: Monitor | None = None
+    monitor: Quantities | None = None
     superchains: bool = False
     tail_ess: int = checks.MIN_ESS
 
@@ -79,17 +80,16 @@ def draw(
     """Add to the `kept` draws, in rounds, until the goal is met.
 
     Args:
-        should_stop: Is asked after each round, with how many times the present draws are needed.
-        mark: Is told before each round of the draws so far, and of the number `wanted` after it.
+        should_stop: Called after each round, with the factor by which the draws must still grow.
+        mark: Checkpoints the draws so far before each round, and the number `wanted` after it.
         wanted: That number for the first round, if the run is resumed.
     """
     run, count = chains.run, num_rows(kept)
-    most = goal.num_draws or max(
-        min(goal.max_draws, room_for_draws(chains)), convergence.MIN_DRAWS, count
-    )
+    cap = min(goal.max_draws, room_for_draws(chains))
+    most = goal.num_draws or max(cap, convergence.MIN_DRAWS, count)
     wanted = wanted or goal.num_draws or max(min(goal.first_draws, most), count)
     run.runner.finished_records = {}
-    run.recover = lambda: _interrupted(run, [kept, run.runner.finished_records])
+    run.recover = lambda: _interrupted(run, join_records([kept, run.runner.finished_records]))
     run.progress.begin("sampling", wanted * goal.thin)
     run.progress.advance(count * goal.thin)
     while True:  # `wanted` grows by a tenth or more each time, up to `most`.
@@ -97,23 +97,23 @@ def draw(
         run.progress.expect(wanted * goal.thin)
         steps = (wanted - count) * goal.thin
         records = chains.advance(steps, goal.thin, chains.TUNING_RECORDS, kept=True)
-        kept, run.runner.finished_records, count = join_records([kept, records]), {}, wanted
-        # A quick look saves the full diagnosis, which can take longer than the draws did.
-        need, draws = (_rough_shortfall(kept, goal) if count < most else 0.0), None
+        kept, count = join_records([kept, records]), wanted
+        run.runner.finished_records = {}
+        # A rough estimate saves the full diagnosis, which can take longer than the draws did.
+        need = _rough_shortfall(kept, goal) if count < most else 0.0
+        draws, ess = None, goal.target_ess / max(need, 1)
         if need <= 1.1:
-            draws = _examine(run, kept, goal)
-            need = _shortfall(draws, goal) if draws.found else np.inf
-        ess = (
-            draws.found.ess_bulk.min() if draws and draws.found else goal.target_ess / max(need, 1)
-        )
+            draws = _diagnose(run, kept, goal)
+            need = _shortfall(draws.found, goal) if draws.found else np.inf
+            ess = draws.found.ess_bulk.min() if draws.found else 0.0
         run.progress.note(f"ESS {ess:,.0f} of {goal.target_ess:,}")
         hopeless = count > 8 * goal.first_draws and count * need > 10 * most
         if count >= most or need <= 1 or should_stop(need, draws) or hopeless:
-            return draws or _examine(run, kept, goal)
+            return draws or _diagnose(run, kept, goal)
         wanted = min(most, int(count * np.clip(1.07 * need, 1.1, 4)) + 1)
 
 
-def _examine(run: Run, records: Records, goal: Goal | None) -> Draws:
+def _diagnose(run: Run, records: Records, goal: Goal | None) -> Draws:
     by_draw = run.constrain(records["position"])
     values = {name: np.swapaxes(value, 0, 1) for name, value in by_draw.items()}
     schema = run.layout.schema
@@ -129,7 +129,7 @@ def _examine(run: Run, records: Records, goal: Goal | None) -> Draws:
                 columns, label = columns[..., moving], lambda index: schema.label(moving[index])
     found = None
     if goal and columns.shape[1] >= convergence.MIN_DRAWS:
-        room = max(_MOST_DIAGNOSED // columns[..., 0].size, _LEAST_COLUMNS)
+        room = max(_MAX_DIAGNOSED_NUMBERS // columns[..., 0].size, _MIN_DIAGNOSED_COLUMNS)
         if not goal.monitor and room < columns.shape[2] // 2:
             slowest, of_all = convergence.slowest_columns(columns, room), label
             columns, label = columns[..., slowest], lambda index: of_all(slowest[index])
@@ -139,7 +139,7 @@ def _examine(run: Run, records: Records, goal: Goal | None) -> Draws:
 
 
 def _rough_shortfall(records: Records, goal: Goal) -> float:
-    """From the flat draws' autocorrelation at lag 1; 0 where that cannot be relied on."""
+    """Estimate `_shortfall` from the lag-1 autocorrelation. Gives 0 where that is unreliable."""
     positions = records["position"]
     if goal.monitor or len(positions) < convergence.MIN_DRAWS or positions.size > 2**20:
         return 0.0
@@ -152,10 +152,8 @@ def _rough_shortfall(records: Records, goal: Goal) -> float:
     return float(need) if np.isfinite(need) and len(positions) <= goal.first_draws else 0.0
 
 
-def _shortfall(draws: Draws, goal: Goal) -> float:
-    """About how many times the present draws are needed."""
-    found = draws.found
-    assert found is not None
+def _shortfall(found: Convergence, goal: Goal) -> float:
+    """The factor by which the draws must grow to reach the goals for ESS and R-hat."""
     r_hat = (found.r_hat if found.nested_r_hat is None else found.nested_r_hat).max()
     needs = (
         max(goal.target_ess, checks.MIN_ESS) * 1.01 / found.ess_bulk.min(),
@@ -166,34 +164,29 @@ def _shortfall(draws: Draws, goal: Goal) -> float:
     return float(np.nan_to_num(np.max(needs), nan=np.inf))
 
 
-def judge(run: Run, draws: Draws, goal: Goal, remedy: str) -> tuple[list[Doubt], dict[str, Any]]:
-    """The problems that any chains can have, and the facts behind them."""
+def judge(run: Run, draws: Draws, goal: Goal, remedy: str) -> tuple[list[Doubt], dict[str, Stored]]:
+    """Check precision, R-hat and ESS, as for all chains. Returns doubts and entries for `info`."""
     records, found = draws.records, draws.found
-    problems = checks.precision(
+    doubts = checks.precision(
         records["lp"], records["position"], run.layout.free.label, run.remedies, bool(run.sums)
     )
     if found is None:
-        return problems + [
-            Doubt(
-                "too_few_draws",
-                f"{draws.count} draws a chain are too few to judge. Raise num_draws.",
-            )
-        ], {}
-    problems += checks.chains(found, draws.label, remedy)
+        sentence = f"{draws.count} draws a chain are too few to judge. Raise num_draws."
+        return [*doubts, Doubt("too_few_draws", sentence)], {}
+    doubts += checks.chains(found, draws.label, remedy)
     ess = float(found.ess_bulk.min())
     facts = {} if goal.num_draws else {"reached_target_ess": ess >= goal.target_ess}
     if draws.columns[..., 0].size >= 2 * max(convergence.MAX_DRAWS, 8 * goal.target_ess):
         ess = float(convergence.batch_means_ess(draws.columns).min())
-    return problems, {"ess": ess, "r_hat": float(found.r_hat.max()), **facts}
+    return doubts, {"ess": ess, "r_hat": float(found.r_hat.max()), **facts}
 
 
-def posterior(run: Run, draws: Draws, problems: list[Doubt], info: dict[str, Any]) -> Posterior:
+def posterior(run: Run, draws: Draws, doubts: list[Doubt], info: dict[str, Stored]) -> Posterior:
     stats = {name: value.T for name, value in draws.records.items() if name != "position"}
-    return Posterior(run.report(problems, info), draws.values, None, stats, "markov")
+    return Posterior(run.report(doubts, info), draws.values, None, stats, "markov")
 
 
-def _interrupted(run: Run, pieces: list[Records]) -> Posterior | None:
-    pieces = [piece for piece in pieces if len(piece.get("lp", ()))]
-    if not pieces:
+def _interrupted(run: Run, records: Records) -> Posterior | None:
+    if not num_rows(records):
         return None
-    return posterior(run, _examine(run, join_records(pieces), None), [checks.INTERRUPTED], {})
+    return posterior(run, _diagnose(run, records, None), [checks.INTERRUPTED], {})

@@ -1,10 +1,10 @@
 """The one driver of Markov chains: warm up, draw, perhaps try again, and judge."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
+from tfbayes.annotations import Stored
 from tfbayes.inference.mcmc import drawing
 from tfbayes.inference.mcmc.chains import Chains, stored_positions
 from tfbayes.inference.mcmc.policy import ChainOptions, Ledger, Plan, Policy
@@ -15,7 +15,8 @@ WARM_UP, SAMPLING = "warm-up", "sampling"
 
 
 def run_chains(chains: Chains, policy: Policy, options: ChainOptions) -> Posterior:
-    run, budget, snapshot = chains.run, policy.budget, chains.run.resumed
+    run, budget = chains.run, policy.budget
+    snapshot = run.resumed
     kept, wanted = snapshot.kept if snapshot else {}, None
     if snapshot and snapshot.phase == SAMPLING:
         run.go_on_from(snapshot)
@@ -55,7 +56,7 @@ def warm_up(
     """
     run, snapshot = chains.run, chains.run.resumed
     kept, positions = snapshot.kept if snapshot else {}, stored_positions(run)
-    plan: dict[str, Any] | None = None
+    plan: Plan | None = None
     if snapshot and snapshot.schedule == policy.version:
         run.go_on_from(snapshot)
         plan = snapshot.content.get("plan")
@@ -84,7 +85,7 @@ def _run_windows(
         plan = policy.schedule.run_window(chains, plan)
 
 
-def _take_up(chains: Chains, inherited: dict[str, Any], ledger: Ledger) -> None:
+def _take_up(chains: Chains, inherited: dict[str, Stored], ledger: Ledger) -> None:
     """Put newly tuned chains back at the end of the inherited draws, so that each is unbroken."""
     chains.place(inherited["positions"])
     if inherited["move"]:

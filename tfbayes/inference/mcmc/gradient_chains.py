@@ -1,15 +1,16 @@
-"""Chains that follow the gradient. One compiled program serves both warm-up and sampling."""
+"""Chains of HMC or NUTS. One compiled program serves both warm-up and sampling."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 
+from tfbayes.annotations import Nest, Stored
 from tfbayes.inference.core.run import Run
 from tfbayes.inference.core.splitting import density_over_rows
 from tfbayes.inference.core.start import state_at
 from tfbayes.inference.mcmc.chains import Chains, count_events
-from tfbayes.inference.mcmc.geometry.metric_fit import MetricFitter
+from tfbayes.inference.mcmc.geometry.metric_fit import MetricFit, MetricFitter
 from tfbayes.inference.mcmc.moves import MOVES
 from tfbayes.inference.mcmc.moves.move import MAX_STEPS, AdaptationSettings, Inputs
 from tfbayes.models.densities.for_chains import ChainDensity
@@ -22,19 +23,17 @@ from tfbayes.ops.mcmc.metric import Metric, metric_from
 from tfbayes.ops.mcmc.shear import Shear
 from tfbayes.runtime.block import Records, State, Stepper, capacity_for
 
-# What method="auto" starts with, and what it goes on to where the posterior is hard.
-_FIRST_MOVE, _CAREFUL_MOVE = "chees", "delayed"
-_GOLDEN = (5**0.5 - 1) / 2
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 class GradientChains(Chains):
-    """`state["length"]` holds each replica's `Inputs.length`.
+    """Chains with a step size, a trajectory length, a mass matrix and any reparameterisation.
 
     Attributes:
-        move: The name of the move in use.
-        scale: The metric's diagonal part, which the next fit falls back on.
+        move: The name of the move in use. Under method="auto" it starts as "chees".
+        scale: The sds of the diagonal inverse mass matrix, which the next fit falls back on.
         max_steps: The most gradients in a trajectory, whatever a window of warm-up allows.
-        extra_warm_ups: How often divergences have sent the chains back to warm-up.
+        extra_warm_ups: How often signs of a funnel have sent the chains back to warm-up.
     """
 
     COUNTED = ("acceptance", "gradients", "divergences", "invalid", "cut_off")
@@ -55,47 +54,45 @@ class GradientChains(Chains):
         self._density = density or ChainDensity.plain(run.problem)
         replicas = replicas or run.num_replicas(num_chains, 4 * self._density.cost)
         super().__init__(run, num_chains, replicas)
-        self.shared["data"] = self._density.data
-        self.fitter, self.max_steps, self.scale = fitter, MAX_STEPS, np.ones(run.dim)
+        self.shared |= {"data": self._density.data, "centre": run.start}
+        self.fitter, self.scale = fitter, np.ones(run.dim)
+        self.max_steps = MAX_STEPS
+        self.extra_warm_ups = 0
         self.target_accept = target_accept or AdaptationSettings().target_accept
-        self.shared["centre"], self.extra_warm_ups = run.start, 0
         self.set_metric(fitter.diagonal(self.scale))
         self.set_adaptation()
         self._is_automatic = method == "auto"
-        self.use(_FIRST_MOVE if self._is_automatic else method)
+        self.use("chees" if self._is_automatic else method)
 
     def place(self, positions: np.ndarray) -> None:
         self.state |= state_at(self.run, positions)
 
     def use(self, move: str) -> None:
-        run, width = self.run, self.num_chains // self.replicas
-        self.move, is_bent = move, self.bends is not None
-        self.stepper = _stepper(
-            self._density, move, is_bent, width, run.dim, run.dtype, self.replicas
-        )
+        self.move = move
+        self.stepper = _stepper(self, self._density)
 
-    def take_care(self) -> bool:
-        """Go on to the move that redoes unstable trajectories. Returns whether that is a change."""
-        if changes := self._is_automatic and self.move == _FIRST_MOVE:
-            self.use(_CAREFUL_MOVE)
+    def use_delayed_rejection(self) -> bool:
+        """Under method="auto", redo unstable trajectories in smaller steps. True if that is new."""
+        if changes := self._is_automatic and self.move == "chees":
+            self.use("delayed")
         return changes
 
     @property
-    def bends(self) -> Bends | None:
-        """The metric and the centre are those of the coordinates that they straighten."""
-        return self.shared.get("bends")
+    def reparameterisation(self) -> Bends | None:
+        """The learned non-centring, if any. The mass matrix and centre are in its coordinates."""
+        return self.shared.get("reparameterisation")
 
-    def set_bends(self, bends: Bends | None) -> None:
-        self.shared.pop("bends", None)
-        if bends is not None:
-            self.shared["bends"] = tf.nest.map_structure(self.run.cast, bends)
+    def set_reparameterisation(self, change: Bends | None) -> None:
+        self.shared.pop("reparameterisation", None)
+        if change is not None:
+            self.shared["reparameterisation"] = tf.nest.map_structure(self.run.cast, change)
         self.use(self.move)
 
-    def tuning(self) -> dict[str, Any]:
+    def tuning(self) -> dict[str, Stored]:
         return {
             "move": self.move,
             "metric": self.shared["metric"]._asdict(),
-            "bends": self.bends and [each._asdict() for each in self.bends],
+            "bends": self.reparameterisation and [k._asdict() for k in self.reparameterisation],
             "scale": self.scale,
             "centre": self.shared["centre"],
             "max_steps": self.max_steps,
@@ -103,11 +100,11 @@ class GradientChains(Chains):
             "extra_warm_ups": self.extra_warm_ups,
         }
 
-    def set_tuning(self, tuning: dict[str, Any]) -> None:
+    def set_tuning(self, tuning: dict[str, Stored]) -> None:
         self.use(tuning["move"])
         self.set_metric(metric_from(tuning["metric"]))
-        bends = tuning.get("bends")
-        self.set_bends(bends and Bends(Curve(**bends[0]), Shear(**bends[1])))
+        parts = tuning.get("bends")
+        self.set_reparameterisation(parts and Bends(Curve(**parts[0]), Shear(**parts[1])))
         self.scale, self.shared["centre"] = tuning["scale"], tuning["centre"]
         self.max_steps, self.target_accept = tuning["max_steps"], tuning["target_accept"]
         self.extra_warm_ups = tuning.get("extra_warm_ups", 0)
@@ -118,8 +115,13 @@ class GradientChains(Chains):
             *(k.astype(np.int32) if k.dtype.kind == "i" else self.run.cast(k) for k in metric)
         )
 
+    def adopt(self, fit: MetricFit, centre: np.ndarray) -> None:
+        self.scale, self.shared["centre"] = fit.scale, self.run.cast(centre)
+        self.set_metric(fit.metric)
+
     @property
     def length(self) -> float:
+        """The trajectory length. `state["length"]` holds each replica's `Inputs.length`."""
         return float(np.exp(self.state["length"][:, 0].mean()))
 
     def set_length(self, length: float) -> None:
@@ -133,7 +135,7 @@ class GradientChains(Chains):
         self.state["log_step"] = self.run.cast(np.full(self.num_chains, np.log(step_size)))
 
     def set_adaptation(self, **settings: float) -> None:
-        """Set fields of `AdaptationSettings`. Those not named go back to where nothing adapts."""
+        """Set fields of `AdaptationSettings`. The others get defaults, which adapt nothing."""
         settings["max_steps"] = min(settings.get("max_steps", MAX_STEPS), self.max_steps)
         chosen = AdaptationSettings(target_accept=self.target_accept, **settings)
         self.shared["adaptation"] = self.run.cast(chosen)
@@ -142,8 +144,8 @@ class GradientChains(Chains):
         self.run.num_gradients += int(self.total("gradients"))
         super().reset_counts()
 
-    def facts(self, kept: Records) -> dict[str, Any]:
-        """For `info`."""
+    def facts(self, kept: Records) -> dict[str, Stored]:
+        """The entries of a result's `info` that describe the sampler and its cost."""
         return {
             "method": self.move,
             **self.run.split_facts,
@@ -156,65 +158,59 @@ class GradientChains(Chains):
         }
 
 
-def _stepper(
-    density: ChainDensity,
-    name: str,
-    is_bent: bool,
-    width: int,
-    dim: int,
-    dtype: tf.DType,
-    replicas: int,
-) -> Stepper:
-    capacity, move = capacity_for(width * dim, 128), MOVES[name]
-    # The program outlives this run, and must not hold its data.
-    codes, is_summed = (density.values_and_gradients, density.on_the_way), density.is_summed
+def _stepper(chains: GradientChains, density: ChainDensity) -> Stepper:
+    # The program outlives this run, so it must not close over the chains or the density's data.
+    dim, dtype = chains.run.dim, chains.run.dtype
+    width = chains.num_chains // chains.replicas
+    capacity, move = capacity_for(width * dim, 128), MOVES[chains.move]
+    with_value, gradient_only = density.values_and_gradients, density.on_the_way
+    is_summed = density.is_summed
 
-    def noise(seed: tf.Tensor, *_: Any) -> dict[str, tf.Tensor]:
+    def noise(seed: tf.Tensor, *_: Nest) -> dict[str, tf.Tensor]:
         seeds = random.split(seed, 3)
         # Evenly spread jitter makes the cost of a block, and the tuning, less noisy.
-        jitter = random.uniform([], seeds[0], dtype) + np.arange(capacity) * _GOLDEN
+        jitter = random.uniform([], seeds[0], dtype) + np.arange(capacity) * _GOLDEN_RATIO
         return {
             "jitter": jitter - tf.floor(jitter),
             "momentum": random.normal([capacity, width, dim], seeds[1], dtype),
             "choice": move.draw_choices(seeds[2], capacity, width, dtype),
         }
 
-    def step(state: State, shared: Any, noise: Any) -> tuple[State, Records]:
+    def step(state: State, shared: Nest, noise: Nest) -> tuple[State, Records]:
         settings = AdaptationSettings(*tf.unstack(shared["adaptation"]))
-        bends, level = shared.get("bends"), state["log_prob"]
+        change, level = shared.get("reparameterisation"), state["log_prob"]
 
-        def on_data(code: Any) -> ValueAndGradient:
+        def on_data(code: Callable) -> ValueAndGradient:
             def evaluate(points: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
                 values, gradients = code(points, shared["data"])
                 # Measured from the chain's own level, a sum over any number of rows fits float32.
                 return tf.cast(values - level, dtype) if is_summed else values, gradients
 
-            return bends.straightened(evaluate) if bends else evaluate
+            return change.straightened(evaluate) if change else evaluate
 
-        evaluate, on_the_way = on_data(codes[0]), codes[1] and on_data(codes[1])
         log_prob = tf.zeros(level.shape, dtype) if is_summed else level
         before = Point(state["position"], log_prob, state["gradient"])
-        start = bends.straighten(before) if bends else before
-        point, report, length, extras, step_size, count = move.transition(
-            Inputs(
-                evaluate,
-                shared["metric"],
-                shared["centre"],
-                settings,
-                start,
-                state["log_step"],
-                state["length"],
-                **noise,
-                on_the_way=on_the_way,
-            )
+        start = change.straighten(before) if change else before
+        given = Inputs(
+            on_data(with_value),
+            shared["metric"],
+            shared["centre"],
+            settings,
+            start,
+            state["log_step"],
+            state["length"],
+            **noise,
+            on_the_way=gradient_only and on_data(gradient_only),
         )
-        if bends:  # A chain that stays must not drift by rounding.
+        point, report, length, extras, step_size, count = move.transition(given)
+        if change:  # A chain that stays must not drift by rounding.
             has_moved = tf.reduce_any(point.position != start.position, -1)
-            point = select(has_moved, bends.bend(point), before)
+            point = select(has_moved, change.bend(point), before)
         if is_summed:
             point = point._replace(log_prob=level + tf.cast(point.log_prob, tf.float64))
             report = report._replace(energy=tf.cast(report.energy, tf.float64) - level)
-        rate, count = report.acceptance_rate, report.n_steps if count is None else count
+        rate = report.acceptance_rate
+        count = report.n_steps if count is None else count
         cut_off = tf.broadcast_to(tf.cast(count, dtype) >= settings.max_steps, rate.shape)
         events = (rate, report.n_steps, report.diverging, report.is_invalid, cut_off)
         record = {"position": point.position, "gradient": point.gradient, "lp": point.log_prob}
@@ -228,8 +224,9 @@ def _stepper(
             "counts": count_events(state["counts"], *events),
         }, {**record, "log_length": length[:, 0]}
 
-    key = name, width, is_bent, density.key
-    return Stepper(key, noise, step, capacity, 30 * width * density.cost, replicas, is_summed)
+    key = chains.move, width, chains.reparameterisation is not None, density.key
+    cost = 30 * width * density.cost
+    return Stepper(key, noise, step, capacity, cost, chains.replicas, is_summed)
 
 
 def _tuned_log_step(

@@ -26,12 +26,12 @@ _REMEDY = "Raise num_draws and num_warmup, or reparameterise the model."
 class RetryBudget:
     """Draw to the target ESS. On divergences or a low E-BFMI, drop the draws and tune again."""
 
-    # Past these, for each effective draw wanted, the model needs mending and not more time.
+    # Past these, for each effective draw wanted, the model needs changing, not more time.
     max_draws_per_ess: int = 100
     max_gradients_per_ess: int = 2500
     # A small target_ess does not make a hard posterior any cheaper to tell from a hopeless one.
     least_budgeted_ess: int = 1000
-    # The first round's least draws a chain, for R-hat to mean something, and with many chains.
+    # The fewest draws a chain in the first round, so that R-hat is reliable. Many chains need less.
     first_draws: int = 60
     first_draws_of_many: int = 20
     many_chains: int = 64
@@ -40,15 +40,15 @@ class RetryBudget:
     # Four retries make the step about a tenth as long.
     max_retries: int = 4
     step_shrinkage: float = 0.55
-    # Trajectories of more steps than this are too dear to refine further.
+    # Trajectories of more steps than this are too expensive to retry with smaller ones.
     max_steps_to_retry: int = 200
     # A median E-BFMI below this suggests a funnel that warm-up missed. It is above the verdict's
     # limit, since chains that only just pass that still miss the neck.
     low_bfmi: float = 0.3
     # The move of the last retry under method="auto". It adapts each trajectory's length.
     last_resort: str = "nuts"
-    # With room for fewer draws a chain than this, slow chains start again and are thinned, by up to
-    # this much, so as to reach this ESS, at which R-hat passes.
+    # If memory holds fewer draws a chain than `roomy_draws`, slow chains restart with thinning of
+    # up to `max_thinning`, so as to reach `ample_ess`, at which R-hat passes.
     roomy_draws: int = 20_000
     max_thinning: int = 8
     ample_ess: int = 1500
@@ -64,10 +64,10 @@ class RetryBudget:
         first = max(least, -(-ess // count))
         most = max(self.least_rounds * first, self.max_draws_per_ess * ess // count)
         thin = options.thin * ledger.get("thin", 1)
-        grouped = convergence.suits_superchains(count)  # The schedule starts them so.
+        grouped = convergence.suits_superchains(count)  # Warm-up starts them in such groups.
         goal = Goal(options.num_draws, thin, options.target_ess, first, most, None, grouped)
-        # A posterior that needs a curve has long tails, in which a bulk ESS promises little.
-        return replace(goal, tail_ess=ess) if chains.bends else goal
+        # A posterior that needs reparameterising has long tails, of which bulk ESS says little.
+        return replace(goal, tail_ess=ess) if chains.reparameterisation else goal
 
     def should_stop(
         self,
@@ -93,13 +93,13 @@ class RetryBudget:
             return True
         if self._needs_warm_up(chains, options, ledger, draws):
             if _diverges(chains):
-                chains.take_care()
+                chains.use_delayed_rejection()
             chains.extra_warm_ups += 1
             ledger["warm_up"] = WindowedSchedule().again(chains)
             return True
         if not (_diverges(chains) and self._may_retune(chains, options, ledger)):
             return False
-        if chains.take_care():
+        if chains.use_delayed_rejection():
             return True
         ledger["retries"] += 1
         chains.set_step_size(self.step_shrinkage * chains.step_size)
@@ -131,7 +131,7 @@ class RetryBudget:
     def _thinning(
         self, chains: GradientChains, options: ChainOptions, ledger: Ledger, draws: Draws | None
     ) -> int:
-        """Above 1 if the draws would fill their memory before their ESS is ample."""
+        """The thinning to restart with: above 1 if memory would fill before the ESS is ample."""
         is_fixed = options.num_draws or "thin" in ledger or ledger.get("keeps_draws")
         room = drawing.room_for_draws(chains)
         if is_fixed or draws is None or draws.found is None or room > self.roomy_draws:
@@ -145,22 +145,22 @@ def _diverges(chains: GradientChains) -> bool:
 
 
 def _judge(chains: GradientChains, draws: Draws, goal: Goal) -> Findings:
-    problems, info = drawing.judge(chains.run, draws, goal, _REMEDY)
+    doubts, info = drawing.judge(chains.run, draws, goal, _REMEDY)
+    remedies, count = chains.run.remedies, chains.num_transitions
     is_divergent = draws.records["diverging"].T
     where = where_divergent(draws.columns, is_divergent, draws.label) if _diverges(chains) else ""
-    problems = (
-        checks.invalid_density(chains.total("invalid"), chains.run.remedies)
-        + checks.divergences(
-            chains.total("divergences"), chains.num_transitions, chains.run.remedies, where
-        )
-        + problems
-        + checks.longest_trajectories(chains.total("cut_off") / chains.num_transitions)
+    doubts = (
+        checks.invalid_density(chains.total("invalid"), remedies)
+        + checks.divergences(chains.total("divergences"), count, remedies, where)
+        + doubts
+        + checks.longest_trajectories(chains.total("cut_off") / count)
         + checks.energy(draws.records["energy"].T)
     )
-    return problems, info | chains.facts(draws.records)
+    return doubts, info | chains.facts(draws.records)
 
 
-POLICY = Policy(WindowedSchedule(), RetryBudget(), _judge, DenseOrLowRank())
+METRIC = DenseOrLowRank()
+POLICY = Policy(WindowedSchedule(), RetryBudget(), _judge, METRIC)
 
 
 def sample_by_gradients(run: Run, options: ChainOptions) -> Posterior:
@@ -169,13 +169,13 @@ def sample_by_gradients(run: Run, options: ChainOptions) -> Posterior:
     count = options.num_chains or default_num_chains(run, _affordable_chains(run, cost))
     drawing.require_room(run, count, options.num_draws)
     chains = GradientChains(
-        run, options.method, count, POLICY.metric, options.target_accept, density=density
+        run, options.method, count, METRIC, options.target_accept, density=density
     )
     return run_chains(chains, POLICY, options)
 
 
 def _affordable_chains(run: Run, cost: int) -> int:
-    """Every chain pays for its own warm-up, so use many only where a batch is nearly free."""
+    """The default number of chains. Each needs a warm-up, so many pay only if they are cheap."""
     if not run.replicas.on_cpu:
         return 256 if cost < 2**16 else 64 if cost < 2**20 else 8
     # Split by rows, all chains are one batch, and eight fill a CPU's vector registers.

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
+from tfbayes.annotations import Stored
 from tfbayes.diagnostics.verdict import Doubt
 from tfbayes.inference.mcmc.drawing import Draws, Goal
+from tfbayes.inference.mcmc.geometry.metric_fit import MetricFitter
 
-# Where a schedule has got to, and what a budget has left: JSON values, which a snapshot stores.
-Plan = dict[str, Any]
-Ledger = dict[str, Any]
-Findings = tuple[list[Doubt], dict[str, Any]]
+# Where a warm-up schedule has got to, and what a budget has used. Checkpoints store both.
+Plan = dict[str, Stored]
+Ledger = dict[str, Stored]
+# A verdict's doubts, and entries for a result's `info`.
+Findings = tuple[list[Doubt], dict[str, Stored]]
+C = TypeVar("C", contravariant=True)  # The kind of chains.
 
 
 @dataclass(frozen=True)
@@ -28,33 +32,33 @@ class ChainOptions:
     target_accept: float | None
 
 
-class Schedule(Protocol):
+class Schedule(Protocol[C]):
     """A warm-up, as a series of windows. It is a frozen dataclass, and its `repr` its version.
 
     All that it learns goes into the chains or the plan, so that a run can stop between windows.
     """
 
-    def begin(self, chains: Any, num_warmup: int | None, positions: np.ndarray | None) -> Plan:
+    def begin(self, chains: C, num_warmup: int | None, positions: np.ndarray | None) -> Plan:
         """Place the chains, at `positions` if given, and give them a first tuning."""
 
-    def run_window(self, chains: Any, plan: Plan) -> Plan | None:
+    def run_window(self, chains: C, plan: Plan) -> Plan | None:
         """Run and learn from the next window. None says that warm-up is over."""
 
 
-class Budget(Protocol):
+class Budget(Protocol[C]):
     """How long to draw, and whether to drop the draws and try again."""
 
-    def open(self, chains: Any, options: ChainOptions, retries: int) -> Ledger:
-        """The ledger of chains that are just tuned, and had used up `retries` before that."""
+    def open(self, chains: C, options: ChainOptions, retries: int) -> Ledger:
+        """Start a ledger for newly tuned chains that have already used `retries` retries."""
 
-    def goal(self, chains: Any, options: ChainOptions, ledger: Ledger) -> Goal: ...
+    def goal(self, chains: C, options: ChainOptions, ledger: Ledger) -> Goal: ...
 
     def should_stop(
-        self, chains: Any, options: ChainOptions, ledger: Ledger, need: float, draws: Draws | None
+        self, chains: C, options: ChainOptions, ledger: Ledger, need: float, draws: Draws | None
     ) -> bool:
-        """Whether to end this attempt, which lacks `need` times its draws to meet the goal."""
+        """Whether to end this attempt early. The goal needs `need` times its present draws."""
 
-    def retry(self, chains: Any, options: ChainOptions, ledger: Ledger, draws: Draws) -> bool:
+    def retry(self, chains: C, options: ChainOptions, ledger: Ledger, draws: Draws) -> bool:
         """Whether to try again. If so, this has changed the chains' tuning and the ledger.
 
         A plan left in `ledger["warm_up"]` is run first, and a new ledger is opened after it.
@@ -62,20 +66,20 @@ class Budget(Protocol):
 
 
 @dataclass(frozen=True)
-class Policy:
+class Policy(Generic[C]):
     """How one kind of problem is sampled.
 
     Attributes:
         judge: Gives the verdict on `(chains, draws, goal)`, and the facts for `info`.
-        metric: Fits the metric of gradient chains. Other chains have none.
+        metric: Fits the mass matrix of gradient chains. Other chains have none.
     """
 
-    schedule: Schedule
-    budget: Budget
-    judge: Callable[[Any, Draws, Goal], Findings]
-    metric: Any = None
+    schedule: Schedule[C]
+    budget: Budget[C]
+    judge: Callable[[C, Draws, Goal], Findings]
+    metric: MetricFitter | None = None
 
     @property
     def version(self) -> str:
-        """Changes with any field of the schedule or the metric fit."""
+        """The warm-up's name in a checkpoint. C field of the schedule or metric changes it."""
         return f"{self.schedule!r}; {self.metric!r}"

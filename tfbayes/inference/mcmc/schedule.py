@@ -1,18 +1,17 @@
-"""The warm-up of gradient chains: find the typical set, learn its shape, and settle the step.
+"""The warm-up of gradient chains: find the typical set, fit a mass matrix, tune the step size.
 
-Each window's metric comes from that window alone, so early draws are forgotten. Lengths and steps
-are in whitened coordinates, where a quarter of an orbit, pi / 2, gives an independent draw.
+Each window's mass matrix (metric) comes from that window alone, so early draws are forgotten.
+Trajectory lengths and step sizes are in whitened coordinates, where a quarter of an orbit, pi / 2,
+gives an independent draw. The "spread" is the posterior's largest sd there: 1 for a perfect fit.
 """
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from tfbayes.diagnostics import convergence
 from tfbayes.inference.core.start import spread_starts
-from tfbayes.inference.mcmc.geometry.metric_fit import MetricFit
 from tfbayes.inference.mcmc.gradient_chains import GradientChains
 from tfbayes.inference.mcmc.policy import Plan
 from tfbayes.inference.mcmc.shape import Shaping
@@ -24,13 +23,13 @@ QUARTER_ORBIT = math.pi / 2
 
 @dataclass(frozen=True)
 class Search:
-    """Short windows with a step size for each chain, until the chains stop climbing."""
+    """Short windows with a step size for each chain, until the log density stops rising."""
 
     # Enough to climb from a start that is millions of sds away.
     max_windows: int = 40
     # The first window's steps. Each later one has one more, as the chains near the typical set.
     first_steps: int = 4
-    # A window's least draws over all chains, from which a diagonal metric can be told.
+    # The fewest draws in a window, over all chains, that can estimate a diagonal mass matrix.
     least_draws: int = 32
     # Fast, since the first step size can be wrong by orders of magnitude.
     step_rate: float = 0.8
@@ -56,9 +55,9 @@ class Refinement:
     # The first window's least steps, and least draws over all chains.
     first_steps: int = 16
     first_draws: int = 128
-    # The first window's draws if sampling diverged, which are enough to show a slight funnel.
+    # The first window's draws in a repeated warm-up: enough to show a slight funnel.
     draws_again: int = 1024
-    # A posterior that four windows do not make round will not become so.
+    # A posterior that four windows do not whiten will not gain from more.
     max_windows: int = 4
     # Slower than in the search, so that the tuning's noise averages out within a window.
     step_rate: float = 0.3
@@ -68,7 +67,7 @@ class Refinement:
     # An easy posterior takes about this many steps a trajectory, and leaves about this spread.
     easy_steps: float = 3.0
     easy_spread: float = 1.2
-    # The draws that an easy posterior needs in a window. They grow with the square of the effort.
+    # The draws that an easy posterior needs in a window. They grow with difficulty squared.
     easy_draws: int = 96
     # A covariance needs several draws a dimension, but a low-rank one does not gain past a size.
     draws_per_dimension: int = 4
@@ -83,7 +82,7 @@ class Refinement:
 
 @dataclass(frozen=True)
 class Settling:
-    """A last window that tunes only the step and the length, under the final metric."""
+    """A last window that tunes the step size and trajectory length under the final metric."""
 
     # Its least steps, and how many times shorter it is than the last refinement.
     least_steps: int = 16
@@ -130,8 +129,8 @@ class WindowedSchedule:
             chains.state |= {k: part[np.arange(count) % groups] for k, part in starts.items()}
         else:
             chains.place(positions)
-        slope = np.median(np.abs(chains.state["gradient"].astype(np.float64)), axis=0)
-        chains.scale = 1 / np.sqrt(np.where(slope > 0, np.clip(slope, 1e-20, 1e20), 1.0))
+        gradient = np.median(np.abs(chains.state["gradient"].astype(np.float64)), axis=0)
+        chains.scale = 1 / np.sqrt(np.where(gradient > 0, np.clip(gradient, 1e-20, 1e20), 1.0))
         chains.set_metric(chains.fitter.diagonal(chains.scale))
         chains.set_step_size(self.first_step * run.dim**-0.25)
         chains.set_length(QUARTER_ORBIT)
@@ -144,17 +143,14 @@ class WindowedSchedule:
         return following and {"length": plan["length"], **following}
 
     def again(self, chains: GradientChains) -> Plan:
-        """More refinement, for chains that diverged. A short warm-up can miss a funnel."""
+        """Plan more refinement windows, for when sampling shows a funnel that warm-up missed."""
         steps = max(self.refinement.first_steps, self.refinement.draws_again // chains.num_chains)
-        return {
-            "length": None,
-            "phase": "refine",
-            "index": self.refinement.max_windows - 2,
-            "windows": [steps],
-        }
+        index = self.refinement.max_windows - 2
+        return {"length": None, "phase": "refine", "index": index, "windows": [steps]}
 
     def _search(self, chains: GradientChains, plan: Plan) -> Plan:
-        search, index, dim, total = self.search, plan["index"], chains.run.dim, plan["length"]
+        search, dim = self.search, chains.run.dim
+        index, total = plan["index"], plan["length"]
         steps = max(search.first_steps + index, search.least_draws // chains.num_chains)
         budget = math.inf if total is None else int(self.search_share * total)
         if index == search.max_windows or chains.num_steps + steps > budget:
@@ -168,9 +164,8 @@ class WindowedSchedule:
         correlated = index > 0 and len(draws) >= self.draws_for_correlations * dim
         before = chains.scale
         if np.any(draws):
-            _adopt(
-                chains, chains.fitter.fit(draws, gradients, before, correlated), records, healthy
-            )
+            centre = records["position"][:, healthy].mean(axis=(0, 1))
+            chains.adopt(chains.fitter.fit(draws, gradients, before, correlated), centre)
             limits = np.array(search.step_range) * dim**-0.25
             chains.set_step_size(np.clip(chains.step_size, *limits))
         level = float(records["lp"][:, healthy].mean(dtype=np.float64))
@@ -184,35 +179,40 @@ class WindowedSchedule:
             refinement = self.refinement
             steps = max(refinement.first_steps, refinement.first_draws // chains.num_chains)
             return {"phase": "refine", "index": 0, "windows": [steps]}
-        left, parts = int(self.tuned_share * total) - chains.num_steps, self.refinement_parts
+        parts = self.refinement_parts
+        left = int(self.tuned_share * total) - chains.num_steps
         windows = [part * left // sum(parts) for part in parts[:-1]]
         windows = [each for each in (*windows, left - sum(windows)) if each >= self.least_steps]
-        return self._next_given(chains, total, windows)
+        return self._next_fixed_window(chains, total, windows)
 
-    def _next_given(self, chains: GradientChains, total: int, windows: list[int]) -> Plan:
+    def _next_fixed_window(self, chains: GradientChains, total: int, windows: list[int]) -> Plan:
         if windows:
             return {"phase": "refine", "windows": windows}
         return {"phase": "settle", "steps": total - chains.num_steps}
 
     def _refine(self, chains: GradientChains, plan: Plan) -> Plan:
-        refinement, (steps, *later) = self.refinement, plan["windows"]
-        was_straight, divergences = chains.bends is None, chains.total("divergences")
+        steps, *later = plan["windows"]
+        refinement, divergences = self.refinement, chains.total("divergences")
+        was_plain = chains.reparameterisation is None
         spread = self._fit_window(chains, steps)
-        is_new = was_straight and chains.bends is not None
-        if is_new:  # The step and the length were tuned to the worst of the bends.
+        is_reparameterised = chains.reparameterisation is not None
+        if is_new := was_plain and is_reparameterised:
+            # The step size and the length were tuned to the funnel's neck, which is now gone.
             chains.set_step_size(max(chains.step_size, self.first_step * chains.run.dim**-0.25))
             chains.set_length(QUARTER_ORBIT * spread)
-            chains.take_care()
+            chains.use_delayed_rejection()
         if plan["length"] is not None:
-            return self._next_given(chains, plan["length"], later)
-        # A posterior that one metric makes round needs no more windows. A hard one earns more.
+            return self._next_fixed_window(chains, plan["length"], later)
+        # A posterior that one mass matrix whitens needs no more windows. A hard one gets more.
         steps_each = chains.length / chains.step_size
-        effort = max(steps_each / refinement.easy_steps, spread / refinement.easy_spread)
+        difficulty = max(steps_each / refinement.easy_steps, spread / refinement.easy_spread)
         counted = min(chains.run.dim, refinement.max_counted_dimensions)
-        wanted = max(refinement.easy_draws * effort**2, refinement.draws_per_dimension * counted)
-        # A new curve lets the chains reach places from which a better one can be fitted.
+        wanted = max(
+            refinement.easy_draws * difficulty**2, refinement.draws_per_dimension * counted
+        )
+        # A new reparameterisation lets the chains reach places from which to fit a better one.
         diverged = chains.total("divergences") > divergences + 1
-        is_unsettled = is_new or (chains.bends is not None and diverged)
+        is_unsettled = is_new or (is_reparameterised and diverged)
         needs_more = is_unsettled or steps * chains.num_chains < wanted
         if needs_more and plan["index"] + 1 < refinement.max_windows + is_new:
             return {"phase": "refine", "index": plan["index"] + 1, "windows": [2 * steps]}
@@ -220,7 +220,7 @@ class WindowedSchedule:
         return {"phase": "settle", "steps": max(settling.least_steps, steps // settling.shorter_by)}
 
     def _fit_window(self, chains: GradientChains, steps: int) -> float:
-        """Returns the spread that the window's metric leaves."""
+        """Run a window, fit new coordinates to its draws, and return the spread that is left."""
         refinement, dim = self.refinement, chains.run.dim
         chains.set_adaptation(
             step_rate=refinement.step_rate,
@@ -234,14 +234,12 @@ class WindowedSchedule:
         parts = (records[name][:, healthy] for name in ("position", "lp", "gradient"))
         points = Point(*(part.reshape(-1, *part.shape[2:]).astype(np.float64) for part in parts))
         enough = len(points.position) >= self.draws_for_correlations * dim
-        spread = self.shaping.adopt(
-            chains, points, enough or not chains.fitter.needs_many_draws(dim)
-        )
+        correlated = enough or not chains.fitter.needs_many_draws(dim)
+        spread = self.shaping.adopt(chains, points, correlated)
         self._average_tuning(chains, records)
         shortest = QUARTER_ORBIT * min(spread, refinement.max_trusted_spread)
-        chains.set_length(
-            max(min(chains.length, refinement.longest_over_spread * spread), shortest)
-        )
+        longest = refinement.longest_over_spread * spread
+        chains.set_length(max(min(chains.length, longest), shortest))
         return spread
 
     def _settle(self, chains: GradientChains, plan: Plan) -> None:
@@ -254,22 +252,16 @@ class WindowedSchedule:
             chains.set_length(settling.lengthening * max(chains.length, QUARTER_ORBIT))
 
     def _average_tuning(self, chains: GradientChains, records: Records) -> None:
-        """Over the window's later part, and over replicas."""
+        """Set the step size and length to their geometric means over the window's later part."""
         later = slice(len(records["lp"]) // self.unsettled_parts, None)
         chains.set_step_size(float(np.exp(records["log_step"][later].mean())))
         chains.set_length(float(np.exp(records["log_length"][later].mean())))
 
 
-def centred(records: Records, chosen: Any, by_chain: bool) -> list[np.ndarray]:
+def centred(records: Records, chosen: np.ndarray | slice, by_chain: bool) -> list[np.ndarray]:
     """The positions and the gradients of the `chosen` chains, as rows with a mean of zero."""
     parts = [records[name][:, chosen].astype(np.float64) for name in ("position", "gradient")]
     if by_chain:  # Measured from the first step, so that a chain that never moved is exactly 0.
         parts = [part - part[0] for part in parts]
     axes = (0,) if by_chain else (0, 1)
     return [(part - part.mean(axes)).reshape(-1, part.shape[-1]) for part in parts]
-
-
-def _adopt(chains: GradientChains, fit: MetricFit, records: Records, healthy: Any) -> None:
-    chains.shared["centre"] = records["position"][:, healthy].mean(axis=(0, 1))
-    chains.scale = fit.scale
-    chains.set_metric(fit.metric)

@@ -1,17 +1,19 @@
 """Running mini-batch chains through their rows, window by window, with a checkpoint."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from tfbayes.annotations import Nest, Stored
 from tfbayes.inference.core.batches import window_data
 from tfbayes.inference.core.run import Run
+from tfbayes.inference.mcmc.driver import SAMPLING
 from tfbayes.runtime import seeds
 from tfbayes.runtime.block import Records, State, Stepper, join_records, num_rows
 
 BATCH_SIZE = 128
-_PHASE, _VERSION = "sampling", "mini-batch chains"
+_VERSION = "mini-batch chains"
 # Resident rows are shuffled this many at a time, which is several epochs of a small data set.
 _SHUFFLED_AT_ONCE = 2**19
 _SHUFFLING_STREAM = 2**30
@@ -26,23 +28,23 @@ class BatchOptions:
     temperature: float | None
 
 
-class Leg(NamedTuple):
-    """A stretch of a run, which keeps the position after every `cycle`-th of its `steps`.
+class BatchPhase(NamedTuple):
+    """A phase of a mini-batch run, which keeps the position after every `cycle`-th of its `steps`.
 
     Attributes:
-        numbers: The stepper's tuning. A snapshot holds it all, so any release can go on.
-        state: The chains at the start. It has a "step" count and each chain's "lane" in the rows.
+        numbers: The stepper's tuning. A checkpoint holds all of it, so any release can resume.
+        state: The chains at the start. "step" counts their steps, and "lane" is each one's replica.
     """
 
     name: str
     steps: int
     cycle: int
-    numbers: dict[str, Any]
+    numbers: dict[str, Stored]
     state: State
 
 
 class Course:
-    """Each of the stepper's replicas takes a batch of its own in each step."""
+    """Feeds shuffled mini-batches to a stepper. Each replica takes its own batch in each step."""
 
     def __init__(self, run: Run, stepper: Stepper, batch_size: int) -> None:
         self._run, self._stepper = run, stepper
@@ -53,31 +55,32 @@ class Course:
         self._batch_size = batch_size
         self.kept: Records = {}
 
-    def resumed_leg(self) -> Leg | None:
-        """The leg that a checkpoint stopped in."""
-        snapshot = self._run.resumed
-        return Leg(**snapshot.content["leg"]) if snapshot and "leg" in snapshot.content else None
+    def resumed_leg(self) -> BatchPhase | None:
+        """The phase that a checkpoint stopped in, if the run is resumed."""
+        content = self._run.resumed.content if self._run.resumed else {}
+        return BatchPhase(**content["leg"]) if "leg" in content else None
 
-    def follow(self, leg: Leg) -> tuple[State, np.ndarray]:
-        """The last state, and the kept positions as [draw, chain, dim]."""
-        run, state, done = self._run, leg.state, 0
-        self.kept = {}
-        if (resumed := self.resumed_leg()) and resumed.name == leg.name:
+    def follow(self, phase: BatchPhase) -> tuple[State, np.ndarray]:
+        """Run a phase. Returns the last state, and the kept positions as [draw, chain, dim]."""
+        run, state = self._run, phase.state
+        self.kept, done = {}, 0
+        if (resumed := self.resumed_leg()) and resumed.name == phase.name:
             assert run.resumed
             run.go_on_from(run.resumed)
-            done, self.kept, run.resumed = run.resumed.content["done"], run.resumed.kept, None
+            self.kept, done = run.resumed.kept, run.resumed.content["done"]
+            run.resumed = None
             run.progress.advance(done)
-        shared: dict[str, Any] = {name: run.cast(value) for name, value in leg.numbers.items()}
-        shared["cycle"], loaded = np.int64(leg.cycle), None
-        while done < leg.steps:
+        shared: dict[str, Nest] = {name: run.cast(value) for name, value in phase.numbers.items()}
+        shared["cycle"], loaded = np.int64(phase.cycle), None
+        while done < phase.steps:
             index, used = divmod(done, self._window_steps)
             if index != loaded:
                 shared |= {"data": window_data(run.problem, self._windows, index)}
                 shared["order"], loaded = self._order(index), index
-            steps, thin = _next_stage(done, leg, self._window_steps - used)
+            steps, thin = _next_stage(done, phase, self._window_steps - used)
             state = state | {"cursor": state["lane"] * self._lane_rows + used * self._batch_size}
-            content = {"leg": leg._replace(state=state)._asdict(), "done": done}
-            run.mark(_PHASE, _VERSION, content, self.kept)
+            content = {"leg": phase._replace(state=state)._asdict(), "done": done}
+            run.mark(SAMPLING, _VERSION, content, self.kept)
             state, records = run.runner.run(self._stepper, state, shared, steps, thin, kept=True)
             self.kept, done = join_records([self.kept, records]), done + steps
             run.runner.finished_records = {}
@@ -98,11 +101,11 @@ class Course:
         return np.random.default_rng(words[0]).permuted(rows, axis=1).ravel()
 
 
-def _next_stage(done: int, leg: Leg, room: int) -> tuple[int, int]:
+def _next_stage(done: int, phase: BatchPhase, room: int) -> tuple[int, int]:
     """The steps of the next stage, within the `room` of its window, and how they are thinned."""
-    room, to_next_draw = min(room, leg.steps - done), leg.cycle - done % leg.cycle
-    if to_next_draw == leg.cycle <= room:
-        return room - room % leg.cycle, leg.cycle
+    room, to_next_draw = min(room, phase.steps - done), phase.cycle - done % phase.cycle
+    if to_next_draw == phase.cycle <= room:
+        return room - room % phase.cycle, phase.cycle
     return (to_next_draw, to_next_draw) if to_next_draw <= room else (room, room + 1)
 
 

@@ -1,1 +1,1 @@
-"""Methods that weigh independent draws or particles."""
+"""Methods that weight independent draws or particles."""

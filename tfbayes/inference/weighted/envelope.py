@@ -1,9 +1,10 @@
-"""The smallest k for which k times the proposal covers the target."""
+"""Rejection sampling's envelope: the smallest k for which k times the proposal tops the target."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from tfbayes.annotations import Nest
 from tfbayes.errors import InferenceError
 from tfbayes.inference.core.candidates import draw_weighed, log_densities
 from tfbayes.inference.core.proposals import Proposal
@@ -13,7 +14,7 @@ _CLIMBERS, _TRIES, _ROUNDS = 8, 64, 40
 
 
 class Peak(NamedTuple):
-    """The largest log of target over proposal, and where it is."""
+    """The largest log ratio of the target's density to the proposal's, and where it is."""
 
     log_ratio: float
     point: np.ndarray
@@ -21,7 +22,7 @@ class Peak(NamedTuple):
 
 
 def find_peak(run: Run, proposal: Proposal, hint: np.ndarray | None = None) -> Peak:
-    """Climb the ratio from the best of some draws, by random steps of every size."""
+    """Maximise the density ratio by a random search from the best of some draws, and `hint`."""
     draws = draw_weighed(run, proposal, 4096)
     low, centre, high = np.quantile(draws.points, [0.16, 0.5, 0.84], axis=0)
     spread = np.where(high > low, (high - low) / 2, 1.0)
@@ -30,19 +31,18 @@ def find_peak(run: Run, proposal: Proposal, hint: np.ndarray | None = None) -> P
     rounding = 8 * np.finfo(run.start.dtype).eps
 
     def height(trials: np.ndarray) -> np.ndarray:
-        target, cover = log_densities(run, proposal, trials)
+        target, envelope = log_densities(run, proposal, trials)
         with np.errstate(invalid="ignore"):
             # Far out, both are huge, and their difference is mostly rounding.
-            ratio = target - cover - rounding * (np.abs(target) + np.abs(cover))
+            ratio = target - envelope - rounding * (np.abs(target) + np.abs(envelope))
         return np.where(np.isfinite(ratio), ratio, -np.inf)
 
     heights, rows = height(points), np.arange(_CLIMBERS)
     first_best = heights.max()
     for attempt in range(_ROUNDS):
         sizes = 10 ** run.rng.uniform(-3, 0.5, (_CLIMBERS, _TRIES, 1))
-        trials = points[:, None] + sizes * spread * run.rng.normal(
-            size=(_CLIMBERS, _TRIES, run.dim)
-        )
+        noise = run.rng.normal(size=(_CLIMBERS, _TRIES, run.dim))
+        trials = points[:, None] + sizes * spread * noise
         trials[:, :4] = centre + (points - centre)[:, None] * np.array([[1.2], [2], [4], [16]])
         tried = height(trials.reshape(-1, run.dim)).reshape(_CLIMBERS, _TRIES)
         best, gain = tried.argmax(axis=1), tried.max() - heights.max()
@@ -55,8 +55,8 @@ def find_peak(run: Run, proposal: Proposal, hint: np.ndarray | None = None) -> P
     return Peak(float(heights[top]), points[top], bool(far and heights[top] > first_best + 3))
 
 
-def describe(run: Run, point: np.ndarray) -> tuple[Any, str]:
-    """A flat point as users see it, and as text."""
+def _describe(run: Run, point: np.ndarray) -> tuple[Nest, str]:
+    """A flat point's constrained values, and the same as text for a message."""
     values = {name: value[0] for name, value in run.constrain(run.cast(point)[None]).items()}
     text = ", ".join(
         f"{name} = {np.array2string(value, precision=4, threshold=10)}"
@@ -66,7 +66,7 @@ def describe(run: Run, point: np.ndarray) -> tuple[Any, str]:
 
 
 def no_finite_k(run: Run, peak: Peak) -> InferenceError:
-    point, text = describe(run, peak.point)
+    point, text = _describe(run, peak.point)
     return InferenceError(
         f"No finite k exists: the target over the proposal grows without bound, towards {text}. "
         "Use a proposal with heavier tails than the target's, such as a StudentT or a Cauchy.",
@@ -75,7 +75,7 @@ def no_finite_k(run: Run, peak: Peak) -> InferenceError:
 
 
 def k_too_small(run: Run, peak: Peak, log_k: float) -> InferenceError:
-    point, text = describe(run, peak.point)
+    point, text = _describe(run, peak.point)
     with np.errstate(over="ignore"):
         needed, given = np.exp([peak.log_ratio, log_k])
     return InferenceError(

@@ -11,7 +11,7 @@ from tfbayes.inference.core.proposals import Proposal, student_t
 from tfbayes.inference.core.run import Run
 from tfbayes.inference.mcmc.driver import warm_up
 from tfbayes.inference.mcmc.gradient_chains import GradientChains
-from tfbayes.inference.mcmc.gradient_policy import POLICY
+from tfbayes.inference.mcmc.gradient_policy import METRIC, POLICY
 from tfbayes.inference.mcmc.metropolis.policy import metropolis_policy
 from tfbayes.inference.mcmc.metropolis.walk import RandomWalk
 from tfbayes.results.surrogates import Gaussian
@@ -41,10 +41,10 @@ def weighted_gaussian(points: np.ndarray, weights: np.ndarray | None = None) -> 
 
 
 def pilot_draws(run: Run) -> np.ndarray:
-    """Rough posterior draws, of shape [count, dim]."""
+    """Rough posterior draws from a short MCMC run, of shape [count, dim]."""
     require_memory(64.0 * run.dim**2, "A fitted proposal", "Use sample or fit_vi at this size.")
     if run.has_gradient:
-        chains = GradientChains(run, "auto", _PILOT_CHAINS, POLICY.metric)
+        chains = GradientChains(run, "auto", _PILOT_CHAINS, METRIC)
         warm_up(chains, POLICY, None)
         return chains.advance(256)["position"].reshape(-1, run.dim)
     walk = RandomWalk(run, _PILOT_CHAINS, None)
@@ -52,8 +52,8 @@ def pilot_draws(run: Run) -> np.ndarray:
     return walk.advance(256 * run.dim, thin=run.dim)["position"].reshape(-1, run.dim)
 
 
-def fit_shape(run: Run, draws: np.ndarray) -> tuple[Gaussian, float]:
-    """The location, scale and degrees of freedom of a t whose weights are well behaved."""
+def fit_student_t(run: Run, draws: np.ndarray) -> tuple[Gaussian, float]:
+    """Fit the location, scale and degrees of freedom of a t with stable importance weights."""
     pilot = weighted_gaussian(draws)
     low, centre, high = np.quantile(draws, [0.16, 0.5, 0.84], axis=0)
     # With very heavy tails the draws' mean and variance are useless, and their quantiles are not.
@@ -85,7 +85,7 @@ def fit_shape(run: Run, draws: np.ndarray) -> tuple[Gaussian, float]:
 
 def fit_proposal(run: Run, widened: bool = False) -> Proposal:
     draws = pilot_draws(run)
-    shape, degrees = fit_shape(run, draws)
+    shape, degrees = fit_student_t(run, draws)
     if widened:
         shape = Gaussian(shape.loc, (1 + 4 / np.sqrt(run.dim)) * shape.scale)
         degrees = min(degrees, 5.0)
@@ -93,7 +93,7 @@ def fit_proposal(run: Run, widened: bool = False) -> Proposal:
 
 
 def missed_mass(run: Run, proposal: Proposal, log_ratios: np.ndarray) -> list[Doubt]:
-    """Whether the pilot chains went where target over proposal is higher than at any draw.
+    """Check whether the pilot chains found higher importance weights than any draw has.
 
     Weights cannot show a region that was never drawn from, such as the neck of a funnel.
     """
@@ -103,10 +103,8 @@ def missed_mass(run: Run, proposal: Proposal, log_ratios: np.ndarray) -> list[Do
     share = np.mean(log_target - log_proposal > log_ratios.max() + 0.1)
     if share <= _MAX_MISSED + 5 / len(log_ratios):
         return []
-    return [
-        Doubt(
-            "missed_mass",
-            f"The draws miss part of the posterior: a pilot Markov chain spent {share:.0%} of its "
-            "time where none of them reach. Use sample, or reparameterise: non-centre a hierarchy.",
-        )
-    ]
+    sentence = (
+        f"The draws miss part of the posterior: a pilot Markov chain spent {share:.0%} of its "
+        "time where none of them reach. Use sample, or reparameterise: non-centre a hierarchy."
+    )
+    return [Doubt("missed_mass", sentence)]

@@ -1,4 +1,4 @@
-"""Importance sampling: weighing a proposal's draws, and judging the weights."""
+"""Importance sampling: weighting a proposal's draws, and judging the weights."""
 
 import numpy as np
 import scipy.special
@@ -14,7 +14,7 @@ from tfbayes.results.posterior import Posterior
 
 
 def log_mean_weight(log_weights: np.ndarray) -> tuple[float, float]:
-    """The log evidence and its standard error."""
+    """Estimate the log evidence as the log of the mean weight. Also gives its standard error."""
     count = log_weights.size
     value = scipy.special.logsumexp(log_weights.astype(np.float64)) - np.log(count)
     return value, np.sqrt(max(1 / statistics.weights_ess(log_weights) - 1 / count, 0))
@@ -27,35 +27,31 @@ def draw_and_judge(run: Run, proposal: Proposal, num_draws: int, normalized: boo
             f"None of the {num_draws:,} draws has any weight: the proposal misses the target's "
             "support. Move or widen it, or leave it out to have one fitted."
         )
-    ess, pareto_k = (
-        statistics.weights_ess(draws.log_weights),
-        statistics.pareto_k(draws.log_weights),
-    )
+    ess = statistics.weights_ess(draws.log_weights)
+    pareto_k = statistics.pareto_k(draws.log_weights)
     evidence = log_mean_weight(draws.log_weights)
-    problems = (
+    doubts = (
         checks.invalid_density(draws.num_invalid, run.remedies)
         + checks.weights(ess, pareto_k, num_draws)
         + uncovered_support(run, proposal, draws)
         + missed_mass(run, proposal, draws.log_weights)
     )
     likely = statistics.resample(statistics.normalise(draws.log_weights), 256)
-    problems += checks.precision(
+    doubts += checks.precision(
         draws.log_target[likely], draws.points[likely], run.layout.free.label, run.remedies
     )
     if normalized and abs(evidence[0]) > 5 * evidence[1] + 1e-3:
-        problems.append(
-            Doubt(
-                "not_normalized",
-                f"normalized=True, but the target seems to integrate to {np.exp(evidence[0]):.4g}, "
-                "not 1. Leave normalized out.",
-            )
+        sentence = (
+            f"normalized=True, but the target seems to integrate to {np.exp(evidence[0]):.4g}, "
+            "not 1. Leave normalized out."
         )
+        doubts.append(Doubt("not_normalized", sentence))
     info = {
         "ess": ess,
         "pareto_k": pareto_k,
         "num_invalid": draws.num_invalid,
         "normalized": bool(normalized),
     }
-    report = run.report(problems, info, evidence)
+    report = run.report(doubts, info, evidence)
     values = run.constrain(draws.points[None])
     return Posterior(report, values, draws.log_weights[None], {"lp": draws.log_target[None]})

@@ -7,10 +7,12 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes import options
+from tfbayes.annotations import Nest, Values
 from tfbayes.diagnostics import checks
 from tfbayes.diagnostics.verdict import announce
 from tfbayes.errors import ModelError
 from tfbayes.inference.weighted.running_mean import RunningMean
+from tfbayes.models.distributions import Independent, Named
 from tfbayes.ops import quasi as sobol
 from tfbayes.results.estimate import Estimate
 from tfbayes.runtime import seeds
@@ -27,8 +29,8 @@ _REPLICATES = 32
 def estimate_mean(
     method: str,
     fn: Callable[[Any], Any],
-    named: Any,
-    weight: Callable[[Any], tf.Tensor] | None,
+    named: Named,
+    weight: Callable[[Values], tf.Tensor] | None,
     num_draws: int,
     quasi: bool,
     seed: Any,
@@ -42,16 +44,19 @@ def estimate_mean(
     most = max(min(2**24 // function.cost, 2**18 // named.schema.size), _REPLICATES)
     size = 1 << min(most.bit_length() - 1, max((num_draws - 1).bit_length(), 5))
     steps = -(-num_draws // size)
-    draw = _quasi_points(named, size, steps) if quasi else _random_points(named, size)
     batched = function.over_batch()
 
-    def step(state: State, shared: Any, points: Any) -> tuple[State, Records]:
+    def random_points(seed: tf.Tensor, *_: Nest) -> Values:
+        return {name: part[None] for name, part in named.sample(size, seed).items()}
+
+    def step(state: State, shared: Nest, points: Values) -> tuple[State, Records]:
         outputs = tf.nest.flatten(batched(named.schema.pack(points)))
         values = tf.concat([tf.reshape(tf.cast(v, tf.float64), [size, -1]) for v in outputs], 1)
         if weight is not None:
             values = tf.math.multiply_no_nan(values, weight(points)[:, None])
         return state, {"values": values}
 
+    draw = _quasi_points(named, size, steps) if quasi else random_points
     stepper = Stepper((method,), draw, step, 1, size * function.cost)
     root, bar = seeds.root_seed(seed), Progress(method, options.flag("progress", progress))
     runner = Runner(ProgramCache(), root, bar, options.flag("jit_compile", jit_compile), Replicas())
@@ -68,26 +73,20 @@ def estimate_mean(
     return estimate
 
 
-def _random_points(named: Any, size: int) -> Callable[..., Any]:
-    return lambda seed, *_: {name: part[None] for name, part in named.sample(size, seed).items()}
-
-
-def _quasi_points(named: Any, size: int, steps: int) -> Callable[..., Any]:
+def _quasi_points(named: Named, size: int, steps: int) -> Callable[..., Values]:
     each, schema = size // _REPLICATES, named.schema
-    if not hasattr(named, "parts") or each * steps > 2**29 or schema.size > sobol.MAX_DIM:
+    if not isinstance(named, Independent) or each * steps > 2**29 or schema.size > sobol.MAX_DIM:
         raise ModelError(
             f"quasi=True needs independent parts, at most {sobol.MAX_DIM:,} dimensions and at most "
             "2^34 draws. Leave quasi out."
         )
 
-    def draw(_: tf.Tensor, run_seed: tf.Tensor, block: tf.Tensor) -> Any:
+    def draw(_: tf.Tensor, run_seed: tf.Tensor, block: tf.Tensor) -> Values:
         cube = sobol.shifted_sobol(schema.size, each, block, steps, _REPLICATES, run_seed)
-        sizes = [int(np.prod(shape)) for shape in schema.shapes.values()]
+        parts = tf.split(cube, [int(np.prod(shape)) for shape in schema.shapes.values()], 1)
         return {
             name: sobol.from_unit_cube(named.parts[name], tf.reshape(part, [size, *shape]))[None]
-            for part, (name, shape) in zip(
-                tf.split(cube, sizes, 1), schema.shapes.items(), strict=True
-            )
+            for part, (name, shape) in zip(parts, schema.shapes.items(), strict=True)
         }
 
     return draw

@@ -1,7 +1,7 @@
 """Sequential Monte Carlo with adaptive tempering.
 
-Particles live on islands that share their temperatures and tuning but resample apart. How far the
-islands' answers differ gives the error of the evidence, and the effective sample size.
+Particles are split into islands, which share their temperatures and tuning but resample separately.
+The variance between islands gives the evidence's standard error and the effective sample size.
 """
 
 import numpy as np
@@ -35,56 +35,54 @@ def default_base(run: Run) -> Proposal:
 
 
 class _Particles:
+    """Particles tempered from `base` to the target. `log_ratio` is log target less log base."""
+
     def __init__(self, run: Run, base: Proposal, count: int) -> None:
-        self.run, self._base = run, base
-        self.first = draw_weighed(run, base, count)
-        self.points, self.log_ratio = self.first.points, self.first.log_weights.astype(np.float64)
-        self.log_target = self.first.log_target
+        self.run, self.base = run, base
+        self.initial = draw_weighed(run, base, count)
+        self.points, self.log_target = self.initial.points, self.initial.log_target
+        self.log_ratio = self.initial.log_weights.astype(np.float64)
         self._stepper, self._state_at = move_stepper(run, base, count)
         self._step_size = 0.5 * run.dim**-0.25 if run.has_gradient else 2.38 / np.sqrt(run.dim)
-        self.acceptance_rate, self.num_steps, self.divergence_rate = 0.0, 0, 0.0
+        self.acceptance_rate = self.divergence_rate = 0.0
+        self.num_steps = self.num_temperatures = 0
 
     def resample(self, log_weights: np.ndarray) -> None:
-        """Each row of `log_weights` is a group that resamples by itself."""
+        """Resample within groups of particles, one for each row of `log_weights`."""
         size, rng = log_weights.shape[1], self.run.rng
         chosen = [
             size * index + statistics.resample(statistics.normalise(row), size, rng.random())
             for index, row in enumerate(log_weights)
         ]
-        self.points, self.log_ratio = (
-            each[np.concatenate(chosen)] for each in (self.points, self.log_ratio)
-        )
+        order = np.concatenate(chosen)
+        self.points, self.log_ratio = self.points[order], self.log_ratio[order]
 
     def move(self, beta: float) -> None:
-        """Move until the particles have forgotten their weights, tuning between rounds."""
+        """Run MCMC at `beta` until `log_ratio` has decorrelated, tuning the step between rounds."""
         run, factor = self.run, weighted_gaussian(self.points).scale
         metric = DenseMetric(run.cast(factor), run.cast(np.linalg.inv(factor)))
-        shared = {
-            "data": run.data,
-            "proposal": self._base.params,
-            "beta": run.cast(beta),
-            "metric": metric,
-        }
+        shared = {"data": run.data, "proposal": self.base.params}
+        shared |= {"beta": run.cast(beta), "metric": metric}
         state, before = self._state_at(self.points, shared), _ranks(self.log_ratio)
-        steps, ideal = (2, 0.65) if run.has_gradient else (4 + 3 * run.dim, 0.3)
+        steps, target_rate = (2, 0.65) if run.has_gradient else (4 + 3 * run.dim, 0.3)
         for _ in range(_MAX_ROUNDS):
-            leaps = int(np.clip(np.ceil(1.3 / self._step_size), 1, 16))
-            tuning = {"step_size": run.cast(self._step_size), "num_steps": np.int32(leaps)}
+            leapfrogs = int(np.clip(np.ceil(1.3 / self._step_size), 1, 16))
+            tuning = {"step_size": run.cast(self._step_size), "num_steps": np.int32(leapfrogs)}
             state, records = run.runner.run(self._stepper, state, shared | tuning, steps)
             self.num_steps += steps
-            run.num_gradients += steps * leaps * len(self.points) * run.has_gradient
+            run.num_gradients += steps * leapfrogs * len(self.points) * run.has_gradient
             self.acceptance_rate = float(records["acceptance_rate"].mean())
             self.divergence_rate = records["divergences"].sum() / (steps * len(self.points))
-            self._step_size *= np.exp(1.5 * (self.acceptance_rate - ideal))
+            self._step_size *= np.exp(1.5 * (self.acceptance_rate - target_rate))
             self.points = state["position"]
-            self.log_target, log_base = log_densities(run, self._base, self.points)
+            self.log_target, log_base = log_densities(run, self.base, self.points)
             self.log_ratio = self.log_target - log_base
             if not np.mean(before * _ranks(self.log_ratio)) > _MAX_CORRELATION:
                 break
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
-    """Standardised, so that the mean of a product is a rank correlation."""
+    """Standardised ranks, so that the mean of a product is a rank correlation."""
     return (np.argsort(np.argsort(values)) / len(values) - 0.5) * np.sqrt(12)
 
 
@@ -107,7 +105,7 @@ def _next_increase(log_ratio: np.ndarray, room: float) -> float:
 
 def temper(run: Run, base: Proposal, num_draws: int) -> Posterior:
     particles = _Particles(run, base, -(-num_draws // ISLANDS) * ISLANDS)
-    beta, evidences, temperatures = 0.0, np.zeros(ISLANDS), 0
+    beta, evidences = 0.0, np.zeros(ISLANDS)
     if not np.isfinite(particles.log_ratio).reshape(ISLANDS, -1).any(axis=1).all():
         raise InferenceError(
             "Too few of the starting particles lie in the target's support. Give a proposal that "
@@ -115,7 +113,8 @@ def temper(run: Run, base: Proposal, num_draws: int) -> Posterior:
         )
     run.progress.begin("tempering")
     while beta < 1:
-        if (temperatures := temperatures + 1) > _MAX_TEMPERATURES:
+        particles.num_temperatures += 1
+        if particles.num_temperatures > _MAX_TEMPERATURES:
             raise InferenceError(
                 f"Tempering reached only beta = {beta:.3g} in {_MAX_TEMPERATURES} stages. Start "
                 "from a proposal closer to the target, and check that the target has finite mass."
@@ -124,21 +123,16 @@ def temper(run: Run, base: Proposal, num_draws: int) -> Posterior:
         beta = 1.0 if rise >= 1 - beta else beta + rise
         log_weights = rise * particles.log_ratio.reshape(ISLANDS, -1)
         evidences += scipy.special.logsumexp(log_weights, axis=1) - np.log(log_weights.shape[1])
-        last_weights = log_weights
         particles.resample(log_weights)
         particles.move(beta)
-    return _conclude(run, base, particles, evidences, last_weights, num_draws, temperatures)
+    return _posterior(particles, evidences, log_weights, num_draws)
 
 
-def _conclude(
-    run: Run,
-    base: Proposal,
-    particles: _Particles,
-    evidences: np.ndarray,
-    last_weights: np.ndarray,
-    num_draws: int,
-    temperatures: int,
+def _posterior(
+    particles: _Particles, evidences: np.ndarray, last_weights: np.ndarray, num_draws: int
 ) -> Posterior:
+    """Merge the islands in proportion to their evidences, and judge the result."""
+    run, base = particles.run, particles.base
     shares = statistics.normalise(evidences)
     # 1.09 widens a normal interval to that of a t with 15 degrees of freedom.
     error = 1.09 * np.std(shares * ISLANDS, ddof=1) / np.sqrt(ISLANDS)
@@ -153,42 +147,33 @@ def _conclude(
     kept = run.rng.permutation(len(particles.points))[:num_draws]
     points, log_target = particles.points[kept], run.cast(particles.log_target[kept])
     ess, label = float(sizes.min()), run.layout.free.label
-    problems = checks.invalid_density(
-        particles.first.num_invalid * (base.key != "prior"), run.remedies
-    )
-    problems += checks.precision(log_target, points, label, run.remedies)
+    num_invalid = 0 if base.key == "prior" else particles.initial.num_invalid
+    doubts = checks.invalid_density(num_invalid, run.remedies)
+    doubts += checks.precision(log_target, points, label, run.remedies)
     if not (ess >= checks.MIN_ESS / 2 and error < 0.3):
-        problems.append(
-            Doubt(
-                "particles_disagree",
-                f"Independent groups of particles disagree: the effective sample size (ESS) of "
-                f"{label(int(np.argmin(sizes)))} is about {ess:.0f}, and the log evidence is "
-                f"uncertain by {error:.2f}. Raise num_draws, or start from a proposal closer to "
-                "the target.",
-            )
+        sentence = (
+            "Independent groups of particles disagree: the effective sample size (ESS) of "
+            f"{label(int(np.argmin(sizes)))} is about {ess:.0f}, and the log evidence is uncertain "
+            f"by {error:.2f}. Raise num_draws, or start from a proposal closer to the target."
         )
+        doubts.append(Doubt("particles_disagree", sentence))
     if particles.divergence_rate > _MAX_DIVERGENCE_RATE:
-        problems.append(
-            Doubt(
-                "divergences",
-                f"{particles.divergence_rate:.1%} of the last moves diverged, so the particles may "
-                "not reach the narrowest parts of the posterior. Reparameterise it: non-centre a "
-                "hierarchy.",
-            )
+        sentence = (
+            f"{particles.divergence_rate:.1%} of the last moves diverged, so the particles may not "
+            "reach the narrowest parts of the posterior. Reparameterise it: non-centre a hierarchy."
         )
+        doubts.append(Doubt("divergences", sentence))
     if base.key != "prior":
         efficiency = statistics.weights_ess(last_weights) / last_weights.size
-        problems += checks.heavy_tail(statistics.pareto_k(last_weights), efficiency, "last weights")
-        problems += uncovered_support(run, base, particles.first)
-        problems += missed_mass(run, base, particles.log_ratio)
+        doubts += checks.heavy_tail(statistics.pareto_k(last_weights), efficiency, "last weights")
+        doubts += uncovered_support(run, base, particles.initial)
+        doubts += missed_mass(run, base, particles.log_ratio)
     info = {
         "ess": ess,
         "acceptance_rate": particles.acceptance_rate,
-        "num_temperatures": temperatures,
+        "num_temperatures": particles.num_temperatures,
         "num_steps": particles.num_steps,
         "num_gradients": run.num_gradients,
     }
-    report = run.report(problems, info, evidence)
-    return Posterior(
-        report, run.constrain(points[None]), None, {"lp": log_target[None]}, "particles"
-    )
+    report, values = run.report(doubts, info, evidence), run.constrain(points[None])
+    return Posterior(report, values, None, {"lp": log_target[None]}, "particles")

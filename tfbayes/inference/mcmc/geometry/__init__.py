@@ -1,1 +1,1 @@
-"""Learning coordinates in which a posterior is round, on the host in float64."""
+"""Fitting the mass matrix and reparameterisation that whiten a posterior, on the host."""

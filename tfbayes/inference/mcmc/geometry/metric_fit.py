@@ -1,6 +1,6 @@
-"""Learning the metric from draws and their gradients, on the host in float64.
+"""Learning the mass matrix (metric) from draws and their gradients, on the host in float64.
 
-Seyboldt, Carlson and Carpenter, arXiv:2603.18845: the covariance S with S Cov(g) S = Cov(x).
+Its inverse S solves S Cov(g) S = Cov(x): Seyboldt, Carlson and Carpenter, arXiv:2603.18845.
 """
 
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _MAX_PAIRING_POINTS = 512
 
 
 class MetricFit(NamedTuple):
-    """`spread` is the posterior's largest sd in the whitened space: 1 for a perfect fit."""
+    """A mass matrix, its diagonal sds, and the largest whitened sd, which is 1 if it is perfect."""
 
     metric: Metric
     scale: np.ndarray
@@ -24,10 +24,10 @@ class MetricFit(NamedTuple):
 
 
 class MetricFitter(Protocol):
-    """A frozen dataclass, whose `repr` is part of a policy's version."""
+    """Fits mass matrices. It is a frozen dataclass, whose `repr` is part of a policy's version."""
 
     def diagonal(self, scale: np.ndarray) -> Metric:
-        """In the form that its fits have, so that nothing is compiled again."""
+        """A diagonal mass matrix in the same form as a fitted one, to avoid recompiling."""
 
     def fit(
         self, draws: np.ndarray, gradients: np.ndarray, previous: np.ndarray, correlated: bool
@@ -69,17 +69,17 @@ class DenseOrLowRank:
         self, draws: np.ndarray, gradients: np.ndarray, previous: np.ndarray, correlated: bool
     ) -> MetricFit:
         scale = diagonal_scale(draws, gradients, previous)
-        draws, gradients, dim = draws / scale, gradients * scale, len(scale)
+        dim = len(scale)
+        draws, gradients = draws / scale, gradients * scale
         usable = max(np.abs(draws).max(), np.abs(gradients).max()) < 1e6
         if not (correlated and usable):
             spread = np.sqrt(np.square(np.clip(draws, -1e6, 1e6)).mean(axis=0).max())
             return MetricFit(self.diagonal(scale), scale, float(spread))
         if dim <= self.max_dense:
-            variances, basis = _solve(draws, gradients)
+            variances, basis = _inverse_mass(draws, gradients)
             stretch = np.sqrt(variances)
-            metric: Metric = DenseMetric(
-                scale[:, None] * basis * stretch, (basis / stretch).T / scale
-            )
+            factor = scale[:, None] * basis * stretch
+            metric: Metric = DenseMetric(factor, (basis / stretch).T / scale)
             white = draws @ (basis / stretch)
         else:
             pairs = _pairs(draws, gradients) if dim <= self.max_paired else ()
@@ -95,11 +95,9 @@ class DenseOrLowRank:
 
 
 def diagonal_scale(draws: np.ndarray, gradients: np.ndarray, previous: np.ndarray) -> np.ndarray:
-    """(Var x / Var g) ** (1/4) for centred rows: exact for independent Gaussians."""
+    """Estimate sds as (Var x / Var g) ** (1/4), which is exact for independent Gaussians."""
     with np.errstate(all="ignore"):
-        draw_sd, gradient_sd = (
-            np.sqrt(np.square(each).mean(axis=0)) for each in (draws, gradients)
-        )
+        draw_sd, gradient_sd = (np.sqrt(np.square(k).mean(axis=0)) for k in (draws, gradients))
         # Where the density is flat or linear, only the draws can tell the scale.
         scale = np.where(gradient_sd > 0, np.sqrt(draw_sd / gradient_sd), 2 * draw_sd)
     scale = np.where(np.isfinite(scale) & (scale > 0), scale, previous)
@@ -114,9 +112,9 @@ def _pairs(draws: np.ndarray, gradients: np.ndarray) -> tuple[np.ndarray, ...]:
     count, dim = gradients.shape
     units = (gradients / (np.linalg.norm(gradients, axis=0) + 1e-300)).astype(np.float32)
     units = units[:: -(-count // _MAX_PAIRING_POINTS)]
-    strength, everyone = np.abs(units.T @ units) * (count / len(units)), np.arange(dim)
+    strength = np.abs(units.T @ units) * (count / len(units))
     np.fill_diagonal(strength, 0)
-    best = strength.argmax(1)
+    everyone, best = np.arange(dim), strength.argmax(1)
     is_paired = (best[best] == everyone) & (strength[everyone, best] > 4 / np.sqrt(len(units)))
     partner = np.where(is_paired, best, everyone)
 
@@ -136,8 +134,8 @@ def _power(matrices: np.ndarray, exponent: float) -> np.ndarray:
     return vectors * np.maximum(values, 1e-30)[:, None] ** exponent @ vectors.swapaxes(1, 2)
 
 
-def _solve(draws: np.ndarray, gradients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The eigenvalues and eigenvectors of S."""
+def _inverse_mass(draws: np.ndarray, gradients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The eigenvalues and eigenvectors of the inverse mass matrix S."""
     draw_cov, gradient_cov = (each.T @ each / len(each) for each in (draws, gradients))
     # Without enough points the same ridge on both leaves unseen directions as they were.
     size = max(draw_cov.diagonal().max(), gradient_cov.diagonal().max())
@@ -156,7 +154,7 @@ def _low_rank(draws: np.ndarray, gradients: np.ndarray, rank: int) -> tuple[np.n
     span = np.random.default_rng(0).standard_normal((dim, min(2 * rank, len(draws))))
     for _ in range(_POWER_STEPS):
         span = np.linalg.qr(misfit.T @ (misfit @ span))[0]
-    variances, inner = _solve(draws @ span, gradients @ span)
+    variances, inner = _inverse_mass(draws @ span, gradients @ span)
     strength = np.abs(np.log(variances))
     kept = np.argsort(-strength)[: min(rank, int(np.sum(strength > np.log(2))))]
     basis, stretch = np.zeros((dim, rank)), np.ones(rank)

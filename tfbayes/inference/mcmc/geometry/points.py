@@ -1,31 +1,32 @@
-"""Draws with their densities and gradients, as arrays, in straight or in bent coordinates."""
+"""Moving NumPy points, with their densities and gradients, into and out of a reparameterisation."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfbayes.ops.mcmc.curve import Bends, Curve
 from tfbayes.ops.mcmc.hamiltonian import Point
+from tfbayes.ops.mcmc.shear import Shear
 
-# Gives the points as they were rounded, with their log densities and gradients.
+# Maps positions to points: those positions in the run's dtype, their log densities and gradients.
 Evaluate = Callable[[np.ndarray], Point]
 
 
-def straighten(bends: Any, points: Point) -> Point:
-    return _on_host(bends.straighten, points)
+def straighten(change: Bends | Curve | Shear, points: Point) -> Point:
+    return _on_host(change.straighten, points)
 
 
-def bend(bends: Any, positions: np.ndarray) -> np.ndarray:
-    return _on_host(bends.bend, Point(positions, positions[:, 0], positions)).position
+def bend(change: Curve | Shear, positions: np.ndarray) -> np.ndarray:
+    return _on_host(change.bend, Point(positions, positions[:, 0], positions)).position
 
 
-def seen_through(bends: Any, evaluate: Evaluate) -> Evaluate:
-    return lambda positions: straighten(bends, evaluate(bend(bends, positions)))
+def sheared(shear: Shear, evaluate: Evaluate) -> Evaluate:
+    return lambda positions: straighten(shear, evaluate(bend(shear, positions)))
 
 
-def rows_of(points: Point, rows: Any) -> Point:
-    return Point(*(part[rows] for part in points))
+def take_points(points: Point, chosen: np.ndarray | slice) -> Point:
+    return Point(*(part[chosen] for part in points))
 
 
 def _on_host(change: Callable[[Point], Point], points: Point) -> Point:

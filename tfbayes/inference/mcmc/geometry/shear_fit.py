@@ -1,12 +1,12 @@
-"""Learning a `Shear` from a few rows of the Hessian, which differences of gradients give.
+"""Learning a `Shear`, which lets an intercept absorb the mean of non-centred effects.
 
-An intercept has a curvature that is the same everywhere, and its Hessian entry with a raw effect is
-proportional to that effect's scale.
+It uses a few rows of the Hessian, from differences of gradients. An intercept has the same
+curvature everywhere, and its Hessian entry with a raw effect is proportional to the effect's scale.
 """
 
 import numpy as np
 
-from tfbayes.inference.mcmc.geometry.points import Evaluate, rows_of
+from tfbayes.inference.mcmc.geometry.points import Evaluate, take_points
 from tfbayes.ops.mcmc.hamiltonian import Point
 from tfbayes.ops.mcmc.shear import Shear
 
@@ -16,25 +16,25 @@ _LEAST_THINNESS = 4.0
 # A curvature is steady if its sd is under this share of its mean.
 _STEADY = 0.25
 _LEAST_CORRELATION = 0.9
-# The bend must move an intercept by this many of the ridge's widths.
-_LEAST_BEND = 0.7
+# To be worth having, a shear must move an intercept by this many of the ridge's widths.
+_LEAST_SHIFT = 0.7
 
 
-def fit_shear(points: Point, drivers: list[int], evaluate: Evaluate, size: int) -> Shear:
-    """With `size` places for drivers and for intercepts. It changes nothing if none is bent."""
-    (x, _, g), dim = points, points.position.shape[1]
+def fit_shear(points: Point, parents: list[int], evaluate: Evaluate, size: int) -> Shear:
+    """Fit a shear, padded to `size` parents and intercepts: the identity if no ridge is curved."""
+    x, _, g = points
+    dim = x.shape[1]
     shapes = (dim, size), (size,), (size, dim), (dim, size), (dim, size)
     shear = Shear(*(np.zeros(shape) for shape in shapes))
     thinness = x.var(0) * g.var(0)
-    thinness[drivers] = 0
+    thinness[parents] = 0
     # A raw effect's gradient has heavy tails, since it is multiplied by a scale.
     steadiness = np.abs(g).mean(0) / g.std(0)
-    candidates = np.argsort(-steadiness * (thinness > _LEAST_THINNESS), kind="stable")[
-        :_NUM_CANDIDATES
-    ]
+    ranked = np.argsort(-steadiness * (thinness > _LEAST_THINNESS), kind="stable")
+    candidates = ranked[:_NUM_CANDIDATES]
     if not (candidates := candidates[thinness[candidates] > _LEAST_THINNESS]).size:
         return shear
-    few = rows_of(points, slice(_NUM_POINTS))
+    few = take_points(points, slice(_NUM_POINTS))
     rows = _hessian_rows(few, candidates, 0.2 / g.std(0)[candidates], evaluate)
     own = rows[np.arange(len(candidates)), :, candidates]
     is_steady = (own.std(1) < -_STEADY * own.mean(1)) & np.isfinite(rows).all((1, 2))
@@ -42,19 +42,17 @@ def fit_shear(points: Point, drivers: list[int], evaluate: Evaluate, size: int) 
     if not intercepts.size:
         return shear
     precision = -rows.mean(1)[:, intercepts]
-    strength = np.log(
-        np.linalg.norm(rows / np.sqrt(np.diag(precision))[:, None, None], axis=0) + 1e-300
-    )
-    is_soft, powers = _scales(few.position[:, drivers], strength)
-    powers[:, [*drivers, *intercepts]] = 0
-    scale = np.exp(_log_scales(x[:, drivers], is_soft) @ powers)
+    strength = np.linalg.norm(rows / np.sqrt(np.diag(precision))[:, None, None], axis=0)
+    is_soft, powers = _scale_forms(few.position[:, parents], np.log(strength + 1e-300))
+    powers[:, [*parents, *intercepts]] = 0
+    scale = np.exp(_log_scales(x[:, parents], is_soft) @ powers)
     entries = np.mean(rows / scale[:_NUM_POINTS], 1) * powers.any(0)
     weights = np.linalg.lstsq(precision, entries, 1e-10)[0].T
-    bent = ((x - x.mean(0)) * (scale - scale.mean(0))) @ weights
-    if not np.mean(np.sum(bent @ precision * bent, 1)) > _LEAST_BEND**2:
+    shift = ((x - x.mean(0)) * (scale - scale.mean(0))) @ weights
+    if not np.mean(np.sum(shift @ precision * shift, 1)) > _LEAST_SHIFT**2:
         return shear
-    first, used = np.arange(len(drivers)), np.arange(len(intercepts))
-    shear.pick[drivers, first], shear.is_soft[first], shear.powers[first] = 1, is_soft, powers
+    first, used = np.arange(len(parents)), np.arange(len(intercepts))
+    shear.pick[parents, first], shear.is_soft[first], shear.powers[first] = 1, is_soft, powers
     shear.weights[:, used], shear.place[intercepts, used] = weights, 1
     return shear
 
@@ -62,21 +60,21 @@ def fit_shear(points: Point, drivers: list[int], evaluate: Evaluate, size: int) 
 def _hessian_rows(
     points: Point, axes: np.ndarray, steps: np.ndarray, evaluate: Evaluate
 ) -> np.ndarray:
-    """Of shape [axis, point, dim]."""
+    """The Hessian's rows for `axes` at each point, by forward differences: [axis, point, dim]."""
     moved = np.repeat(points.position[None], len(axes), 0)
     moved[np.arange(len(axes)), :, axes] += steps[:, None]
     gradients = evaluate(moved.reshape(-1, moved.shape[-1])).gradient.reshape(moved.shape)
     return (gradients - points.gradient) / steps[:, None, None]
 
 
-def _log_scales(drivers: np.ndarray, is_soft: np.ndarray) -> np.ndarray:
-    return np.where(is_soft, np.log(np.logaddexp(0, drivers) + 1e-300), drivers)
+def _log_scales(parents: np.ndarray, is_soft: np.ndarray) -> np.ndarray:
+    return np.where(is_soft, np.log(np.logaddexp(0, parents) + 1e-300), parents)
 
 
-def _scales(drivers: np.ndarray, strength: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The form of each driver's scale, and the one that each log `strength` follows, if any."""
-    count, strength = drivers.shape[1], strength - strength.mean(0)
-    logs = np.stack([_log_scales(drivers, np.full(count, each)) for each in (False, True)])
+def _scale_forms(parents: np.ndarray, strength: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each parent's scale is softplus or exp, and its power in each log `strength`."""
+    count, strength = parents.shape[1], strength - strength.mean(0)
+    logs = np.stack([_log_scales(parents, np.full(count, each)) for each in (False, True)])
     logs -= logs.mean(1, keepdims=True)
     shared, own = logs.swapaxes(1, 2) @ strength, np.square(logs).sum(1)[..., None] + 1e-300
     fits = np.abs(shared) / np.sqrt(own) / (np.linalg.norm(strength, axis=0) + 1e-3)

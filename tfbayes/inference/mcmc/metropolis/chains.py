@@ -1,21 +1,21 @@
 """Metropolis-Hastings chains: the step that all proposals share."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.diagnostics.verdict import Doubt
+from tfbayes.annotations import Nest
 from tfbayes.inference.core.run import Run
 from tfbayes.inference.core.start import state_at
 from tfbayes.inference.mcmc.chains import Chains, count_events
+from tfbayes.inference.mcmc.policy import Findings
 from tfbayes.ops import random
 from tfbayes.ops.mcmc import metropolis
 from tfbayes.runtime.block import Records, State, Stepper, capacity_for
 
 # From `(state, shared, noise)` to the proposed part of the state and the Hastings correction.
-Propose = Callable[[State, Any, Any], tuple[State, Any]]
+Propose = Callable[[State, Nest, Nest], tuple[State, tf.Tensor | float]]
 
 
 class MetropolisChains(Chains):
@@ -33,34 +33,31 @@ class MetropolisChains(Chains):
     def build(
         self,
         key: tuple,
-        draw: Callable[[tf.Tensor, Any], Any],
+        draw: Callable[[tf.Tensor, Nest], Nest],
         propose: Propose,
-        tune: Callable[[State, Any, tf.Tensor], State] | None = None,
+        tune: Callable[[State, Nest, tf.Tensor], State] | None = None,
     ) -> None:
-        density, dtype, shape = self.run.density, self.run.dtype, [self.capacity, self.width]
+        """Make the stepper from the proposal's noise, the proposal, and any step size tuning."""
+        density, dtype = self.run.density, self.run.dtype
+        shape = [self.capacity, self.width]
 
-        def noise(seed: tf.Tensor, shared: Any, _: tf.Tensor) -> tuple:
+        def noise(seed: tf.Tensor, shared: Nest, _: tf.Tensor) -> tuple:
             first, second = random.split(seed)
             return draw(first, shared), random.log_uniform(shape, second, dtype)
 
-        def step(state: State, shared: Any, noise: tuple) -> tuple[State, Records]:
+        def step(state: State, shared: Nest, noise: tuple) -> tuple[State, Records]:
             proposed, correction = propose(state, shared, noise[0])
             log_prob = density.values(proposed["position"], shared["data"])
             if "inside" in proposed:
                 log_prob = tf.where(proposed.pop("inside"), log_prob, tf.constant(-np.inf, dtype))
-            current = {name: state[name] for name in proposed}, state["log_prob"]
-            (chosen, log_prob), decision = metropolis.step(
-                current, (proposed, log_prob), correction, noise[1]
-            )
+            old = {name: state[name] for name in proposed}, state["log_prob"]
+            new = proposed, log_prob
+            (chosen, log_prob), decision = metropolis.step(old, new, correction, noise[1])
             counts = count_events(state["counts"], decision.is_accepted, decision.is_invalid)
             state = {**state, **chosen, "log_prob": log_prob, "counts": counts}
-            probability = decision.probability
-            record = {
-                "position": chosen["position"],
-                "lp": log_prob,
-                "acceptance_rate": probability,
-            }
-            return tune(state, shared, probability) if tune else state, record
+            rate = decision.probability
+            record = {"position": chosen["position"], "lp": log_prob, "acceptance_rate": rate}
+            return tune(state, shared, rate) if tune else state, record
 
         cost = self.width * density.cost + 100
         self.stepper = Stepper((*key, self.width), noise, step, self.capacity, cost, self.replicas)
@@ -72,6 +69,6 @@ class MetropolisChains(Chains):
     def first_positions(self, num_warmup: int | None) -> np.ndarray:
         return np.tile(self.run.start, (self.num_chains, 1))
 
-    def findings(self) -> tuple[list[Doubt], dict[str, Any]]:
-        """Problems and facts that are particular to the proposal."""
+    def findings(self) -> Findings:
+        """The doubts and `info` entries that only this kind of proposal has."""
         return [], {}

@@ -1,7 +1,8 @@
 """How `metropolis_hastings` warms up, stops and judges."""
 
 from dataclasses import dataclass
-from typing import Any
+
+import numpy as np
 
 from tfbayes.diagnostics import checks
 from tfbayes.inference.mcmc import drawing
@@ -13,11 +14,13 @@ from tfbayes.inference.mcmc.policy import ChainOptions, Findings, Ledger, Plan, 
 
 @dataclass(frozen=True)
 class BurnIn:
-    """The warm-up of a fixed proposal: steps that are dropped, and teach nothing."""
+    """The warm-up of a fixed proposal: steps that are discarded, with no tuning."""
 
     default_steps: int = 1000
 
-    def begin(self, chains: MetropolisChains, num_warmup: int | None, positions: Any) -> Plan:
+    def begin(
+        self, chains: MetropolisChains, num_warmup: int | None, positions: np.ndarray | None
+    ) -> Plan:
         chains.place(chains.first_positions(num_warmup) if positions is None else positions)
         return {"length": self.default_steps if num_warmup is None else num_warmup}
 
@@ -40,28 +43,28 @@ class OneAttempt:
         first = max(first, self.least_first_draws)
         return Goal(options.num_draws, options.thin, options.target_ess, first, self.max_draws)
 
-    def should_stop(self, chains: MetropolisChains, *_: Any, **__: Any) -> bool:
-        """More draws cannot mend a density that was NaN."""
+    def should_stop(self, chains: MetropolisChains, *_: object, **__: object) -> bool:
+        """Stop once the density has been NaN, since more draws cannot mend that."""
         return chains.total("invalid") > 0
 
-    def retry(self, *_: Any, **__: Any) -> bool:
+    def retry(self, *_: object, **__: object) -> bool:
         return False
 
 
 def _judge(chains: MetropolisChains, draws: Draws, goal: Goal) -> Findings:
-    rate, invalid = chains.total("accepted") / chains.num_transitions, int(chains.total("invalid"))
+    rate = chains.total("accepted") / chains.num_transitions
+    invalid = int(chains.total("invalid"))
     remedy = "Raise num_draws and num_warmup, or use sample if there is a gradient."
     if not chains.is_tuned:
         remedy = (
             f"The acceptance rate is {rate:.2f}; leave step_size and proposal out to have the "
             "steps tuned, or raise num_draws."
         )
-    problems, info = drawing.judge(chains.run, draws, goal, remedy)
-    own_problems, own_info = chains.findings()
+    doubts, info = drawing.judge(chains.run, draws, goal, remedy)
+    own_doubts, own_info = chains.findings()
     info |= {"acceptance_rate": rate, "num_steps": chains.num_steps, "num_invalid": invalid}
-    return checks.invalid_density(
-        invalid, chains.run.remedies
-    ) + problems + own_problems, info | own_info
+    doubts = checks.invalid_density(invalid, chains.run.remedies) + doubts + own_doubts
+    return doubts, info | own_info
 
 
 def metropolis_policy(chains: MetropolisChains) -> Policy:

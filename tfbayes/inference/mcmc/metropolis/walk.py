@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfbayes.annotations import Nest, Stored
 from tfbayes.inference.core.run import Run
 from tfbayes.inference.core.start import axis_scales, spread_starts
 from tfbayes.inference.mcmc.metropolis.chains import MetropolisChains
@@ -20,39 +20,40 @@ class RandomWalk(MetropolisChains):
 
     Attributes:
         factor: The noise's sds, or a Cholesky factor. A tuned walk scales it by a step size.
-        ideal_step: The best step size, were the factor the target's (Roberts et al., 1997).
+        ideal_step: The best step size if `factor` matches the target (Roberts et al., 1997).
     """
 
     def __init__(self, run: Run, num_chains: int, scale: np.ndarray | None) -> None:
         super().__init__(run, num_chains)
-        self.is_tuned, self.ideal_step = scale is None, 2.38 / np.sqrt(run.dim)
+        self.is_tuned = tuned = scale is None
+        self.ideal_step = 2.38 / np.sqrt(run.dim)
         self.set_tuning({"factor": np.ones(run.dim) if scale is None else scale})
-        shape, dtype, tuned = [self.capacity, self.width, run.dim], run.dtype, self.is_tuned
+        shape, dtype = [self.capacity, self.width, run.dim], run.dtype
         best_rate = 0.234 + 0.206 / run.dim
 
-        def draw(seed: tf.Tensor, shared: Any) -> tf.Tensor:
+        def draw(seed: tf.Tensor, shared: Nest) -> tf.Tensor:
             noise, factor = random.many_normals(shape, seed, dtype), shared["factor"]
             return noise * factor if factor.shape.rank == 1 else tf.tensordot(noise, factor, [2, 1])
 
-        def propose(state: State, shared: Any, move: tf.Tensor) -> tuple[State, Any]:
+        def propose(state: State, shared: Nest, move: tf.Tensor) -> tuple[State, float]:
             move = tf.exp(state["log_step"])[:, None] * move if tuned else move
             return {"position": state["position"] + move}, 0.0
 
-        def tune(state: State, shared: Any, probability: tf.Tensor) -> State:
+        def tune(state: State, shared: Nest, probability: tf.Tensor) -> State:
             log_step = state["log_step"] + shared["gain"] * (probability - best_rate)
             return {**state, "log_step": tf.clip_by_value(log_step, -30.0, 8.0)}
 
         self.build(("walk", tuned), draw, propose, tune if tuned else None)
 
     def first_positions(self, num_warmup: int | None) -> np.ndarray:
-        """Two steps' sds around the start. With no warm-up to forget that, the start itself."""
+        """Scatter the chains two proposal sds around the start, unless there is no warm-up."""
         radius = 2 * self.factor * (num_warmup != 0)
         return spread_starts(self.run, self.num_chains, radius)["position"]
 
-    def tuning(self) -> dict[str, Any]:
+    def tuning(self) -> dict[str, Stored]:
         return {"factor": self.factor}
 
-    def set_tuning(self, tuning: dict[str, Any]) -> None:
+    def set_tuning(self, tuning: dict[str, Stored]) -> None:
         self.factor = tuning["factor"]
         self.shared |= {"factor": self.run.cast(self.factor), "gain": self.run.cast(0)}
 
@@ -87,12 +88,14 @@ class WalkSchedule:
     settling_gains: tuple[float, float] = (0.1, 0.02)
     # Stuck chains are moved only in this share of warm-up, so that their copies can drift apart.
     regrouping_share: float = 0.7
-    # A longer window is thinned, since neighbouring steps say the same.
+    # A longer window is thinned, since neighbouring steps are highly correlated.
     max_window_points: int = 2**14
     # A well-tuned walk gives about this many effective draws in `dim` steps.
     efficiency: float = 0.3
 
-    def begin(self, chains: RandomWalk, num_warmup: int | None, positions: Any) -> Plan:
+    def begin(
+        self, chains: RandomWalk, num_warmup: int | None, positions: np.ndarray | None
+    ) -> Plan:
         run = chains.run
         scales = axis_scales(run, run.start if positions is None else positions[0])
         chains.set_tuning({"factor": scales})
@@ -107,7 +110,8 @@ class WalkSchedule:
         return {"length": steps, "window": float(first), "settled": 0}
 
     def run_window(self, chains: RandomWalk, plan: Plan) -> Plan | None:
-        run, done, steps, length = chains.run, chains.num_steps, plan["length"], plan["window"]
+        run, done = chains.run, chains.num_steps
+        steps, length = plan["length"], plan["window"]
         learning = int(self.learning_share * steps)
         if done >= learning:
             return self._settle(chains, plan)
@@ -118,7 +122,7 @@ class WalkSchedule:
         records = chains.advance(window, thin)
         regroups = chains.num_steps < self.regrouping_share * steps
         healthy = chains.regroup(records["lp"]) if regroups else slice(None)
-        self._learn(chains, records["position"][:, healthy], window)
+        self._update_covariance(chains, records["position"][:, healthy], window)
         growth = self.early_growth if done < learning / 2 else self.late_growth
         return plan | {"window": length * growth}
 
@@ -131,7 +135,7 @@ class WalkSchedule:
         chains.shared["gain"] = chains.run.cast(0)
         return plan | {"settled": index + 1} if index + 1 < len(gains) else None
 
-    def _learn(self, chains: RandomWalk, positions: np.ndarray, steps: int) -> None:
+    def _update_covariance(self, chains: RandomWalk, positions: np.ndarray, steps: int) -> None:
         """Blend the window's covariance with the present one, by the information in the window."""
         dim, dense = chains.run.dim, chains.factor.ndim == 2
         points = positions.reshape(-1, dim).astype(np.float64)
@@ -147,9 +151,8 @@ class WalkSchedule:
             change = np.linalg.cholesky(blend) if dense else np.sqrt(blend)
             factor = chains.factor @ change if dense else chains.factor * change
         if np.abs(factor).max() < 1e15:
-            # The step that keeps the acceptance rate, were the old shape the right one.
+            # The step size that keeps the acceptance rate, if the old shape was right.
             growth = np.sqrt(np.mean(np.diag(blend) if dense else blend))
-            chains.state["log_step"][:] = np.log(
-                chains.ideal_step * np.sqrt(min(implied / growth, 1))
-            )
+            step_size = chains.ideal_step * np.sqrt(min(implied / growth, 1))
+            chains.state["log_step"][:] = np.log(step_size)
             chains.set_tuning({"factor": factor})

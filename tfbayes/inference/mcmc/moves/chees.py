@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import tensorflow as tf
 
@@ -15,7 +14,7 @@ def _log_uniforms(seed: tf.Tensor, steps: int, chains: int, dtype: tf.DType) -> 
     return random.log_uniform([steps, chains], seed, dtype)
 
 
-def _transition(step: Callable[..., Any], given: Inputs) -> Outputs:
+def _transition(step: Callable[..., tuple], given: Inputs) -> Outputs:
     settings, metric = given.settings, given.metric
     log_length, mean_square = tf.unstack(given.length[0])
     length = tf.exp(log_length) * (0.5 + given.jitter)
@@ -40,9 +39,8 @@ def _transition(step: Callable[..., Any], given: Inputs) -> Outputs:
     mean_square = tf.where(mean_square > 0, 0.9 * mean_square + 0.1 * slope**2, slope**2)
     change = settings.length_rate * slope * tf.math.rsqrt(mean_square + 1e-20)
     change = tf.where(count < settings.max_steps, change, tf.minimum(change, 0))
-    return Outputs(
-        new, report, tf.stack([log_length + change, mean_square])[None], {}, step_size, count
-    )
+    adapted = tf.stack([log_length + change, mean_square])[None]
+    return Outputs(new, report, adapted, {}, step_size, count)
 
 
 MOVE = Move(_log_uniforms, partial(_transition, chees.step))

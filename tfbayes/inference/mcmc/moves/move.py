@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -15,7 +15,7 @@ MAX_STEPS = 2**nuts.MAX_DEPTH - 1
 
 
 class AdaptationSettings(NamedTuple):
-    """With both rates at 0 nothing adapts, and a move must leave the target invariant.
+    """How warm-up adapts the tuning. With both rates at 0, a move must keep the target invariant.
 
     Attributes:
         step_rate: How fast the log step size follows the acceptance rate.
@@ -25,11 +25,11 @@ class AdaptationSettings(NamedTuple):
         max_steps: The most gradients in a trajectory.
     """
 
-    step_rate: Any = 0.0
-    length_rate: Any = 0.0
-    pooled: Any = 1.0
-    max_steps: Any = MAX_STEPS
-    target_accept: Any = 0.75
+    step_rate: float | tf.Tensor = 0.0
+    length_rate: float | tf.Tensor = 0.0
+    pooled: float | tf.Tensor = 1.0
+    max_steps: float | tf.Tensor = MAX_STEPS
+    target_accept: float | tf.Tensor = 0.75
 
 
 class Inputs(NamedTuple):
@@ -38,11 +38,11 @@ class Inputs(NamedTuple):
     Attributes:
         centre: An estimate of the posterior's mean.
         log_step: The log step size of each chain.
-        length: Of shape [1, 2]: the log trajectory length, and a number that is the move's own.
+        length: Of shape [1, 2]: the log trajectory length, and the state of its optimiser.
         jitter: One number in [0, 1) for all chains.
         momentum: Standard normal, [chain, dim].
         choice: One row of what the move's `draw_choices` gave.
-        on_the_way: `density` for where its value goes unused, if that makes it much cheaper.
+        on_the_way: A cheaper `density`, if any, for leapfrog steps that use only the gradient.
     """
 
     density: ValueAndGradient
@@ -62,8 +62,8 @@ class Outputs(NamedTuple):
     """What a move gives back.
 
     Attributes:
-        length: The input's, adapted or not.
-        extras: They join the result's `sample_stats`.
+        length: `Inputs.length`, after any adaptation.
+        extras: More statistics for the result's `sample_stats`.
         step_size: The step that each chain took, if that is not the tuned one.
         num_steps: The steps in the trajectory, if the report counts other gradients too.
     """
@@ -78,7 +78,7 @@ class Outputs(NamedTuple):
 
 @dataclass(frozen=True)
 class Move:
-    """Both functions are graph code.
+    """A gradient transition, as two functions of graph code.
 
     Attributes:
         draw_choices: `(seed, steps, chains, dtype)` to the randomness, beyond the momenta, of a
