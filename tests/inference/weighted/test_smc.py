@@ -70,11 +70,25 @@ def test_a_start_that_misses_the_support_is_an_error():
         tb.smc_sample(target, tfd.Normal(0.0, 1.0), seed=0)
 
 
-@pytest.mark.filterwarnings("ignore::tfbayes.InferenceWarning")
 @pytest.mark.slow
-def test_a_funnel_is_right_or_flagged():
+@pytest.mark.parametrize("method", [tb.smc_sample, tb.importance_sample])
+def test_neals_funnel_is_flagged_since_its_neck_is_missed(method):
     target = tb.Target(problems.funnel, np.zeros(10))
-    for seed in range(6):
-        for method in (tb.smc_sample, tb.importance_sample):
-            result = method(target, seed=seed)
-            assert abs(result.mean()[0]) < 0.6 or not result.diagnostics.ok
+    for seed in range(3):
+        with pytest.warns(tb.InferenceWarning):
+            assert "missed_mass" in method(target, seed=seed).diagnostics.codes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [tb.smc_sample, tb.importance_sample])
+def test_a_gentle_funnel_is_right_and_passes(method):
+    def log_prob(x):
+        return -0.5 * ((x[0] / 0.25) ** 2 + tf.reduce_sum(x[1:] ** 2 * tf.exp(-x[0]) + x[0]))
+
+    target = tb.Target(log_prob, np.zeros(3))
+    variance = np.array([0.25**2, *[np.exp(0.25**2 / 2)] * 2])
+    for seed in range(3):
+        result = method(target, seed=seed)
+        assert result.diagnostics.ok
+        assert_moments(result, 0, variance)
+        assert_estimate(result.log_evidence, 1.5 * np.log(2 * np.pi) + np.log(0.25), 0.05)
