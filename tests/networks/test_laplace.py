@@ -23,6 +23,7 @@ PRIOR = 0.7
 
 
 def tiny(outputs, activation=None):
+    keras.utils.set_random_seed(0)
     shared = {"dtype": "float64", "bias_initializer": "random_normal"}
     hidden = keras.layers.Dense(4, "tanh", **shared)
     last = keras.layers.Dense(outputs, activation, **shared)
@@ -130,6 +131,7 @@ def poisson(outputs):
         (poisson, 1, None, lambda f: np.exp(f)[..., None]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The network tells the classes apart")  # It is untrained.
 def test_other_likelihoods_match_dense_algebra(likelihood, width, activation, curvature):
     network, y = tiny(width, activation), (X[:, 0] > 0).astype(int)
     fit = tb.fit_laplace(tb.neural_network(network, X, y, likelihood=likelihood, prior_scale=PRIOR))
@@ -141,7 +143,8 @@ def test_other_likelihoods_match_dense_algebra(likelihood, width, activation, cu
 
     mean, slopes = dense_jacobian(network, X_NEW)
     steps = np.random.default_rng(0).multivariate_normal(0 * variance, covariance, 100_000)
-    draws = mean + np.einsum("ncp,sp->snc", slopes, steps)
+    # Antithetic pairs keep the reference's own Monte Carlo error far below the tolerance.
+    draws = mean + np.einsum("ncp,sp->snc", slopes, np.concatenate([steps, -steps]))
     expected = {
         "categorical": scipy.special.softmax(draws, -1),
         "bernoulli": scipy.special.expit(draws[..., 0]),

@@ -106,6 +106,14 @@ def test_outputs_are_paired_with_y_by_name(pack):
     )
 
 
+@pytest.mark.xfail(strict=True, raises=ValueError, reason="Pairing.of calls np.shape on the list.")
+def test_a_list_of_y_can_mix_labels_and_one_hot_rows():
+    given = keras.Input((2,))
+    network = keras.Model(given, [layers.Dense(3)(given), layers.Dense(2)(given)])
+    labels = np.arange(len(X))
+    tb.neural_network(network, X, [labels % 3, np.eye(2)[labels % 2]], likelihood="categorical")
+
+
 def test_a_y_that_does_not_use_the_outputs_names_is_questioned():
     with pytest.warns(UserWarning, match=r"alphabetical order: \['gust', 'wind'\]"):
         tb.neural_network(two_heads(named), X, WEATHER.to_numpy())

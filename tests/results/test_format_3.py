@@ -75,7 +75,10 @@ def served(name, x):
     )
 
 
-@pytest.mark.parametrize("build", [images, prices, groups])
+# A regression's approximation predicts from draws, which the stored readings took with seed 0.
+@pytest.mark.parametrize(
+    "build", [images, prices, pytest.param(groups, marks=pytest.mark.stored_seeds)]
+)
 def test_a_stored_result_predicts_and_serves_as_it_did(build):
     (model, x), name = build(), build.__name__
     expected = json.loads((FOLDER / "readings.json").read_text())

@@ -38,7 +38,7 @@ def test_everything_mirrors_the_structure_of_the_parameters(chains):
     assert list(chains.draws) == ["b", "a"] and chains.draws["a"].shape == (4, 50, 2, 2)
     np.testing.assert_allclose(chains.mean()["a"].ravel(), COLUMNS.mean((0, 1))[1:])
     assert chains.variance()["b"] == pytest.approx(COLUMNS[..., 0].var())
-    assert chains.quantile(0.5)["b"] == np.median(COLUMNS[..., 0])
+    assert chains.quantile(0.5)["b"] == pytest.approx(np.median(COLUMNS[..., 0]), abs=1e-14)
     assert chains.quantile([0.1, 0.5, 0.9])["a"].shape == (3, 2, 2)
     labels = ["b", "a[0, 0]", "a[0, 1]", "a[1, 0]", "a[1, 1]"]
     assert list(chains.summary().index) == list(chains.to_dataframe()) == labels

@@ -10,7 +10,7 @@ import tensorflow_probability as tfp
 import tfbayes as tb
 from tests import shards
 from tests.runtime import jobs
-from tfbayes.runtime import archive
+from tfbayes.runtime import archive, seeds
 from tfbayes.runtime.checkpoints import folder as checkpoint
 from tfbayes.runtime.checkpoints import identity
 from tfbayes.runtime.checkpoints.folder import Checkpoint
@@ -231,7 +231,7 @@ def portable_steps(root, counts):
     """A run split by rows, whose workers had saved so many steps."""
     for worker, count in enumerate(counts):
         saved_steps(folder := root / (f"worker-{worker}" if worker else ""), count)
-        archive.write(folder / "run.npz", "run", {"split": "rows", "seed": [0, 0]})
+        archive.write(folder / "run.npz", "run", {"split": "rows", "seed": seeds.root_seed(0)})
 
 
 def steps_resumed(roots, **identity):
