@@ -11,7 +11,9 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 import tfbayes as tb
-from tfbayes.data.rows import source, streams, survey
+from tfbayes.data.rows import limits
+from tfbayes.data.rows.opening import open_rows
+from tfbayes.data.rows.rows import Given
 from tfbayes.runtime.replicas import OnWorkers, Replicas
 
 tfd = tfp.distributions
@@ -29,10 +31,14 @@ TABLE = {"x": X, "class": CLASS, "level": LEVEL, "group": np.char.add("g", GROUP
 
 def shrink_memory(set_attribute=setattr):
     """Datasets of a few thousand rows are then streamed, in several chunks and windows."""
-    set_attribute(streams, "_CHUNK_BYTES", 2**12)
-    set_attribute(survey, "RESIDENT_BYTES", 2**13)
-    set_attribute(survey, "_MOST_SAMPLED", 512)
-    set_attribute(source, "WINDOW_BYTES", 2**14)
+    set_attribute(limits, "CHUNK_BYTES", 2**12)
+    set_attribute(limits, "RESIDENT_BYTES", 2**13)
+    set_attribute(limits, "MOST_SAMPLED", 512)
+    set_attribute(limits, "WINDOW_BYTES", 2**14)
+
+
+def opened(*given, **options):
+    return open_rows(Given(*given), **options)
 
 
 def write(folder):

@@ -2,7 +2,9 @@
 
 from tfbayes import layers, ops
 from tfbayes.assessment.comparison import compare
+from tfbayes.assessment.loo import LeaveOneOut
 from tfbayes.errors import InferenceError, InferenceWarning, ModelError
+from tfbayes.formulas.linear import linear_regression
 from tfbayes.formulas.regression import regression
 from tfbayes.methods.ensemble import ensemble
 from tfbayes.methods.importance import importance_sample
@@ -14,20 +16,19 @@ from tfbayes.methods.sample import sample
 from tfbayes.methods.smc import smc_sample
 from tfbayes.methods.vi import fit_vi
 from tfbayes.models.model import Model
-from tfbayes.models.regression import linear_regression
 from tfbayes.models.target import Target
 from tfbayes.networks.keras_predictive import keras_predictive
 from tfbayes.networks.model import neural_network
 from tfbayes.prediction.predictive import Predictive
 from tfbayes.results.approximation import Approximation
 from tfbayes.results.estimate import Estimate
-from tfbayes.results.loo import LeaveOneOut
 from tfbayes.results.posterior import Posterior
-from tfbayes.results.storage import load
 from tfbayes.runtime.compiled.disk_cache import cache_programs
 from tfbayes.runtime.precision import keep_tf32
+from tfbayes.storage.load import load
+from tfbayes.version import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "Approximation",

@@ -12,6 +12,10 @@ class ModelError(ValueError):
     """The problem or the request is set up wrongly. Raised before any long work."""
 
 
+class FunctionError(ModelError):
+    """A function that the user wrote has raised an error, which is this one's `__cause__`."""
+
+
 class InferenceError(RuntimeError):
     """A run cannot go on.
 

@@ -14,7 +14,7 @@ import tfbayes as tb
 from benchmarks.harness import print_table, timed
 from benchmarks.networks import fashion
 from benchmarks.networks.ivon import ivon_draws
-from tfbayes.prediction import scores
+from tfbayes.assessment import scores
 
 PREDICTION_BATCHES = (256, 512, 1024)
 NUM_MEMBERS, NUM_DRAWS, DROPOUT = 5, 20, 0.2

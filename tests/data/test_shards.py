@@ -1,5 +1,7 @@
 """Datasets that workers share: each reads its own files, and all find what one would."""
 
+import itertools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -8,9 +10,7 @@ import tfbayes as tb
 from tests import shards
 from tfbayes.data.rows import categories
 from tfbayes.data.rows.files import FileList
-from tfbayes.data.rows.given import given_rows
 from tfbayes.data.rows.shards import rows_by_shard
-from tfbayes.data.rows.source import Streamed
 from tfbayes.runtime.replicas import Replicas
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -24,11 +24,11 @@ def names(tmp_path_factory):
 
 
 def read(dataset, replicas):
-    return given_rows(dataset, x_rank=1, replicas=replicas)
+    return shards.opened(dataset, x_rank=1, replicas=replicas)
 
 
 def source_of(given):
-    return Streamed(given.stream, lambda rows: {"x": rows.x}, {"x": given.x})
+    return given.encoded(lambda rows: {"x": rows.x})
 
 
 def in_order(parts):
@@ -44,12 +44,12 @@ def test_the_survey_is_the_same_for_any_number_of_workers(names, count, is_large
     datasets = [shards.pairs(names, opened=each) for each in opened]
     alone = read(shards.pairs(names), None)
     for given in shards.on_threads(count, lambda each: read(datasets[each.worker], each)):
-        np.testing.assert_array_equal(given.x, alone.x)
-        np.testing.assert_array_equal(given.y, alone.y)
-        assert bool(given.stream) == is_large
+        np.testing.assert_array_equal(given.sample.x, alone.sample.x)
+        np.testing.assert_array_equal(given.sample.y, alone.sample.y)
+        assert bool(given.source) == is_large
         if is_large:
-            assert given.stream.found[:2] == alone.stream.found[:2]
-            np.testing.assert_array_equal(given.stream.found.counts, alone.stream.found.counts)
+            assert given.source[1:3] == alone.source[1:3]
+            np.testing.assert_array_equal(given.source.counts, alone.source.counts)
     assert sorted(name for each in opened for name in each) == ["0", "1", "2", "3"]
 
 
@@ -67,15 +67,17 @@ def test_files_that_are_shuffled_and_interleaved_give_one_model_too(names):
     datasets = [mixed() for _ in range(3)]
     assert FileList(datasets[0]).obstacle is None
     for given in shards.on_threads(3, lambda each: read(datasets[each.worker], each)):
-        np.testing.assert_array_equal(given.x, read(mixed(), None).x)
+        np.testing.assert_array_equal(given.sample.x, read(mixed(), None).sample.x)
 
 
 def test_windows_take_their_share_of_every_shard_and_end_a_pass_together(names, small_memory):
     dataset = shards.pairs(names)
 
     def work(replicas):
-        windows = source_of(read(dataset, replicas)).windows(100, replicas)
-        return windows.size, [windows.at(index)["x"] for index in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 1)]
+        rows = source_of(read(dataset, replicas))
+        size = rows.window_size(100)
+        windows = [*itertools.islice(rows.windows(size, 0, replicas), 10)]
+        return size, [each["x"] for each in (*windows, next(rows.windows(size, 1, replicas)))]
 
     (size, first), *others = shards.on_threads(3, work)
     assert all(np.array_equal(first, windows) for _, windows in others)
@@ -114,7 +116,7 @@ def test_what_cannot_go_by_file_is_read_by_all_and_each_row_kept_by_one(
     datasets = [change(shards.pairs(names)) for _ in range(count)]
 
     def work(replicas):
-        return list(source_of(read(datasets[replicas.worker], replicas)).own_parts(replicas))
+        return list(source_of(read(datasets[replicas.worker], replicas)).parts(replicas))
 
     with pytest.warns(UserWarning, match=f"reads the whole dataset, since .*{reason}"):
         parts = shards.on_threads(count, work)
@@ -126,17 +128,17 @@ def test_what_cannot_go_by_file_is_read_by_all_and_each_row_kept_by_one(
 def test_with_sharding_off_each_worker_brings_its_own_files(names, small_memory):
     datasets = [shards.pairs(each).with_options(OFF) for each in (names[2:], names[:2])]
     first, _ = shards.on_threads(2, lambda each: read(datasets[each.worker], each))
-    assert first.stream.found[:2] == read(shards.pairs(names), None).stream.found[:2]
+    assert first.source[1:3] == read(shards.pairs(names), None).source[1:3]
     with pytest.raises(tb.ModelError, match="each has only its own"):
-        next(source_of(first).own_parts(Replicas()))
+        next(source_of(first).parts(Replicas()))
 
 
 def test_workers_that_each_drop_a_few_other_rows_take_the_first_ones():
     rows = tf.data.Dataset.from_tensor_slices((shards.X, shards.CLASS))
     datasets = [rows.shuffle(3000, seed).batch(128, drop_remainder=True) for seed in (1, 2)]
     first, second = shards.on_threads(2, lambda each: read(datasets[each.worker], each))
-    assert len(first.x) == 23 * 128
-    np.testing.assert_array_equal(first.x, second.x)
+    assert len(first.sample.x) == 23 * 128
+    np.testing.assert_array_equal(first.sample.x, second.sample.x)
 
 
 def test_other_files_under_the_same_names_are_noticed(tmp_path):
@@ -150,7 +152,7 @@ def test_other_files_under_the_same_names_are_noticed(tmp_path):
         return shards.on_threads(2, lambda each: read(datasets[each.worker], each))[0]
 
     first = dataset("a", "12")
-    assert on_two(first, dataset("mounted", "12")).x.tolist() == [10, 20]
+    assert on_two(first, dataset("mounted", "12")).sample.x.tolist() == [10, 20]
     assert "different files." in str(on_two(first, dataset("reversed", "21")))
     assert "under the same names" in str(on_two(first, dataset("local", "12", "0.5,0,0,g\n")))
 

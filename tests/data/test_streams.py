@@ -12,8 +12,8 @@ import tensorflow_probability as tfp
 
 import tfbayes as tb
 from tests import shards
-from tfbayes.data.rows.given import given_rows
-from tfbayes.data.rows.source import Streamed
+from tests.shards import opened
+from tfbayes.data.rows import stages
 from tfbayes.runtime.replicas import Replicas
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -46,29 +46,29 @@ def generated(rows):
 
 
 SAME_ROWS = {
-    "batched": lambda: given_rows(ROWS.batch(7)),
-    "shuffled": lambda: given_rows(ROWS.shuffle(3000).batch(64)),
-    "endless": lambda: given_rows(ROWS.shuffle(3000).repeat().batch(64), num_rows=3000),
-    "repeated": lambda: given_rows(ROWS.repeat(10), num_rows=3000),
-    "keras": lambda: given_rows(Batches()),
+    "batched": lambda: opened(ROWS.batch(7)),
+    "shuffled": lambda: opened(ROWS.shuffle(3000).batch(64)),
+    "endless": lambda: opened(ROWS.shuffle(3000).repeat().batch(64), num_rows=3000),
+    "repeated": lambda: opened(ROWS.repeat(10), num_rows=3000),
+    "keras": lambda: opened(Batches()),
 }
 
 
 @pytest.mark.parametrize("name", SAME_ROWS)
 def test_the_same_rows_in_any_order_have_one_fingerprint_and_one_sample(name, small_memory):
-    plain, found = given_rows(ROWS).stream[1], SAME_ROWS[name]().stream[1]
-    assert (found.num_rows, found.fingerprint) == (3000, plain.fingerprint)
-    assert len(found.rows[1]) == 512
-    np.testing.assert_array_equal(found.rows[0], plain.rows[0])
-    other = given_rows(tf.data.Dataset.from_tensor_slices((X, np.append(Y[:-1], 0)))).stream[1]
-    assert other.fingerprint != plain.fingerprint
+    plain, found = opened(ROWS), SAME_ROWS[name]()
+    assert (found.count, found.source.fingerprint) == (3000, plain.source.fingerprint)
+    assert len(found.sample.y) == 512
+    np.testing.assert_array_equal(found.sample.x, plain.sample.x)
+    other = opened(tf.data.Dataset.from_tensor_slices((X, np.append(Y[:-1], 0))))
+    assert other.source.fingerprint != plain.source.fingerprint
 
 
 def test_a_small_shuffled_dataset_is_held_in_one_order():
     first, again = SAME_ROWS["shuffled"](), SAME_ROWS["keras"]()
-    assert first.stream is None
-    np.testing.assert_array_equal(first.x, again.x)
-    np.testing.assert_array_equal(again.as_they_came().y, Y)
+    assert first.source is None
+    np.testing.assert_array_equal(first.sample.x, again.sample.x)
+    np.testing.assert_array_equal(again.sample.y[np.argsort(again.order)], Y)
 
 
 @pytest.mark.parametrize(
@@ -82,31 +82,31 @@ def test_a_small_shuffled_dataset_is_held_in_one_order():
 )
 def test_rows_that_repeat_or_change_are_warned_of(dataset, message):
     with pytest.warns(UserWarning, match=message):
-        given_rows(dataset)
+        opened(dataset)
 
 
 def test_rows_that_are_equal_by_chance_or_dropped_by_a_shuffle_are_not(small_memory):
-    coarse = given_rows(tf.data.Dataset.from_tensor_slices((X.round(), Y > 0)))
-    assert coarse.stream[1].counts.sum() == 3000
-    assert given_rows(ROWS.shuffle(3000).batch(64, drop_remainder=True)).stream[1].num_rows == 2944
+    coarse = opened(tf.data.Dataset.from_tensor_slices((X.round(), Y > 0)))
+    assert coarse.source.counts.sum() == 3000
+    assert opened(ROWS.shuffle(3000).batch(64, drop_remainder=True)).count == 2944
 
 
 def test_a_stream_in_the_order_of_y_is_warned_of(small_memory):
     order = np.argsort(Y)
     with pytest.warns(UserWarning, match="in the order of y"):
-        given_rows(tf.data.Dataset.from_tensor_slices((X[order], Y[order])).batch(50))
+        opened(tf.data.Dataset.from_tensor_slices((X[order], Y[order])).batch(50))
 
 
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: given_rows(ROWS.repeat().filter(lambda x, y: y > 0).batch(9)), "for ever"),
-        (lambda: given_rows(ROWS.filter(lambda x, y: y > 0).repeat()), "for ever"),
-        (lambda: given_rows(ROWS, num_rows=4000), "ends after 3,000"),
-        (lambda: given_rows(X, Y, num_rows=10), "With arrays"),
-        (lambda: given_rows(ROWS.map(lambda x, y: x)), "must yield"),
+        (lambda: opened(ROWS.repeat().filter(lambda x, y: y > 0).batch(9)), "for ever"),
+        (lambda: opened(ROWS.filter(lambda x, y: y > 0).repeat()), "for ever"),
+        (lambda: opened(ROWS, num_rows=4000), "ends after 3,000"),
+        (lambda: opened(X, Y, num_rows=10), "With arrays"),
+        (lambda: opened(ROWS.map(lambda x, y: x)), "must yield"),
         (
-            lambda: given_rows(ROWS.map(lambda x, y: (x, tf.math.log(y - Y[:5].min() + 1e-9)))),
+            lambda: opened(ROWS.map(lambda x, y: (x, tf.math.log(y - Y[:5].min() + 1e-9)))),
             "missing or infinite value in row",
         ),
     ],
@@ -119,17 +119,32 @@ def test_bad_datasets_are_refused(make, message):
 def test_a_generator_that_never_ends_is_cut_off(monkeypatch):
     monkeypatch.setattr("tfbayes.data.rows.streams._MOST_GENERATED_BATCHES", 50)
     with pytest.raises(tb.ModelError, match="has not ended after 50 batches. Pass num_rows"):
-        given_rows(generated(lambda: itertools.repeat((X[:1], Y[:1]))))
+        opened(generated(lambda: itertools.repeat((X[:1], Y[:1]))))
 
 
 def test_windows_go_round_the_rows_and_can_start_anywhere(small_memory):
-    source = Streamed(given_rows(ROWS.batch(33)).stream, lambda given: {"y": given.y}, {"y": Y})
-    np.testing.assert_array_equal(np.concatenate([part["y"] for part in source.parts()]), Y)
-    windows = source.windows(100, Replicas())
-    assert windows.size == 700
-    seen = np.concatenate([windows.at(index)["y"] for index in range(10)])
+    rows = opened(ROWS.batch(33)).encoded(lambda given: {"y": given.y})
+    np.testing.assert_array_equal(np.concatenate([part["y"] for part in rows.parts()]), Y)
+    assert rows.window_size(100) == 700
+    windows = itertools.islice(rows.windows(700, 0, Replicas()), 10)
+    seen = np.concatenate([each["y"] for each in windows])
     np.testing.assert_array_equal(seen, np.resize(Y, 7000))
-    np.testing.assert_array_equal(source.windows(100, Replicas()).at(8)["y"], seen[5600:6300])
+    np.testing.assert_array_equal(next(rows.windows(700, 8, Replicas()))["y"], seen[5600:6300])
+
+
+@pytest.mark.parametrize("shapes", [[(2, 3), (2, 4)], [(2, 2, 3), (2, 3, 2)]])
+def test_rows_of_several_shapes_are_refused(shapes):
+    spec = tf.TensorSpec([None] * len(shapes[0])), tf.TensorSpec([None])
+    batches = [(np.ones(shape), np.ones(2)) for shape in shapes]
+    with pytest.raises(tb.ModelError, match="pad them to one shape"):
+        opened(tf.data.Dataset.from_generator(lambda: batches, output_signature=spec))
+
+
+def test_a_stage_that_tensorflow_has_renamed_fails_loudly(monkeypatch):
+    monkeypatch.setattr(tf.data.Dataset, "shuffle", lambda dataset, size: dataset.skip(0))
+    stages._require_known_stages.cache_clear()
+    with pytest.raises(ImportError, match="Shuffle dataset.*moved"):
+        opened(ROWS)
 
 
 @pytest.mark.parametrize("is_large", [False, True])

@@ -12,7 +12,7 @@ from tests.problems import worked_example
 from tests.results import handmade
 from tfbayes.diagnostics import checks, convergence, statistics
 from tfbayes.diagnostics.regions import where_divergent
-from tfbayes.diagnostics.stored_codes import code_of
+from tfbayes.legacy.verdict_codes import code_of
 
 
 def autoregression(correlation, shape):

@@ -55,25 +55,27 @@ def test_a_streamed_one_has_every_level_and_the_same_posterior(small_memory, for
 
 def test_levels_ranges_and_default_priors_do_not_depend_on_the_workers(names, small_memory):
     dataset = shards.table(names)
-    spec = as_problem(tb.regression("level ~ s(x) + (1 | group)", FRAME[::9])).spec
+    spec = as_problem(tb.regression("level ~ s(x) + (1 | group)", FRAME[::9])).structure.spec
     alone, *shared = (
         each
         for count in (1, 3)
         for each in shards.on_threads(count, lambda k: open_table(spec, dataset, k))
     )
-    assert len(alone.frame) < 600 and set(alone.frame["group"]) == set(FRAME["group"])
-    assert alone.frame["x"].agg(["min", "max"]).tolist() == [shards.X.min(), shards.X.max()]
-    assert alone.stream.found.counts.sum() == pytest.approx(len(FRAME))
+    assert len(alone.sample.x) < 600 and set(alone.sample.x["group"]) == set(FRAME["group"])
+    assert alone.sample.x["x"].agg(["min", "max"]).tolist() == [shards.X.min(), shards.X.max()]
+    assert alone.source.counts.sum() == pytest.approx(len(FRAME))
     for each in shared:
-        pd.testing.assert_frame_equal(each.frame, alone.frame)
-        np.testing.assert_array_equal(each.stream.found.counts, alone.stream.found.counts)
+        pd.testing.assert_frame_equal(each.sample.x, alone.sample.x)
+        np.testing.assert_array_equal(each.source.counts, alone.source.counts)
 
 
 def test_a_transform_counts_each_copy_of_a_row(small_memory):
     table = {"x": np.repeat([0.0, 1.0], [2700, 300]), "y": np.tile([0.0, 1.0, 3.0], 1000)}
     rows = tf.data.Dataset.from_tensor_slices(table)
     problem = as_problem(tb.regression("y ~ 0 + center(x)", rows))
-    assert float(problem.read_x({"x": [0.0]})["fixed"][0, 0]) == pytest.approx(-0.1, abs=1e-3)
+    assert float(problem.predictor.read({"x": [0.0]})["fixed"][0, 0]) == pytest.approx(
+        -0.1, abs=1e-3
+    )
 
 
 @pytest.mark.parametrize("is_large", [False, True])
@@ -95,7 +97,7 @@ def test_missing_values_are_refused_or_dropped_and_unused_columns_ignored(is_lar
 
 def test_a_term_means_the_same_in_every_part_or_is_refused(small_memory):
     problem = as_problem(tb.regression("center(x) ~ 1", ROWS))
-    shifts = np.concatenate([part["y"] for part in problem.rows.parts()]) - shards.X
+    shifts = np.concatenate([part["y"] for part in problem.observed.rows.parts()]) - shards.X
     assert np.ptp(shifts) < 1e-5
     with pytest.raises(tb.ModelError, match="depends on other rows"):
         tb.regression("level ~ I(x - x.mean())", ROWS)
@@ -113,15 +115,15 @@ def test_a_new_group_has_one_effect_in_every_part_and_two_have_their_own(small_m
 
 def test_rows_that_were_sorted_keep_their_places_as_labels():
     problem = as_problem(tb.regression("level ~ x", ROWS.shuffle(1)))
-    np.testing.assert_array_equal(problem.data["y"], shards.LEVEL[problem.index])
+    np.testing.assert_array_equal(problem.data["y"], shards.LEVEL[problem.observed.index])
     with pytest.raises(tb.ModelError, match="Pass the dataset"):
-        problem.read_new_x(None)
+        problem.predictor.read(None)
 
 
 def test_other_datasets_are_refused_with_the_remedy():
     with pytest.raises(tb.ModelError, match="leave out label_name"):
         tb.regression("level ~ x", ROWS.map(lambda row: (row, row["level"])))
-    with pytest.raises(tb.ModelError, match="needs a column 'z'"):
+    with pytest.raises(tb.ModelError, match="'z' is missing"):
         tb.regression("level ~ z", ROWS)
     with pytest.raises(tb.ModelError, match="name of one of its columns"):
         tb.regression("level ~ x", ROWS, row_weights=np.ones(3000))

@@ -9,7 +9,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 import tfbayes as tb
-from tfbayes.likelihoods.responses import RESPONSES
+from tfbayes.likelihoods import families
 from tfbayes.models.target import as_problem
 
 tfd, expit = tfp.distributions, scipy.special.expit
@@ -49,7 +49,9 @@ FAMILIES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", RESPONSES)
+@pytest.mark.parametrize(
+    "family", [name for name in families.FAMILIES if name != "heteroscedastic"]
+)
 def test_a_family_recovers_its_parameters(family):
     rng, (simulate, own) = np.random.default_rng(0), FAMILIES[family]
     x = rng.normal(0.5, 1, ROWS)

@@ -89,7 +89,7 @@ def test_missing_values_are_refused_or_dropped():
         tb.regression("y ~ x", table)
     with pytest.warns(UserWarning, match="Dropped 3 of 48 rows"):
         model = tb.regression("y ~ x", table, missing="drop", row_weights=np.arange(48))
-    assert list(as_problem(model).index) == list(range(103, 148))
+    assert list(as_problem(model).observed.index) == list(range(103, 148))
     assert as_problem(model).data["row_weights"][0] == 3
 
 
@@ -103,8 +103,8 @@ def test_columns_that_say_the_same_are_warned_of():
     [
         ("x + g", {}, "needs a response"),
         ("y ~ x +", {}, "cannot be read"),
-        ("y ~ absent", {}, "needs a column 'absent'"),
-        ("y ~ log(absent)", {}, "cannot be worked out.*absent"),
+        ("y ~ absent", {}, "'absent' is missing"),
+        ("y ~ log(absent)", {}, "cannot be worked out.*absent.*must be a column"),
         ("y ~ log(x - 2)", {}, "no finite value"),
         ("y ~ x | g", {}, "its own brackets"),
         ("y ~ x:(1 | g)", {}, "part of an interaction"),

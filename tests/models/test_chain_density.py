@@ -6,9 +6,8 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 import tfbayes as tb
-from tfbayes.inference.core.resumption import probe_points
 from tfbayes.models.densities.for_chains import ChainDensity
-from tfbayes.models.probe import log_prob_at
+from tfbayes.models.probe import log_prob_at, probe_points
 from tfbayes.models.target import as_problem
 
 tfd = tfp.distributions

@@ -73,7 +73,7 @@ def test_a_joint_of_any_form_is_a_prior(form):
     prior, loc, s = hierarchy_density(model, POINTS)
     exact = prior + scipy.stats.norm(loc, s).logpdf(Y[:, None]).sum(0)
     np.testing.assert_allclose(log_density(model, POINTS), exact)
-    draws = as_problem(model).sample_prior(3, tf.constant([1, 2]), as_problem(model).data)
+    draws = as_problem(model).sample_prior(3, tf.constant([1, 2]))
     assert [len(set(value.numpy())) for value in draws.values()] == [3, 3]
 
 

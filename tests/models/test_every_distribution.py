@@ -67,7 +67,7 @@ def test_a_wrong_jacobian_is_caught(monkeypatch):
 def log_likelihoods(distribution, y):
     model = tb.Model(tfd.Normal(0.0, 1.0), lambda p, x: distribution, None, y)
     problem = as_problem(model)
-    return problem.likelihood.log_prob({"x": 0.0}, problem.data).numpy()
+    return problem.observed.likelihood.log_prob({"x": 0.0}, problem.data).numpy()
 
 
 @pytest.mark.parametrize("name", NAMES)

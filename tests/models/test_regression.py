@@ -87,8 +87,8 @@ def test_without_an_intercept_the_first_category_keeps_every_level():
 def test_one_predictor_may_come_in_any_form(x):
     model = tb.linear_regression(x, Y)
     np.testing.assert_array_equal(as_problem(model).data["x"], MATRIX[:, :1])
-    np.testing.assert_array_equal(as_problem(model).read_x(x), MATRIX[:, :1])
-    np.testing.assert_array_equal(as_problem(model).read_x([7, 8]), [[7], [8]])
+    np.testing.assert_array_equal(as_problem(model).predictor.read(x), MATRIX[:, :1])
+    np.testing.assert_array_equal(as_problem(model).predictor.read([7, 8]), [[7], [8]])
 
 
 @pytest.mark.parametrize("x", [None, np.zeros((6, 0))])
@@ -157,12 +157,12 @@ def test_bad_options_are_named(options):
     "new", [X[X.columns[::-1]], FRAME, X.to_dict("list"), X.to_numpy(), X.to_dict("records")]
 )
 def test_new_rows_are_read_by_column_name(model, new):
-    np.testing.assert_array_equal(as_problem(model).read_x(new), MATRIX)
+    np.testing.assert_array_equal(as_problem(model).predictor.read(new), MATRIX)
 
 
 @pytest.mark.parametrize("row", [X.iloc[[1]], X.iloc[1], X.iloc[1].to_dict()])
 def test_one_new_row_keeps_the_training_categories(model, row):
-    np.testing.assert_array_equal(as_problem(model).read_x(row), MATRIX[1:2])
+    np.testing.assert_array_equal(as_problem(model).predictor.read(row), MATRIX[1:2])
 
 
 @pytest.mark.parametrize(
@@ -182,12 +182,12 @@ def test_one_new_row_keeps_the_training_categories(model, row):
 )
 def test_bad_new_rows_are_named(model, new, message):
     with pytest.raises(tb.ModelError, match=message):
-        as_problem(model).read_new_x(new)
+        as_problem(model).predictor.read(new)
 
 
 def test_a_series_of_another_name_is_not_taken_for_the_predictor():
     with pytest.raises(tb.ModelError, match="'dose' is missing"):
-        as_problem(tb.linear_regression(X[["dose"]], Y)).read_x(X.age)
+        as_problem(tb.linear_regression(X[["dose"]], Y)).predictor.read(X.age)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What is done for a network whose passes are dear, on a small one that is taken for such."""
+"""What is done for a network whose passes are expensive, on a small one that is taken for such."""
 
 from types import SimpleNamespace
 
@@ -10,7 +10,6 @@ from sklearn.datasets import load_digits
 
 import tfbayes as tb
 from tfbayes.models.target import as_problem
-from tfbayes.networks import problem as network_problem
 from tfbayes.networks import weights
 from tfbayes.networks.fits import stochastic
 from tfbayes.ops.networks.jacobians import jacobian
@@ -19,9 +18,9 @@ layers = keras.layers
 
 
 @pytest.fixture(autouse=True)
-def every_network_is_dear(monkeypatch):
-    monkeypatch.setattr(weights, "_DEAR_ROW", 0)
-    monkeypatch.setattr(network_problem, "_NUMBERS_A_PREDICTION", 0)
+def every_network_is_expensive(monkeypatch):
+    monkeypatch.setattr(weights, "_EXPENSIVE_ROW", 0)
+    monkeypatch.setattr("tfbayes.networks.network._NUMBERS_A_PREDICTION", 0)
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +137,7 @@ def test_vi_is_tempered_and_exports_only_its_means_and_sds(digits, tmp_path):
 
 @pytest.mark.slow
 def test_sample_takes_mini_batches_and_keeps_few_networks(digits, monkeypatch):
-    monkeypatch.setattr(stochastic, "_TOO_DEAR_FOR_ALL_ROWS", 0)
+    monkeypatch.setattr(stochastic, "_TOO_EXPENSIVE_FOR_ALL_ROWS", 0)
     result = tb.sample(model_of(digits), seed=0)
     assert result.info["method"] == "stochastic"
     assert next(iter(result.draws.values())).shape[:2] == (2, 10)

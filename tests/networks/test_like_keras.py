@@ -23,9 +23,9 @@ def at_trained_weights(model):
     """The log likelihood of each row, and the mean of y."""
     problem = as_problem(model)
     values = problem.layout.constrain(tf.constant(problem.start))
-    outputs = problem.outputs(values, problem.data["x"], problem.data["constants"])
-    mean = problem.head.family.mean(tf.reshape(outputs, (-1, *problem.head.shape))).numpy()
-    return problem.likelihood.log_prob(values, problem.data).numpy(), mean
+    outputs = problem.structure.outputs(values, problem.data["x"], problem.data["constants"])
+    mean = problem.structure.head.mean(outputs)
+    return problem.observed.likelihood.log_prob(values, problem.data).numpy(), mean
 
 
 def by_keras(case):
@@ -106,16 +106,19 @@ def test_outputs_are_paired_with_y_by_name(pack):
     )
 
 
-@pytest.mark.xfail(strict=True, raises=ValueError, reason="Pairing.of calls np.shape on the list.")
 def test_a_list_of_y_can_mix_labels_and_one_hot_rows():
     given = keras.Input((2,))
     network = keras.Model(given, [layers.Dense(3)(given), layers.Dense(2)(given)])
     labels = np.arange(len(X))
-    tb.neural_network(network, X, [labels % 3, np.eye(2)[labels % 2]], likelihood="categorical")
+    mixed, plain = (
+        tb.neural_network(network, X, [labels % 3, second], likelihood="categorical")
+        for second in (np.eye(2)[labels % 2], labels % 2)
+    )
+    np.testing.assert_array_equal(as_problem(mixed).data["y"], as_problem(plain).data["y"])
 
 
-def test_a_y_that_does_not_use_the_outputs_names_is_questioned():
-    with pytest.warns(UserWarning, match=r"alphabetical order: \['gust', 'wind'\]"):
+def test_a_y_that_does_not_use_the_outputs_names_is_refused():
+    with pytest.raises(tb.ModelError, match=r"would pair it with them in the order"):
         tb.neural_network(two_heads(named), X, WEATHER.to_numpy())
     for y in (WEATHER.rename(columns={"gust": "gusts"}), {"wind": X[:, 0], "rain": X[:, 1]}):
         with pytest.raises(tb.ModelError, match="the network's outputs are"):

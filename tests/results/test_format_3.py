@@ -95,7 +95,7 @@ def _write():
     FOLDER.mkdir()
     found = {}
     # So that a tiny network is stored as a large one is.
-    weights._DEAR_ROW, curvature._MOST_FOR_FULL, shortcut._MAX_ERROR = 0, 0, 1
+    weights._EXPENSIVE_ROW, curvature._MOST_FOR_FULL, shortcut._MAX_ERROR = 0, 0, 1
     for name, (model, x) in {"images": images(), "groups": groups()}.items():
         (result := tb.fit_laplace(model)).save(FOLDER / f"{name}.npz")
         found[name] = readings(result, x).tolist()
@@ -103,7 +103,7 @@ def _write():
             assert "shortcut_error" in result.info
             result.to_keras(entropy=True).save(FOLDER / "images.keras")
             found["images served"] = served(name, x).tolist()
-    weights._DEAR_ROW = 2**13
+    weights._EXPENSIVE_ROW = 2**13
     model, x = prices()
     (result := tb.fit_vi(model, "mean_field", seed=0, num_steps=400)).save(FOLDER / "prices.npz")
     result.to_keras(interval=0.9).save(FOLDER / "prices.keras")

@@ -152,7 +152,8 @@ def test_numpy_alone_reads_a_file(path, model):
     with np.load(path, allow_pickle=False) as file:
         header = json.loads(file["header"].item())
         draws = file[header["content"]["draws"]["intercept"]["$array"]]
-    assert (header["format"], header["version"], header["kind"]) == ("tfbayes", 1, "posterior")
+    assert (header["format"], header["version"], header["kind"]) == ("tfbayes", 4, "posterior")
+    assert header["library"] == tb.__version__
     np.testing.assert_array_equal(draws, result_of("markov", model).draws["intercept"])
 
 
@@ -233,8 +234,8 @@ def test_contents_that_do_not_fit_together_are_refused_on_loading(model, tmp_pat
 
 
 def test_a_newer_file_asks_for_an_upgrade(path):
-    rewrite(path, lambda header, _: header.update(version=4))
-    with pytest.raises(tb.ModelError, match="version 4.*Upgrade"):
+    rewrite(path, lambda header, _: header.update(version=5))
+    with pytest.raises(tb.ModelError, match="version 5.*Upgrade"):
         tb.load(path)
 
 

@@ -10,9 +10,9 @@ import tensorflow_probability as tfp
 import tfbayes as tb
 from tests import shards
 from tests.runtime import jobs
+from tfbayes.legacy.checkpoints import IMPLIED
 from tfbayes.runtime import archive, seeds
 from tfbayes.runtime.checkpoints import folder as checkpoint
-from tfbayes.runtime.checkpoints import identity
 from tfbayes.runtime.checkpoints.folder import Checkpoint
 from tfbayes.runtime.checkpoints.snapshot import Snapshot, StageProgress
 from tfbayes.runtime.progress import Progress
@@ -144,12 +144,11 @@ def test_only_kept_draws_and_a_few_snapshots_are_stored(whole, unbroken):
     assert len(list(whole.glob("snapshot-*"))) == 4
 
 
-def test_a_new_option_is_compared_with_its_old_value(monkeypatch):
-    stored = {"method": "auto", "dropped since": 1}
-    monkeypatch.setitem(identity.OLD_VALUES, "split", "chains")
-    assert identity.differences(stored, {"method": "auto", "split": "chains"}) == []
-    assert identity.differences(stored, {"method": "auto", "split": "rows"}) == ["split"]
-    assert identity.differences(stored | {"split": "rows"}, {"split": "rows"}) == []
+@pytest.mark.stored_seeds
+def test_an_option_that_is_newer_than_a_folder_is_compared_with_its_old_value(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "unfinished_format_1/sample", tmp_path / "run")
+    with pytest.raises(tb.ModelError, match="with different split"):
+        jobs.call("sample", checkpoint=folder, num_chains=4, split="rows")
 
 
 @pytest.mark.parametrize("method", jobs.CALLS)
@@ -157,7 +156,7 @@ def test_every_option_newer_than_format_1_has_an_old_value(method, tmp_path):
     jobs.call(method, checkpoint=tmp_path)
     first = Path(__file__).parent / "unfinished_format_1" / method
     new, old = (set(archive.read(each / "run.npz")[1]) for each in (tmp_path, first))
-    assert new - old <= set(identity.OLD_VALUES)
+    assert new - old <= {*IMPLIED, "learned"}
 
 
 def test_a_full_disk_stops_the_run_and_loses_nothing(unfinished, unbroken, monkeypatch):
@@ -231,13 +230,19 @@ def portable_steps(root, counts):
     """A run split by rows, whose workers had saved so many steps."""
     for worker, count in enumerate(counts):
         saved_steps(folder := root / (f"worker-{worker}" if worker else ""), count)
-        archive.write(folder / "run.npz", "run", {"split": "rows", "seed": seeds.root_seed(0)})
+        identity = {"split": "rows", "temperature": 1, "seed": seeds.root_seed(0)}
+        archive.write(folder / "run.npz", "run", identity)
 
 
 def steps_resumed(roots, **identity):
     def work(replicas):
         saved = Checkpoint(
-            roots[replicas.worker], {"split": "rows", **identity}, 0, replicas, "", True
+            roots[replicas.worker],
+            {"split": "rows", "temperature": 1, **identity},
+            0,
+            replicas,
+            "",
+            True,
         )
         saved.close()
         return saved.resumed.since[0].records[0]["x"].ravel().tolist()

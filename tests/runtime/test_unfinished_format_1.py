@@ -8,7 +8,7 @@ import pytest
 
 import tfbayes as tb
 from tests.runtime import jobs, stored_runs
-from tfbayes.inference.core import format_1
+from tfbayes.legacy import journal
 from tfbayes.runtime import archive
 
 pytestmark = [
@@ -82,7 +82,7 @@ def test_a_damaged_piece_is_named_and_the_remedy_works(tmp_path):
     ids=["level", "peer behind", "last pieces end apart"],
 )
 def test_workers_import_the_pieces_that_all_of_them_have(answers, kept):
-    snapshot = format_1.read(FOLDER / "sample", jobs.WithAPeer(*answers), {})
+    snapshot = journal.read(FOLDER / "sample", jobs.WithAPeer(*answers), {})
     assert len(snapshot.kept.get("lp", ())) == kept
     with pytest.raises(tb.ModelError, match="Copy the fullest"):
-        format_1.read(FOLDER / "sample", jobs.WithAPeer([0]), {})
+        journal.read(FOLDER / "sample", jobs.WithAPeer([0]), {})

@@ -45,7 +45,7 @@ def split_rows(folder, strategy):
     model, options = shards.logistic(shards.X, shards.CLASS), {"seed": 0, "strategy": strategy}
     result = tb.sample(model, split="rows", target_ess=1000, checkpoint=f"{folder}/rows", **options)
     tb.fit_laplace(model, **options).save(f"{folder}/laplace.npz")
-    parts = next(each for key, each in as_problem(model).found.items() if key[0] == "parts")
+    parts = next(each for key, each in as_problem(model).memo.entries.items() if key[0] == "parts")
     means = [result.predict(shards.X[:5], strategy=each).mean() for each in (strategy, None)]
     network = shards.classifier(shards.X[:, None], shards.CLASS)
     fits = [tb.fit_laplace(network, strategy=each) for each in (strategy, None)]

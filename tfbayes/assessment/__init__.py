@@ -1,1 +1,1 @@
-"""Setting fitted models beside one another."""
+"""How well a result predicts: leave-one-out cross-validation, scores, and comparing models."""

@@ -7,11 +7,8 @@ import numpy as np
 import pandas as pd
 import scipy.special
 
-from tfbayes.data.rows.source import row_weights, rows_of
+from tfbayes.assessment.loo import scored_rows, standard_error
 from tfbayes.errors import ModelError
-from tfbayes.models.row_problem import RowProblem
-from tfbayes.results.base import Result, internals
-from tfbayes.results.loo import standard_error
 
 _STACKING_STEPS = 5000
 
@@ -23,16 +20,13 @@ def compare(results: Any) -> pd.DataFrame:
     rest, and its standard error `diff_se`; the `weight` of each in the mixture that predicts best
     (stacking; Yao et al., 2018); `p_loo`; and `ok`, the verdict of its `loo`.
     """
-    if not (
-        isinstance(results, Mapping)
-        and len(results) > 1
-        and all(isinstance(k, Result) for k in results.values())
-    ):
+    is_dict = isinstance(results, Mapping) and len(results) > 1
+    if not (is_dict and all(hasattr(each, "loo") for each in results.values())):
         raise ModelError(
             'results must be a dict of at least two results, as in {"small": a, "big": b}.'
         )
     found = {name: result.loo() for name, result in results.items()}
-    (first, (y, weights)), *others = ((name, _rows(each)) for name, each in results.items())
+    (first, (y, weights)), *others = ((name, scored_rows(each)) for name, each in found.items())
     for name, (other_y, other_weights) in others:
         is_same = other_y.shape == y.shape and np.allclose(other_y, y, 1e-4, 1e-6, equal_nan=True)
         if not (is_same and np.allclose(other_weights, weights)):
@@ -42,9 +36,8 @@ def compare(results: Any) -> pd.DataFrame:
                 'family="lognormal", which keeps the units of y.'
             )
     counted = weights > 0
-    pointwise = np.array([k.pointwise[counted] for k in found.values()]) / (
-        weights := weights[counted]
-    )
+    weights = weights[counted]
+    pointwise = np.array([each.pointwise[counted] for each in found.values()]) / weights
     gaps = pointwise - pointwise[np.argmax(pointwise @ weights)]
     columns = {
         "elpd": [each.elpd for each in found.values()],
@@ -57,15 +50,8 @@ def compare(results: Any) -> pd.DataFrame:
     return pd.DataFrame(columns, list(found)).sort_values("elpd", ascending=False, kind="stable")
 
 
-def _rows(result: Result) -> tuple[np.ndarray, np.ndarray]:
-    problem = internals(result).report.problem
-    assert isinstance(problem, RowProblem)
-    rows = rows_of(problem.with_all_rows().data)
-    return problem.in_users_units(rows["y"].numpy()), row_weights(rows)
-
-
 def _stacking(pointwise: np.ndarray, row_counts: np.ndarray) -> np.ndarray:
-    """The mixture's weights, by EM."""
+    """The weights of the mixture of models that predicts best, by expectation-maximisation."""
     densities = scipy.special.softmax(pointwise, 0)
     shares = np.full(len(densities), 1 / len(densities))
     for _ in range(_STACKING_STEPS):

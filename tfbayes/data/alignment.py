@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from tfbayes.errors import ModelError, warn_at_caller
+from tfbayes.errors import ModelError
 
 _LABELS_SHOWN = 5
 
@@ -50,18 +50,9 @@ def _compare(one: tuple[str, pd.Index], other: tuple[str, pd.Index], same_rows: 
             f"{name} and {other_name} have the same row labels in different orders. Pass "
             f"{other_name}.loc[{name}.index] to pair rows by label, {by_position}"
         )
-    share_none, one_has_none = len(only_own) == len(own), any(map(_is_unlabelled, (own, others)))
-    if share_none and (one_has_none or not same_rows):
-        return
-    # Rows dropped from each leave both in order. A shuffled split beside 0, 1, ... is another
-    # story.
-    if one_has_none and not (own.is_monotonic_increasing and others.is_monotonic_increasing):
-        warn_at_caller(
-            f"{name} and {other_name} have different row labels, but one has just the default 0, "
-            "1, ..., so their rows are paired by position. Give them the same index, or pass "
-            "to_numpy() of one, to say that this is meant.",
-            UserWarning,
-        )
+    # A default index beside one with which it shares nothing, such as dates, contradicts nothing.
+    has_default_index = _is_unlabelled(own) or _is_unlabelled(others)
+    if len(only_own) == len(own) and (has_default_index or not same_rows):
         return
     raise ModelError(
         f"{name} and {other_name} have different row labels: only the first has "
@@ -102,13 +93,3 @@ def in_order(value: Any, wanted: Sequence[Any], name: str) -> list[Any] | None:
             "array to pair them by position."
         )
     return [value[each] for each in wanted]
-
-
-def has_unused_levels(value: Any) -> bool:
-    """Whether a categorical column in `value` declares a level that none of its rows has."""
-    for _, part in pandas_parts(value, ""):
-        for _, column in pd.DataFrame(part).items():
-            is_categorical = isinstance(column.dtype, pd.CategoricalDtype)
-            if is_categorical and column.nunique() < len(column.cat.categories):
-                return True
-    return False

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
+from tfbayes.annotations import Nest
 from tfbayes.data import columns
 from tfbayes.data.alignment import check_rows
 from tfbayes.data.table import Table, TableSchema, tidy_name
@@ -58,9 +59,8 @@ def to_text(value: Any, name: str) -> np.ndarray:
     return array
 
 
-def cast(array: np.ndarray, dtype: Any, name: str) -> tf.Tensor:
+def cast(array: np.ndarray, dtype: tf.DType, name: str) -> tf.Tensor:
     """`array` as a tensor of `dtype`, unless that would change a value beyond rounding."""
-    dtype = tf.as_dtype(dtype)
     with np.errstate(all="ignore"):
         converted = array.astype(dtype.as_numpy_dtype, copy=False)
     changed = ~np.isfinite(converted) if dtype.is_floating else converted != array
@@ -83,7 +83,7 @@ class Reader:
     """
 
     name: str
-    spec: Any
+    spec: Nest
     table: TableSchema | None = None
 
     @classmethod
@@ -93,15 +93,13 @@ class Reader:
         name: str,
         dtype: tf.DType,
         keep_integers: bool | Collection[str],
-        declared: bool = False,
         dtypes: Mapping[str, tf.DType] | None = None,
     ) -> "Reader":
-        """Numbers become `dtype`, and categories their codes.
+        """Numbers become `dtype`, and categories their codes, in their declared places.
 
         Args:
             keep_integers: Whether to leave integers and booleans as they are, or the names of the
                 parts to leave, as `integer_parts` gives them.
-            declared: Whether a category that no row has keeps its code.
             dtypes: The dtypes that some parts must have, by name. `tf.string` keeps text as text.
         """
         dtypes = dtypes or {}
@@ -112,13 +110,13 @@ class Reader:
             return tf.TensorSpec(array.shape, dtypes.get(part, array.dtype if kept else dtype))
 
         def reader_of(part: Any, key: Any) -> "Reader":
-            return cls.of(part, f"{name}[{key!r}]", dtype, keep_integers, declared, dtypes)
+            return cls.of(part, f"{name}[{key!r}]", dtype, keep_integers, dtypes)
 
         if dtypes.get(name) == tf.string:
             return cls(name, spec_of(to_text(example, name)))
         if isinstance(example, pd.Series) and columns.find_levels(example) is not None:
             example = example.to_frame(example.name or name)
-            table = TableSchema.of(example, declared)
+            table = TableSchema.of(example)
             (codes,) = table.read(example).values()
             return cls(name, tf.TensorSpec(codes.shape, codes.dtype), table)
         if isinstance(example, pd.DataFrame):
@@ -127,7 +125,7 @@ class Reader:
                     f"{name} has no columns. Read the file with the right sep, or pass None if "
                     "there are no predictors."
                 )
-            table = TableSchema.of(example, declared)
+            table = TableSchema.of(example)
             specs = {
                 key: spec_of(part, f"{name}[{key!r}]", table.levels[key] is not None)
                 for key, part in table.read(example).items()
@@ -149,7 +147,7 @@ class Reader:
         parts = self.spec.values() if isinstance(self.spec, dict) else self.spec
         return [name for part in parts for name in part.integer_parts()]
 
-    def read(self, value: Any) -> Any:
+    def read(self, value: Any) -> Nest:
         """`value` as a nest of tensors. The number of rows may differ from the example's."""
         if self.table is not None:
             return self._read_table(value, self.table)
@@ -168,7 +166,7 @@ class Reader:
         tensors = {key: self.spec[key].read(part) for key, part in parts.items()}
         return tensors if isinstance(self.spec, dict) else tuple(tensors.values())
 
-    def present(self, tensors: Any, dtype: tf.DType) -> Any:
+    def present(self, tensors: Nest, dtype: tf.DType) -> Any:
         """What the user's function is given for what `read` returned."""
         if isinstance(self.spec, tf.TensorSpec):
             return tensors
@@ -178,7 +176,7 @@ class Reader:
             return {key: part.present(tensors[key], dtype) for key, part in self.spec.items()}
         return tuple(r.present(part, dtype) for r, part in zip(self.spec, tensors, strict=True))
 
-    def _read_table(self, value: Any, table: TableSchema) -> Any:
+    def _read_table(self, value: Any, table: TableSchema) -> Nest:
         names = list(table.levels)
         value = named_frame(value, names, self.name)
         parts = table.read(value)
@@ -245,7 +243,7 @@ def is_container(value: Any) -> bool:
     return isinstance(value, list) and any(getattr(part, "shape", ()) != () for part in value)
 
 
-def count_rows(tensors: Any, name: str) -> int:
+def count_rows(tensors: Nest, name: str) -> int:
     counts = {part.shape[0] if part.shape.rank else 0 for part in tf.nest.flatten(tensors)}
     if len(counts) > 1:
         raise ModelError(f"The parts of {name} have unequal lengths, {sorted(counts)} rows.")

@@ -1,7 +1,7 @@
 """DataFrames as tensors."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,15 +28,15 @@ class TableSchema:
     levels: dict[str, list[Any] | None]
 
     @classmethod
-    def of(cls, frame: pd.DataFrame, declared: bool) -> "TableSchema":
+    def of(cls, frame: pd.DataFrame) -> "TableSchema":
         frame = tidy_names(frame)
-        _require_columns(frame, list(frame.columns))
-        return cls({name: columns.find_levels(frame[name], declared) for name in frame.columns})
+        require_columns(frame, list(frame.columns))
+        return cls({name: columns.find_levels(frame[name], True) for name in frame.columns})
 
     def read(self, frame: pd.DataFrame) -> dict[str, np.ndarray]:
         """The schema's columns, found by name. Categories become their codes."""
         frame = tidy_names(frame)
-        _require_columns(frame, list(self.levels))
+        require_columns(frame, list(self.levels))
         return {
             name: columns.numbers(frame[name])
             if levels is None
@@ -61,7 +61,9 @@ class TableSchema:
             names += [name] if levels is None else [f"{name}={levels[i]}" for i in kept[name]]
         return names
 
-    def matrix(self, table: dict[str, Any], dtype: tf.DType, drop_first: int = 0) -> tf.Tensor:
+    def matrix(
+        self, table: dict[str, tf.Tensor], dtype: tf.DType, drop_first: int = 0
+    ) -> tf.Tensor:
         """The columns side by side, with an indicator column for each category."""
         kept = self._kept_levels(drop_first)
         parts = [
@@ -73,12 +75,20 @@ class TableSchema:
         return tf.concat(parts, 1)
 
 
-def _require_columns(frame: pd.DataFrame, names: list[str]) -> None:
+def without_unused_levels(value: Any) -> Any:
+    """A table or a column whose categories are only those that some row has."""
+    if isinstance(value, pd.DataFrame):
+        return value.apply(without_unused_levels) if value.size else value
+    is_categorical = isinstance(getattr(value, "dtype", None), pd.CategoricalDtype)
+    return pd.Series(value).cat.remove_unused_categories() if is_categorical else value
+
+
+def require_columns(frame: pd.DataFrame, names: Sequence[str]) -> None:
     present = list(frame.columns)
     for name in names:
         if name not in present:
             raise ModelError(
-                f"Column '{name}' is missing. The model needs {names}, and the frame has {present}."
+                f"Column '{name}' is missing. The model needs {[*names]}, and the table has {present}."
             )
         if present.count(name) > 1:
             raise ModelError(f"There are several columns named '{name}'. Rename or drop the rest.")
@@ -96,7 +106,7 @@ class Table:
 
     __array_priority__ = 1000
 
-    def __init__(self, schema: TableSchema, table: dict[str, Any], dtype: tf.DType) -> None:
+    def __init__(self, schema: TableSchema, table: dict[str, tf.Tensor], dtype: tf.DType) -> None:
         self._schema, self._table, self.dtype = schema, table, dtype
 
     def __tf_tensor__(self, dtype: Any = None, name: Any = None) -> tf.Tensor:

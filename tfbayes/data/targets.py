@@ -27,10 +27,10 @@ class TargetReader:
     names: tuple[Any, ...] = ()
 
     @classmethod
-    def of(cls, y: Any, dtype: tf.DType, declared: bool = False) -> "TargetReader":
+    def of(cls, y: Any, dtype: tf.DType) -> "TargetReader":
         y = _lone_column(y)
         if isinstance(y, pd.Series) and columns.find_levels(y) is not None:
-            return cls(dtype, Reader.of(y, "y", dtype, False, declared), columns.has_order(y))
+            return cls(dtype, Reader.of(y, "y", dtype, False), columns.has_order(y))
         is_table = isinstance(y, pd.DataFrame) and y.columns.is_unique
         return cls(dtype, names=tuple(y.columns) if is_table else ())
 
@@ -38,6 +38,10 @@ class TargetReader:
     def levels(self) -> dict[str, Any]:
         """The labels by the column's name. Empty for numbers."""
         return self.labels.table.levels if self.labels and self.labels.table else {}
+
+    @property
+    def classes(self) -> list[Any] | None:
+        return next(iter(self.levels.values()), None)
 
     def read(self, y: Any) -> tf.Tensor:
         """A single column becomes a vector."""

@@ -91,14 +91,19 @@ def longest_trajectories(share: float) -> list[Doubt]:
     return [] if share <= 0.2 else [Doubt("max_trajectory", message)]
 
 
+def e_bfmi(energies: np.ndarray) -> np.ndarray:
+    """Each chain's estimated Bayesian fraction of missing information."""
+    energies = energies.astype(np.float64)
+    with np.errstate(all="ignore"):
+        return np.mean(np.square(np.diff(energies)), axis=1) / energies.var(axis=1)
+
+
 def energy(energies: np.ndarray) -> list[Doubt]:
     """Check each chain's E-BFMI, from energies of shape [chain, draw]."""
     if energies.shape[1] < 20:
         return []
-    energies = energies.astype(np.float64)
-    with np.errstate(all="ignore"):
-        e_bfmi = np.mean(np.square(np.diff(energies)), axis=1) / energies.var(axis=1)
-    slow = e_bfmi[e_bfmi < _MIN_E_BFMI]
+    by_chain = e_bfmi(energies)
+    slow = by_chain[by_chain < _MIN_E_BFMI]
     if not slow.size:
         return []
     message = (

@@ -1,192 +1,185 @@
-"""A rough fit by backfitting, which gives a regression its flat coordinates.
+"""The pilot fit: penalised likelihood by backfitting, which gives a regression its coordinates.
 
-Files hold flat points, so what this computes is file format. It takes a fixed number of steps, with
-no optimiser's tolerance, so that every machine gets the same numbers up to rounding.
+It only has to be rough, since the coordinates are exact whatever it finds. Files store its result.
 """
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import numpy as np
-import scipy.sparse
+import scipy.linalg
 
-from tfbayes.formulas.parameters.effects import Effects, Evidence
-from tfbayes.formulas.predictors import Predictor
+from tfbayes.annotations import Nest
+from tfbayes.data.rows.nests import as_arrays, length
+from tfbayes.formulas.linear_predictor import LinearPredictor
+from tfbayes.formulas.model import FormulaModel
+from tfbayes.formulas.parameters.component import Estimates
+from tfbayes.formulas.parameters.effects import BasisEffects
+from tfbayes.formulas.terms.term import Arrays
+from tfbayes.likelihoods.families.family import LINKS
 
-# From the values of all channels, [channel, row], to the weighted log likelihood and its slopes.
+# From the values of all channels, [channel, row], to the log likelihood and its gradient in them.
 Slopes = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 _SWEEPS, _HALVINGS = 12, 12
-# In units of the predictor: the step of a difference, the longest move, and the least sd.
-_NUDGE, _LONGEST_MOVE, _LEAST_SD = 1e-4, 3.0, 1e-3
+# In units of the predictor: the step of a finite difference, the longest move, and the least sd.
+_DIFFERENCE, _LONGEST_MOVE, _LEAST_SD = 1e-4, 3.0, 1e-3
 
 
 def curvature(slopes: Slopes, channels: np.ndarray, place: int, unit: float) -> np.ndarray:
     """Minus the derivative of the slopes in one channel, as [channel, row]."""
-    nudge = _NUDGE * unit * (np.arange(len(channels)) == place)[:, None]
-    return (slopes(channels - nudge)[1] - slopes(channels + nudge)[1]) / (2 * _NUDGE * unit)
+    step = _DIFFERENCE * unit * (np.arange(len(channels)) == place)[:, None]
+    return (slopes(channels - step)[1] - slopes(channels + step)[1]) / (2 * _DIFFERENCE * unit)
 
 
-class Term:
-    """Effects of shape [level, term] with independent normal priors.
+class _Ridge:
+    """Coefficients of shape [block, entry] under a normal prior. Each row uses one block."""
 
-    Fixed coefficients, and a smooth's, are one level of many terms.
-    """
-
-    def __init__(
-        self, columns: np.ndarray, codes: np.ndarray | None, count: int, mean: Any, precision: Any
-    ) -> None:
-        self._columns, self._codes, rows = columns, codes, np.arange(len(columns))
-        self._sums = (
-            None
-            if codes is None
-            else scipy.sparse.csr_array((np.ones(len(rows)), (codes, rows)), (count, len(rows)))
+    def __init__(self, matrix: Nest, penalty: np.ndarray, scale: Nest, mean: Nest = 0.0) -> None:
+        self.matrix, self.penalty, self.scale, self.mean = matrix, penalty, scale, mean
+        self.value = (
+            np.zeros((matrix.shape[1] // len(penalty) if len(penalty) else 1, len(penalty))) + mean
         )
-        self.mean, self.precision = mean, precision * np.ones(columns.shape[1])
-        self.value = np.zeros((count, columns.shape[1])) + mean
-
-    def at_rows(self, value: np.ndarray) -> np.ndarray:
-        """For values of shape [level, term, ...]."""
-        if self._codes is None:
-            return self._columns @ value[0]
-        return np.einsum("nk,nk...->n...", self._columns, value[self._codes])
-
-    def by_level(self, rows: np.ndarray) -> np.ndarray:
-        """The transpose of `at_rows`, for a matrix with a row for each row."""
-        if self._sums is None:
-            return (self._columns.T @ rows)[None]
-        return np.stack([self._sums @ (column[:, None] * rows) for column in self._columns.T], 1)
-
-    def information(self, weights: np.ndarray) -> np.ndarray:
-        return self.by_level(weights[:, None] * self._columns)
-
-    def newton_step(self, slopes: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        self.covariance = np.linalg.inv(self.information(weights) + np.diag(self.precision))
-        pull = self.by_level(slopes[:, None])[..., 0] - self.precision * (self.value - self.mean)
-        return np.einsum("jkl,jl->jk", self.covariance, pull)
-
-    def penalty(self, value: np.ndarray) -> float:
-        return 0.5 * float(np.sum(self.precision * np.square(value - self.mean)))
-
-    def learn_precision(self, is_shared: bool, floor: np.ndarray) -> None:
-        """MacKay's fixed point, with the weight of one more level at the present scale."""
-        determined = 1 - self.precision * np.einsum("jkk->jk", self.covariance)
-        axis = None if is_shared else 0
-        squares = np.square(self.value).sum(axis) + 1 / self.precision
-        self.precision = 1 / np.maximum(squares / (determined.sum(axis) + 1), floor)
-
-
-class Channel:
-    """A predictor or, with none, a parameter of the family that is the same in every row."""
-
-    def __init__(self, predictor: Predictor | None, num_rows: int, level: float = 0.0) -> None:
-        self.predictor, self.unit = predictor, predictor.role.unit if predictor else 1.0
-        self.offset = np.zeros(num_rows) + (
-            predictor.design.arrays.get("offset", 0) if predictor else 0
-        )
-        self.fixed, self.effects = None, {}  # type: ignore[var-annotated]
-        if predictor is None:
-            self.fixed = Term(np.ones((num_rows, 1)), None, 1, level, 0.25)
-            return
-        if predictor.fixed:
-            self.fixed = Term(predictor.fixed_matrix(), None, 1, *predictor.fixed.rough_prior())
-        self.effects = {each: self._term(predictor, each) for each in predictor.effects}
-        self._floors = {each: _LEAST_SD**2 / term.precision for each, term in self.effects.items()}
-
-    def _term(self, predictor: Predictor, effects: Effects) -> Term:
-        if effects.is_smooth:
-            return Term(predictor.array_of(effects, "basis"), None, 1, 0.0, 0.1 / self.unit**2)
-        columns, codes = predictor.array_of(effects, "terms"), predictor.array_of(effects, "codes")
-        squares = np.square(columns).mean(0)
-        return Term(
-            columns,
-            codes,
-            effects.num_levels,
-            0.0,
-            np.where(squares > 0, squares, 1) / self.unit**2,
-        )
+        self._least_scale = _LEAST_SD * scale
+        self._own_columns = matrix @ np.tile(np.eye(len(penalty)), (len(self.value), 1))
 
     @property
-    def terms(self) -> list[Term]:
-        return [*filter(None, [self.fixed]), *self.effects.values()]
+    def precision(self) -> np.ndarray:
+        return self.penalty / np.outer(self.scale, self.scale)
+
+    def at_rows(self, value: np.ndarray) -> np.ndarray:
+        return self.matrix @ value.reshape(self.matrix.shape[1], *value.shape[2:])
+
+    def by_block(self, rows: np.ndarray) -> np.ndarray:
+        return (self.matrix.T @ rows).reshape(*self.value.shape, *rows.shape[1:])
+
+    def information(self, weights: np.ndarray) -> np.ndarray:
+        return self.by_block(weights[:, None] * self._own_columns)
+
+    def newton_step(self, slopes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        self.covariance = np.linalg.inv(self.information(weights) + self.precision)
+        pull = self.by_block(slopes) - (self.value - self.mean) @ self.precision
+        return np.einsum("jkl,jl->jk", self.covariance, pull)
+
+    def cost(self, value: np.ndarray) -> float:
+        return 0.5 * float(np.sum((value - self.mean) @ self.precision * (value - self.mean)))
+
+    def update_scale(self) -> None:
+        """MacKay's fixed point, with the weight of one more effect at the present scale."""
+        determined = 1 - np.einsum("kl,jlk->jk", self.precision, self.covariance)
+        squares, determined = (
+            each.reshape(-1, len(self.scale)).sum(0)
+            for each in (self.value @ self.penalty * self.value, determined)
+        )
+        variance = (squares + self.scale**2) / (determined + 1)
+        self.scale = np.maximum(np.sqrt(variance), self._least_scale)
+
+
+class _Channel:
+    """A linear predictor or, for an auxiliary parameter that has none, a constant near `level`."""
+
+    def __init__(self, predictor: LinearPredictor | None, x: Arrays, level: float = 0.0) -> None:
+        self.unit = predictor.role.unit if predictor else 1.0
+        self.offset: Nest = predictor.offset(x) if predictor else 0.0
+        self.fixed, self.effects = _Ridge(np.ones((length(x), 1)), np.eye(1), 2.0, level), {}
+        if predictor:
+            means, precisions = (
+                predictor.fixed.rough_prior() if predictor.fixed else np.zeros((2, 0))
+            )
+            self.fixed = _Ridge(predictor.fixed_matrix(x), np.diag(precisions), 1.0, means)
+            for term, each in predictor.effects.items():
+                matrix = term.matrix(predictor.own(term, x))
+                self.effects[each] = _Ridge(matrix, each.penalty, each.rough_scale)
+        self.ridges = [self.fixed, *self.effects.values()]
 
     def at_rows(self) -> np.ndarray:
-        return self.offset + sum(term.at_rows(term.value) for term in self.terms)
+        return self.offset + sum(each.at_rows(each.value) for each in self.ridges)
 
     def improve(self, slopes: np.ndarray, weights: np.ndarray, log_likelihood: Callable) -> None:
-        """A Newton step for each term in turn, shortened until the whole is a gain."""
-        before, steps, move = self.at_rows(), [], np.zeros(len(slopes))
-        for term in self.terms:
-            steps.append(term.newton_step(slopes - weights * move, weights))
-            move += term.at_rows(steps[-1])
+        """Take a Newton step for each term in turn, and shorten them all until they are a gain."""
+        before, steps, move = self.at_rows(), {}, np.zeros(len(slopes))
+        for ridge in self.ridges:
+            steps[ridge] = ridge.newton_step(slopes - weights * move, weights)
+            move += ridge.at_rows(steps[ridge])
 
         def objective(share: float) -> float:
-            pairs = zip(self.terms, steps, strict=True)
-            return log_likelihood(before + share * move) - sum(
-                k.penalty(k.value + share * step) for k, step in pairs
-            )
+            costs = (ridge.cost(ridge.value + share * step) for ridge, step in steps.items())
+            return log_likelihood(before + share * move) - sum(costs)
 
         share = min(1.0, _LONGEST_MOVE * self.unit / (np.sqrt(np.mean(np.square(move))) + 1e-300))
         floor = (start := objective(0.0)) - 1e-6 * (1 + abs(start))
         share = next((k for k in share * 0.5 ** np.arange(_HALVINGS) if objective(k) >= floor), 0.0)
-        for term, step in zip(self.terms, steps, strict=True):
-            term.value = term.value + share * step
-        for effects, term in self.effects.items():
-            term.learn_precision(effects.is_smooth, self._floors[effects])
+        for ridge, step in steps.items():
+            ridge.value = ridge.value + share * step
+        for ridge in self.effects.values():
+            ridge.update_scale()
 
-    def set_coordinates(self, slopes: np.ndarray, weights: np.ndarray) -> None:
-        """Tell the predictor's parts where the fit is, and what its rows say of each."""
-        predictor = self.predictor
-        assert predictor
-        # What a change in the fixed vector does to the rows, once the effects so far have followed.
-        left = predictor.fixed_matrix()
-        precision = np.diag(self.fixed.precision) if self.fixed else np.zeros((0, 0))
-        # The effects that follow most cheaply go first.
-        for effects, term in sorted(
-            self.effects.items(), key=lambda k: k[1].precision[0] * len(k[1].value)
-        ):
-            information = term.information(weights)
-            pull = term.by_level((slopes + weights * term.at_rows(term.value))[:, None])[..., 0]
-            slope = -term.by_level(weights[:, None] * left)
-            follows = np.linalg.solve(information + np.diag(term.precision), slope)
-            left = left + term.at_rows(follows)
-            precision = precision + np.einsum("jkp,k,jkq->pq", follows, term.precision, follows)
-            effects.evidence = (_rotated if effects.is_smooth else Evidence)(
-                information, pull, slope
+    def estimates(self, name: str, slopes: np.ndarray, weights: np.ndarray) -> Estimates:
+        """Each term's quadratic log likelihood and, under `name`, the coefficients' marginal."""
+        # What a change in the coefficients does to the rows, once the effects so far have followed.
+        left, precision = self.fixed.matrix, self.fixed.precision
+        found: Estimates = {}
+        # Eliminate the effects with the weakest total prior precision first.
+        order = sorted(self.effects.items(), key=lambda k: len(k[1].value) / k[1].scale[0] ** 2)
+        for effects, ridge in order:
+            information = ridge.information(weights)
+            pull = ridge.by_block(slopes + weights * ridge.at_rows(ridge.value))
+            slope = -ridge.by_block(weights[:, None] * left)
+            follows = np.linalg.solve(information + ridge.precision, slope)
+            left = left + ridge.at_rows(follows)
+            precision = precision + np.tensordot(
+                follows, ridge.precision @ follows, ([0, 1], [0, 1])
             )
-            scales = term.precision**-0.5
-            effects.scale.centre_at(
-                scales[0] if effects.is_smooth else scales, min(0.5, effects.num_levels**-0.5)
-            )
-        if predictor.fixed and self.fixed:
-            precision = precision + left.T @ (weights[:, None] * left)
-            predictor.fixed.centre_at(self.fixed.value[0], np.linalg.inv(precision))
+            own = found[effects.name] = {"precision": information, "pull": pull, "slope": slope}
+            if isinstance(effects, BasisEffects):
+                # In the generalised eigenvectors, the prior and the rows both separate.
+                values, vectors = scipy.linalg.eigh(information[0], effects.penalty)
+                vectors *= np.sign(np.cos(np.arange(len(values))) @ vectors)
+                own |= {key: (vectors.T @ own[key][0])[:, None] for key in ("pull", "slope")}
+                own |= {"precision": np.maximum(values, 0)[:, None, None], "rotation": vectors}
+            unit = min(0.5, len(own["pull"]) ** -0.5)
+            found[effects.scale.name] = {"value": ridge.scale, "unit": unit}
+        covariance = np.linalg.inv(precision + left.T @ (weights[:, None] * left))
+        return found | {name: {"mean": self.fixed.value[0], "covariance": covariance}}
 
 
-def _rotated(information: np.ndarray, pull: np.ndarray, slope: np.ndarray) -> Evidence:
-    """A smooth's prior is the same in any basis, so take the one in which the rows separate."""
-    values, vectors = np.linalg.eigh(information[0])
-    vectors *= np.sign(np.cos(np.arange(len(values))) @ vectors)  # Their signs are arbitrary.
-    turned = (vectors.T @ pull[0])[:, None], (vectors.T @ slope[0])[:, None]
-    return Evidence(np.maximum(values, 0)[:, None, None], *turned, vectors)
-
-
-def fit(channels: list[Channel], slopes: Slopes) -> None:
+def fit(model: FormulaModel) -> Estimates:
+    rows, cutpoints = model.rows.weighted_sample(), model.typical.get("cutpoints", np.zeros(0))
+    x, slopes = as_arrays(rows["x"]), partial(model.slopes, cutpoints=cutpoints, rows=rows)
+    links = {name: LINKS[own.link] for name, own in model.family.parameters.items()}
+    sources = [*model.main, *model.auxiliary.values()]
+    channels = [
+        _Channel(k, x)
+        if isinstance(k, LinearPredictor)
+        else _Channel(None, x, links[k.name].forward(model.typical[k.name]))
+        for k in sources
+    ]
     values = np.array([each.at_rows() for each in channels])
 
     def working(place: int) -> tuple[np.ndarray, np.ndarray]:
-        first = np.nan_to_num(slopes(values)[1][place], posinf=0, neginf=0)
-        second = curvature(slopes, values, place, channels[place].unit)[place]
-        return first, np.maximum(np.nan_to_num(second, posinf=0, neginf=0), 0)
+        """The slopes and weights of iteratively reweighted least squares."""
+        both = slopes(values)[1], curvature(slopes, values, place, channels[place].unit)
+        first, second = (np.nan_to_num(each[place], posinf=0, neginf=0) for each in both)
+        return first, np.maximum(second, 0)
+
+    def log_likelihood(place: int, own: np.ndarray) -> float:
+        return slopes(np.where(np.arange(len(values))[:, None] == place, own, values))[0]
 
     for _ in range(_SWEEPS):
         for place, channel in enumerate(channels):
-
-            def log_likelihood(own: np.ndarray, at: int = place) -> float:
-                return slopes(np.where(np.arange(len(values))[:, None] == at, own, values))[0]
-
-            channel.improve(*working(place), log_likelihood)
+            channel.improve(*working(place), partial(log_likelihood, place))
             values[place] = channel.at_rows()
-    for place, channel in enumerate(channels):
-        if channel.predictor:
-            channel.set_coordinates(*working(place))
+    found: Estimates = {}
+    for place, (source, channel) in enumerate(zip(sources, channels, strict=True)):
+        if isinstance(source, LinearPredictor):
+            found |= channel.estimates(source.fixed.name if source.fixed else "", *working(place))
+        else:
+            value = links[source.name].inverse(channel.fixed.value[0, 0]).numpy()
+            found[source.name] = {
+                "value": value,
+                "unit": min(channel.fixed.covariance.item() ** 0.5, 1),
+            }
+    if len(cutpoints):
+        unit = min(2 / model.encoder.training.weights.sum() ** 0.5, 1.0)
+        found["cutpoints"] = {"value": cutpoints, "unit": unit}
+    return found

@@ -6,14 +6,16 @@ from typing import Any, Self
 from formulaic.utils.context import capture_context
 
 from tfbayes import options
-from tfbayes.data.rows.streams import is_stream
+from tfbayes.data.rows.streams import is_dataset
 from tfbayes.errors import ModelError
 from tfbayes.formulas.dataset import open_table
-from tfbayes.formulas.problem import RegressionProblem
-from tfbayes.formulas.table import Specification
-from tfbayes.likelihoods.responses import RESPONSES
-from tfbayes.models.model import Model, ReadyMadeModel
-from tfbayes.models.opening import now_or_later
+from tfbayes.formulas.model import FormulaModel
+from tfbayes.formulas.problem import regression_problem
+from tfbayes.formulas.specification import Specification
+from tfbayes.likelihoods.families import FAMILIES
+from tfbayes.models.handle import hold, problem_of
+from tfbayes.models.model import Model
+from tfbayes.models.problem import Problem
 from tfbayes.runtime.replicas import Replicas
 
 _PRIORS_SHOWN = 40
@@ -59,47 +61,50 @@ def regression(
         raise ModelError(
             f'formula must be text, such as "y ~ x", or a list of such, not {formula!r}.'
         )
-    if RESPONSES[options.choice("family", family, RESPONSES)].has_trials != (trials is not None):
+    # A family with two outputs a value is a network's. A formula gives the second its own formula.
+    names = [name for name, each in FAMILIES.items() if each.outputs_per_value in (1, None)]
+    if (FAMILIES[options.choice("family", family, names)].needs == "trials") != (
+        trials is not None
+    ):
         raise ModelError('trials and family="binomial" go together. Pass both, or neither.')
     drops = options.choice("missing", missing, ("refuse", "drop")) == "drop"
     # Only the variables that are named, so that the caller's others can be freed.
     scope, words = capture_context(1) or {}, re.findall(r"\w+", " ".join(formulas))
-    context = {word: scope[word] for word in words if word in scope}
-    spec = Specification(
-        [*formulas], family, priors, _beside(trials, censored, row_weights), drops, context
-    )
-    return Regression(spec, data)
+    named = {word: scope[word] for word in words if word in scope}
+    extra = _extra_columns(trials, censored, row_weights)
+    return Regression(Specification([*formulas], family, priors, extra, drops, named), data)
 
 
-def _beside(trials: Any, censored: Any, row_weights: Any) -> dict[str, Any]:
+def _extra_columns(trials: Any, censored: Any, row_weights: Any) -> dict[str, Any]:
     given = {"trials": trials, "censored": censored, "row_weights": row_weights}
     return {name: value for name, value in given.items() if value is not None}
 
 
-class Regression(ReadyMadeModel):
-    _problem: RegressionProblem
+class Regression(Model):
+    """The `Model` that `regression` returns."""
 
     def __init__(self, spec: Specification, data: Any) -> None:
-        def open_among(replicas: Replicas) -> RegressionProblem:
-            return RegressionProblem(
-                spec, open_table(spec, data, replicas) if is_stream(data) else data
-            )
+        def build(replicas: Replicas) -> Problem:
+            model = FormulaModel(spec, open_table(spec, data, replicas))
+            for key, design in model.encoder.designs.items():
+                design.warn_if_collinear(model.rows.sample["x"][f"{key}fixed"].numpy())
+            return regression_problem(model, is_dataset(data))
 
-        super().__init__(now_or_later(data, open_among))
         self._spec = spec
+        hold(self, build, data)
 
     def with_data(  # type: ignore[override]
         self, data: Any, *, trials: Any = None, censored: Any = None, row_weights: Any = None
     ) -> Self:
         """The same formulas on another table, with its own levels and default priors."""
-        beside = self._spec.beside | _beside(trials, censored, row_weights)
-        return type(self)(self._spec._replace(beside=beside), data)
+        extra = self._spec.extra_columns | _extra_columns(trials, censored, row_weights)
+        return type(self)(self._spec._replace(extra_columns=extra), data)
 
     def __repr__(self) -> str:
-        problem = self._problem
-        priors = [f"  {name} ~ {text}" for name, text in problem.priors_in_words().items()]
+        problem = problem_of(self)
+        described = (each.describe().items() for each in problem.structure.components)
+        priors = [f"  {name} ~ {text}" for each in described for name, text in each]
         if (hidden := len(priors) - _PRIORS_SHOWN) > 0:
             priors[_PRIORS_SHOWN // 2 : -_PRIORS_SHOWN // 2] = [f"  ... and {hidden:,} more"]
-        formulas, family = "; ".join(problem.spec.formulas), problem.spec.family
-        title = f"Regression({formulas}: {family}, {problem.num_rows:,} rows)"
-        return "\n".join([title, *priors])
+        formulas, family = "; ".join(self._spec.formulas), self._spec.family_name
+        return "\n".join([f"Regression({formulas}: {family}, {problem.num_rows:,} rows)", *priors])

@@ -11,7 +11,8 @@ from tensorflow_probability import distributions as tfd
 
 from tfbayes.errors import ModelError
 from tfbayes.layers import _checks
-from tfbayes.likelihoods.families import BERNOULLI, CATEGORICAL, GAUSSIAN, HETEROSCEDASTIC
+from tfbayes.likelihoods.families.classes import BERNOULLI, CATEGORICAL
+from tfbayes.likelihoods.families.normal import GAUSSIAN, HETEROSCEDASTIC
 
 
 class _Likelihood(keras.losses.Loss):
@@ -123,7 +124,7 @@ class HeteroscedasticNLL(_Likelihood):
                 f"outputs, {outputs.shape[-1]}, is odd. Give the last layer two units a target, "
                 "or end the model with `LearnedNoise()`."
             )
-        return tfd.Independent(HETEROSCEDASTIC.distribution(outputs, None), 1)
+        return tfd.Independent(HETEROSCEDASTIC.distribution(outputs), 1)
 
 
 @keras.saving.register_keras_serializable(package="tfbayes")
@@ -133,7 +134,7 @@ class BernoulliNLL(_Likelihood):
     _takes_logits = True
 
     def _distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
-        return tfd.Independent(BERNOULLI.distribution(outputs, None), 1)
+        return tfd.Independent(BERNOULLI.distribution(outputs), 1)
 
     def _log_prob(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         y = self._align(y, outputs, outputs)
@@ -157,7 +158,7 @@ class CategoricalNLL(_Likelihood):
                 "CategoricalNLL needs one logit for each class, but there is one output. Give the "
                 "last layer a unit for each class, or use BernoulliNLL."
             )
-        return CATEGORICAL.distribution(outputs, None)
+        return CATEGORICAL.distribution(outputs)
 
     def _log_prob(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         log_probs = tf.nn.log_softmax(self._distribution(outputs).logits_parameter())

@@ -1,11 +1,14 @@
 """The layer behind `result.to_keras()`. Its arguments are a file format, not a public interface."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfbayes.annotations import Nest, Stored, Values
 from tfbayes.likelihoods.families import FAMILIES
+from tfbayes.likelihoods.families.normal import GAUSSIAN
 from tfbayes.ops import random
 from tfbayes.ops.networks import gauss_newton, keras_call, mixtures
 from tfbayes.ops.networks.jacobians import jacobian
@@ -25,25 +28,27 @@ class PosteriorPredictive(keras.layers.Layer):
         places: The positions of the uncertain weights among the network's.
         head: The likelihood's `name`, the `joining` of the network's outputs, and the shapes of one
             row of the `outputs` and of `y`.
-        linearised: For a Laplace approximation, `joined` and `sequential` for its Jacobian. Any
+        linearised: For a Laplace approximation, `joined` and `sequential` for its Jacobian. Nest
             `shortcut` and `quick` root are as in its own predictions.
-        extras: Any of a `spread` from validation; the `interval`'s probability and its conformal
+        extras: Nest of a `spread` from validation; the `interval`'s probability and its conformal
             `width` in sds; `entropy`; and `num_draws`, to be made from each "value_K" and "sd_K".
     """
 
     def __init__(
         self,
-        network: Any,
-        arrays: dict[str, Any],
+        network: keras.Layer,
+        arrays: dict[str, Stored],
         places: list[int],
-        head: dict[str, Any],
-        linearised: dict[str, Any] | None,
-        extras: dict[str, Any] | None = None,
+        head: dict[str, Stored],
+        linearised: dict[str, Stored] | None,
+        extras: dict[str, Stored] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(autocast=False, **{k: v for k, v in kwargs.items() if k != "autocast"})
-        self.network, self._family = network, FAMILIES[head["name"]]
-        self._settings: dict[str, Any] = {
+        family = FAMILIES[head["name"]]
+        self.network, self._family = network, family.of_log_y or family
+        self._on_log_scale = family.of_log_y is not None
+        self._settings: dict[str, Stored] = {
             "arrays": arrays,
             "places": places,
             "head": head,
@@ -67,15 +72,15 @@ class PosteriorPredictive(keras.layers.Layer):
     def arrays(self) -> dict[str, keras.Variable]:
         return {variable.name: variable for variable in self._non_trainable_variables}
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: Nest) -> Nest:
         if tf.executing_eagerly():  # The Jacobian is read from a graph.
             return self._in_graph(inputs)
         return self._predict(inputs)
 
-    def compute_output_spec(self, inputs: Any) -> Any:
+    def compute_output_spec(self, inputs: Nest) -> Nest:
         head = self._settings["head"]
         shape = (None, *head["outputs" if self._family.has_output_per_class else "y"])
-        if self._family.is_numeric:
+        if not self._family.classes:
             count = 4 if "interval" in self._extras else 2
             return [keras.KerasTensor(shape, self.dtype) for _ in range(count)]
         if "entropy" in self._extras:
@@ -83,53 +88,57 @@ class PosteriorPredictive(keras.layers.Layer):
         return keras.KerasTensor(shape, self.dtype)
 
     @property
-    def _extras(self) -> dict[str, Any]:
+    def _extras(self) -> dict[str, Stored]:
         return self._settings.get("extras", {})
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, Stored]:
         network = keras.saving.serialize_keras_object(self.network)
         network.pop("compile_config", None)  # Its loss and metrics may be custom objects.
         return {**super().get_config(), "network": network, **self._settings}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "PosteriorPredictive":
+    def from_config(cls, config: dict[str, Stored]) -> "PosteriorPredictive":
         network = keras.saving.deserialize_keras_object(config["network"])
         return cls(**{**config, "network": network})
 
-    def _predict(self, x: Any) -> Any:
+    def _predict(self, x: Nest) -> Nest:
         head = self._settings["head"]
         arrays = {name: tf.convert_to_tensor(value) for name, value in self.arrays.items()}
         values = [arrays[f"value_{place}"] for place in range(len(self.network.weights))]
         own = [values[place] for place in self._settings["places"]]
 
-        def network(own: Any, x: Any) -> tf.Tensor:
+        def network(own: Nest, x: Nest) -> tf.Tensor:
             everything = keras_call.substitute(values, list(self._settings["places"]), own)
             outputs = keras_call.call(self.network, everything, x)
             count = len(tf.nest.flatten(outputs))
-            # Files from release 0.1.0 hold one flag for all outputs.
+            # Keras opens these files, not `load`. The earliest have one flag for all outputs.
             joining = head.get("joining") or (range(count), [head["logits"]] * count)
             outputs = Joining(*joining).join(outputs)
             return tf.reshape(tf.cast(outputs, self.dtype), [-1, *head["outputs"]])
 
-        noise = tf.sqrt(arrays["noise_variance"]) if "noise_variance" in arrays else None
+        auxiliary = {k.removeprefix("own_"): v for k, v in arrays.items() if k.startswith("own_")}
+        if "noise_variance" in arrays:
+            auxiliary["noise_scale"] = tf.sqrt(arrays["noise_variance"])
         if self._settings["linearised"] is None:
-            return self._summarise(self._over_draws(network, own, x, arrays), noise)
+            return self._summarise(self._over_draws(network, own, x, arrays), auxiliary)
         mean, covariance = self._linearise(network, own, x, arrays)
-        if self._family.has_noise_scale:
+        if self._family is GAUSSIAN:
             shape, spread = [-1, *head["outputs"]], self._extras.get("spread", 1.0)
             doubt = tf.reshape(tf.linalg.diag_part(covariance), shape)
-            sd = tf.sqrt(doubt + tf.square(noise * spread))
+            sd = tf.sqrt(doubt + tf.square(auxiliary["noise_scale"] * spread))
             return self._of_numbers(tf.reshape(mean, shape)[None], sd[None])
         quick = self._settings["linearised"].get("quick", False)
         outputs = gauss_newton.shifted_outputs(mean, covariance, arrays["z"], quick)
         shape = [-1, *head["outputs"], arrays["z"].shape[0]]
-        if not self._family.is_numeric:
+        if self._family.classes:
             return self._of_classes(tf.reshape(outputs, shape))
         return self._summarise(
-            tf.experimental.numpy.moveaxis(tf.reshape(outputs, shape), -1, 0), noise
+            tf.experimental.numpy.moveaxis(tf.reshape(outputs, shape), -1, 0), auxiliary
         )
 
-    def _over_draws(self, network: Any, own: list, x: Any, arrays: dict[str, Any]) -> tf.Tensor:
+    def _over_draws(
+        self, network: Callable, own: list, x: Nest, arrays: dict[str, Stored]
+    ) -> tf.Tensor:
         if "num_draws" not in self._extras:
             return self._in_turn(lambda draw: network(draw, x), own)
 
@@ -142,11 +151,11 @@ class PosteriorPredictive(keras.layers.Layer):
 
         return self._in_turn(at_draw, tf.range(self._extras["num_draws"]))
 
-    def _in_turn(self, fn: Any, draws: Any) -> tf.Tensor:
+    def _in_turn(self, fn: Callable, draws: Nest) -> tf.Tensor:
         # Many networks at once would push one another out of the processor's cache.
         return tf.map_fn(fn, draws, fn_output_signature=self.dtype, parallel_iterations=2)
 
-    def _linearise(self, network: Any, own: list, x: Any, arrays: dict[str, Any]) -> tuple:
+    def _linearise(self, network: Callable, own: list, x: Nest, arrays: dict[str, Stored]) -> tuple:
         width = tf.TensorShape(list(self._settings["head"]["outputs"])).num_elements()
         how = self._settings["linearised"]
         shortcut = how.get("shortcut") or {"tensors": range(len(own)), "inflation": 1.0}
@@ -166,14 +175,14 @@ class PosteriorPredictive(keras.layers.Layer):
         ]
         return mean, shortcut["inflation"] * gauss_newton.output_covariance(pieces, blocks)
 
-    def _summarise(self, outputs: tf.Tensor, noise: Any) -> Any:
+    def _summarise(self, outputs: tf.Tensor, auxiliary: Values) -> Nest:
         """The mixture over the first axis of `outputs`."""
-        if not self._family.is_numeric:
+        if self._family.classes:
             return self._of_classes(tf.experimental.numpy.moveaxis(outputs, 0, -1))
-        normal = self._family.widened(outputs, noise, self._extras.get("spread", 1.0))
-        return self._of_numbers(normal.mean(), normal.stddev())
+        each = self._family.widened(outputs, self._extras.get("spread", 1.0), **auxiliary)
+        return self._of_numbers(each.mean(), each.stddev())
 
-    def _of_classes(self, logits: tf.Tensor) -> Any:
+    def _of_classes(self, logits: tf.Tensor) -> Nest:
         is_binary = not self._family.has_output_per_class
         logits /= self._extras.get("spread", 1.0)
         shares, _, noise_entropy = mixtures.class_moments(logits, is_binary)
@@ -189,7 +198,7 @@ class PosteriorPredictive(keras.layers.Layer):
             ends = [mean + sign * self._extras["width"] * tf.sqrt(variance) for sign in (-1, 1)]
         elif prob:
             ends = [mixtures.normal_quantile(means, sds, (1 + k * prob) / 2) for k in (-1, 1)]
-        if self._family.on_log_scale:
+        if self._on_log_scale:
             mean, ends = tf.exp(mean + variance / 2), [tf.exp(end) for end in ends]
             variance = tf.square(mean) * tf.math.expm1(variance)
         return [self._like_y(each) for each in (mean, variance, *ends)]

@@ -1,10 +1,11 @@
 """Zero density outside a support. Many TFP densities are finite there, or NaN."""
 
 import math
-from typing import Any
 
 import tensorflow as tf
 import tensorflow_probability as tfp
+
+from tfbayes.annotations import Bijector, Distribution
 
 tfb, tfd = tfp.bijectors, tfp.distributions
 
@@ -26,7 +27,7 @@ POSITIVE = (
 UNIT_INTERVAL = (tfd.Beta, tfd.ContinuousBernoulli, tfd.Kumaraswamy, tfd.LogitNormal)
 
 
-def log_prob_inside(distribution: Any, y: tf.Tensor) -> tf.Tensor:
+def log_prob_inside(distribution: Distribution, y: tf.Tensor) -> tf.Tensor:
     """`distribution.log_prob(y)`, but -inf where `y` is outside a support that can move."""
     while isinstance(distribution, tfd.BatchBroadcast):
         distribution = distribution.distribution
@@ -43,9 +44,9 @@ def unless_outside(outside: tf.Tensor | None, log_prob: tf.Tensor) -> tf.Tensor:
     return log_prob if outside is None else tf.where(outside, impossible, log_prob)
 
 
-def is_outside(distribution: Any, y: tf.Tensor) -> tf.Tensor | None:
+def is_outside(distribution: Distribution, y: tf.Tensor) -> tf.Tensor | None:
     """A mask with the shape of `log_prob(y)`. None if there are no bounds, or none are known."""
-    inner: Any = getattr(distribution, "distribution", None)
+    inner: Distribution = getattr(distribution, "distribution", None)
     if isinstance(distribution, tfd.BatchBroadcast):
         return is_outside(inner, y)
     if isinstance(distribution, tfd.Independent):
@@ -69,11 +70,11 @@ def is_outside(distribution: Any, y: tf.Tensor) -> tf.Tensor | None:
     return None if bijector is None else tf.math.is_nan(bijector.inverse(tf.identity(y)))
 
 
-def _any(mask: tf.Tensor | None, axes: range) -> Any:
+def _any(mask: tf.Tensor | None, axes: range) -> tf.Tensor:
     return None if mask is None else tf.reduce_any(mask, tf.constant(list(axes), tf.int32))
 
 
-def _onto_interval(distribution: Any) -> Any:
+def _onto_interval(distribution: Distribution) -> Bijector | None:
     """The bijector onto a scalar distribution's support, if that is bounded. Angles are not."""
     if distribution.event_shape.rank or isinstance(distribution, tfd.VonMises):
         return None
@@ -84,7 +85,7 @@ def _onto_interval(distribution: Any) -> Any:
     return None if isinstance(bijector, tfb.Identity) else bijector
 
 
-def _mixture_log_prob(mixture: Any, y: tf.Tensor) -> tf.Tensor:
+def _mixture_log_prob(mixture: Distribution, y: tf.Tensor) -> tf.Tensor:
     is_one_family = isinstance(mixture, tfd.MixtureSameFamily)
     parts = [mixture.components_distribution] if is_one_family else mixture.components
     value = tf.expand_dims(y, -1 - mixture.event_shape.rank) if is_one_family else y
@@ -105,6 +106,6 @@ def _mixture_log_prob(mixture: Any, y: tf.Tensor) -> tf.Tensor:
     return tf.reduce_logsumexp(terms[0] + tf.nn.log_softmax(shares.logits_parameter()), -1)
 
 
-def has_spike(distribution: Any) -> bool:
+def has_spike(distribution: Distribution) -> bool:
     parts = distribution.components if isinstance(distribution, tfd.Mixture) else ()
     return any(isinstance(part, tfd.Deterministic) for part in parts)

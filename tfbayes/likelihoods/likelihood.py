@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.likelihoods.observations import observed_log_prob
-from tfbayes.likelihoods.rows import by_row
+from tfbayes.annotations import Distribution, Nest, Values
+from tfbayes.data.rows.nests import length
+from tfbayes.likelihoods.by_row import by_row
+from tfbayes.likelihoods.observed import observed_log_prob
 from tfbayes.runtime.compiled.program import ProgramCache
 
 
@@ -28,29 +30,28 @@ class Likelihood:
         most_rows: The most rows to evaluate at once.
     """
 
-    function: Callable[[dict[str, Any], Any, Any], Any]
+    function: Callable[[Values, Nest, Nest], Distribution]
     row_shape: tuple[int, ...]
-    constants: Any
+    constants: Nest
     read_y: Callable[[Any], tf.Tensor]
     cache: ProgramCache
-    is_observed: Callable[[Any], np.ndarray] | None = None
+    is_observed: Callable[[Nest], np.ndarray] | None = None
     most_rows: int = 2**31
 
     @property
     def has_gaps(self) -> bool:
         return self.is_observed is not None
 
-    def with_gaps(self, x: Any, y: np.ndarray) -> np.ndarray:
+    def with_gaps(self, x: Nest, y: np.ndarray) -> np.ndarray:
         if self.is_observed is None:
             return y
         return np.where(self.is_observed(x).reshape(y.shape), y, np.nan)
 
-    def distribution(self, values: dict[str, Any], x: Any, constants: Any) -> Any:
+    def distribution(self, values: Values, x: Nest, constants: Nest) -> Distribution:
         """The distribution of `y`, with the rows of `x` as its first batch axis."""
-        num_rows = tf.nest.flatten(x)[0].shape[0]
-        return by_row(self.function(values, x, constants), num_rows, self.row_shape)
+        return by_row(self.function(values, x, constants), length(x), self.row_shape)
 
-    def log_prob(self, values: dict[str, Any], data: Any) -> tf.Tensor:
+    def log_prob(self, values: Values, data: Nest) -> tf.Tensor:
         """The log likelihood of each row of `data`, which holds rows and `constants`."""
         distribution = self.distribution(values, data["x"], data["constants"])
         log_prob = observed_log_prob(distribution, data, self.has_gaps)

@@ -1,67 +1,73 @@
-"""The log likelihood of what a row says of `y`: its value, a bound on it, or shares of classes."""
+"""`Observations`: a model's rows, how they are encoded, and their likelihood."""
 
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
+import pandas as pd
 import tensorflow as tf
-import tensorflow_probability as tfp
 
-from tfbayes.errors import ModelError
-from tfbayes.likelihoods.rows import row_log_prob, unwrapped
-
-tfd = tfp.distributions
-
-_COUNTS = (tfd.Poisson, tfd.NegativeBinomial, tfd.Binomial, tfd.Geometric)
-
-
-def observed_log_prob(distribution: Any, rows: dict[str, Any], has_gaps: bool) -> tf.Tensor:
-    """Unweighted, for a distribution from `by_row`."""
-    if "soft_labels" in rows:
-        return _soft_log_prob(unwrapped(distribution), rows["soft_labels"], rows["y"])
-    log_prob = row_log_prob(distribution, rows["y"], has_gaps)
-    for side in ("above", "below"):
-        if side in rows:
-            beyond = _log_mass_beyond(distribution, rows["y"], rows[side], side)
-            log_prob = tf.where(rows[side], beyond, log_prob)
-    return log_prob
+from tfbayes.annotations import Nest
+from tfbayes.data.alignment import row_index
+from tfbayes.data.encoder import Encoder
+from tfbayes.data.rows.nests import Batch, length
+from tfbayes.data.rows.rows import Rows
+from tfbayes.likelihoods.likelihood import Likelihood
 
 
-def _soft_log_prob(distribution: Any, labels: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-    """Minus the cross-entropy. `y` has NaN at the steps that do not count."""
-    logits = tf.reshape(distribution.logits_parameter(), labels.shape)
-    if isinstance(distribution, tfd.Bernoulli):
-        terms = -tf.nn.sigmoid_cross_entropy_with_logits(labels, logits)
-    else:
-        terms = tf.reduce_sum(labels * tf.nn.log_softmax(logits), -1)
-    terms = tf.where(tf.math.is_nan(y), tf.zeros_like(y), tf.reshape(terms, y.shape))
-    return tf.reduce_sum(terms, list(range(1, y.shape.rank)))
+class NamesOfY(NamedTuple):
+    """What to call the response and its classes, in tables and plots."""
+
+    response: str = "y"
+    classes: list[Any] | None = None
+
+    def of_class(self, place: int) -> Any:
+        return self.classes[place] if self.classes and place < len(self.classes) else place
 
 
-def _log_mass_beyond(distribution: Any, y: tf.Tensor, applies: tf.Tensor, side: str) -> tf.Tensor:
-    own = unwrapped(distribution)
-    if y.shape.rank != 1 or distribution.event_shape.rank:
-        raise ModelError("censored needs a y of one number a row. Leave it out, or use a Target.")
-    y = tf.reshape(tf.cast(y, own.dtype), distribution.batch_shape)
-    applies = tf.reshape(applies, y.shape)
-    if isinstance(own, _COUNTS) and side == "below":
-        y -= 1
-    if isinstance(own, tfd.Weibull):  # TFP goes by way of the CDF, which rounds to 1.
-        hazard = tf.exp(own.concentration * tf.math.log(y / own.scale))
-        return tf.reshape(-hazard if side == "above" else tfp.math.log1mexp(hazard), [-1])
-    try:
-        # Other rows are moved to the middle, since an infinite term there would spoil the gradient.
-        y = tf.where(applies, y, _middle(own, y))
-        mass = own.log_survival_function(y) if side == "above" else own.log_cdf(y)
-    except NotImplementedError as error:
-        raise ModelError(
-            f"censored needs the CDF of the {type(own).__name__} likelihood, which TFP does not "
-            "give. Choose another distribution."
-        ) from error
-    return tf.reshape(mass, [-1])
+@dataclass(frozen=True, eq=False)
+class Observations:
+    """The part of a problem that only a `Model` has.
 
+    Attributes:
+        given: The rows as the user passed them, and `rows` the same once encoded.
+    """
 
-def _middle(distribution: Any, y: tf.Tensor) -> tf.Tensor:
-    try:
-        mean = tf.stop_gradient(distribution.mean())
-    except NotImplementedError:
-        return y
-    return tf.where(tf.math.is_finite(mean), mean, y)
+    encoder: Encoder
+    given: Rows
+    rows: Rows
+    likelihood: Likelihood
+
+    def __post_init__(self) -> None:
+        _ = self.index  # Taken now, since the user may yet sort the table in place.
+
+    @cached_property
+    def data(self) -> dict[str, Nest]:
+        """What the density is computed from: the rows at hand, and the `constants`.
+
+        Where those rows stand in for more, their log likelihood is multiplied by `weight`.
+        """
+        data = {**self.rows.weighted_sample(), "constants": self.likelihood.constants}
+        if source := self.rows.source:
+            data["weight"] = tf.constant(source.num_rows / source.counts.sum(), data["y"].dtype)
+        return data
+
+    def standing_for_all(self, rows: Batch) -> dict[str, Nest]:
+        """Data in which a random part of the rows is weighted to stand for all."""
+        weight = tf.constant(self.rows.count / length(rows), rows["y"].dtype)
+        return {**rows, "constants": self.likelihood.constants, "weight": weight}
+
+    @cached_property
+    def index(self) -> pd.Index:
+        """The labels of the rows in `data`."""
+        if self.rows.order is not None:
+            return pd.Index(self.rows.order)
+        given = () if self.given.source else (self.given.sample.y, self.given.sample.x)
+        return row_index(dict(enumerate(given)), length(self.rows.sample))
+
+    @property
+    def names(self) -> NamesOfY:
+        y = self.given.sample.y
+        names = list(y.columns) if isinstance(y, pd.DataFrame) else [getattr(y, "name", None)]
+        is_named = len(names) == 1 and isinstance(names[0], str)
+        return NamesOfY(str(names[0]) if is_named else "y", self.encoder.classes)

@@ -1,14 +1,14 @@
 """Checking observations against the values that their distribution allows."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from tfbayes.annotations import Distribution
 from tfbayes.errors import ModelError
 from tfbayes.likelihoods.bounds import POSITIVE, UNIT_INTERVAL
-from tfbayes.likelihoods.rows import unwrapped
+from tfbayes.likelihoods.by_row import unwrapped
+from tfbayes.likelihoods.families.family import REAL, Outcome, Support
 
 tfd = tfp.distributions
 
@@ -16,11 +16,22 @@ tfd = tfp.distributions
 _ROUNDED = 0.03
 
 
-def check_support(distribution: Any, y: np.ndarray) -> None:
-    """Many log densities are finite outside their support, so test `y` against it here."""
+def outcome_of(distribution: Distribution) -> Outcome:
+    if type(distribution) in (tfd.Categorical, tfd.OrderedLogistic):
+        return "categorical"
+    return "bernoulli" if type(distribution) is tfd.Bernoulli else "numeric"
+
+
+def check_support(distribution: Distribution, y: np.ndarray, stated: Support | None = None) -> None:
+    """Many log densities are finite outside their support, so test `y` against it here.
+
+    A family's `stated` support is used where it says more than that `y` is a number.
+    """
     distribution = unwrapped(distribution)
     whole, positive = (y == np.round(y)) & (y >= 0), y >= 0
-    if isinstance(distribution, tfd.Bernoulli):
+    if stated and stated is not REAL:
+        valid, expected = stated.contains(y), stated.words
+    elif isinstance(distribution, tfd.Bernoulli):
         valid, expected = (y == 0) | (y == 1), "0 or 1"
     elif isinstance(distribution, tfd.Categorical):
         classes = (
@@ -60,7 +71,7 @@ def check_support(distribution: Any, y: np.ndarray) -> None:
         )
 
 
-def check_classes(distribution: Any, name: str, is_ordered: bool) -> None:
+def check_classes(distribution: Distribution, name: str, is_ordered: bool) -> None:
     """Labels become the codes 0, 1, ..., which must not pass for measurements, counts or ranks."""
     distribution = unwrapped(distribution)
     while isinstance(distribution, tfd.Masked):

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from tfbayes.data.rows.rows import Given
 from tfbayes.errors import ModelError
 from tfbayes.inference.core.run import Run
 from tfbayes.networks.fits.ensemble import as_draws, differ_in_state
-from tfbayes.networks.model import open_rows
-from tfbayes.networks.problem import NetworkChoices, NetworkProblem
-from tfbayes.networks.weights import require_keras
+from tfbayes.networks.model import open_both
+from tfbayes.networks.problem import NetworkChoices, network_problem
+from tfbayes.networks.weights import require_keras, weight_values
 from tfbayes.results.posterior import Posterior
 from tfbayes.runtime.precision import without_tf32
 
@@ -36,9 +37,8 @@ def ensemble(
         require_keras(network, "ensemble")
     members = list(networks)
     weights = "all_and_state" if differ_in_state(members) else "all"
-    given = open_rows(members[0], x, y, row_weights, validation, num_rows)
+    rows = open_both(members[0], Given(x, y, row_weights), validation, num_rows)
     choices = NetworkChoices(likelihood, weights, None, noise_scale)
-    run = Run(
-        "ensemble", NetworkProblem(members[0], *given, choices), 0, False, False, streams=True
-    )
+    problem = network_problem(members[0], *rows, choices, weight_values(members[0]))
+    run = Run("ensemble", problem, 0, False, False, streams=True)
     return run.execute(lambda: as_draws(run, members))

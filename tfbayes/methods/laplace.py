@@ -1,18 +1,12 @@
 """`fit_laplace`."""
 
-from functools import partial
 from typing import Any
 
 from tfbayes import options
 from tfbayes.errors import ModelError
-from tfbayes.formulas.laplace.fit import marginal_laplace
-from tfbayes.formulas.problem import RegressionProblem
-from tfbayes.inference.approximate.laplace import gaussian_at_mode
 from tfbayes.inference.core.run import Run
-from tfbayes.inference.core.splitting import can_split
+from tfbayes.methods.engines import ENGINES
 from tfbayes.models.target import as_problem
-from tfbayes.networks.fits.laplace import network_laplace
-from tfbayes.networks.problem import NetworkProblem
 from tfbayes.results.approximation import Approximation
 from tfbayes.runtime.precision import without_tf32
 from tfbayes.runtime.replicas import replicas_of
@@ -48,24 +42,28 @@ def fit_laplace(
         strategy: A `tf.distribute.Strategy`, over whose replicas the rows of a `Model` are split.
     """
     problem = as_problem(target, replicas=(replicas := replicas_of(strategy)))
-    split = "rows" if replicas.count > 1 and can_split(problem) else "chains"
-    begin: Any = partial(
-        Run, "fit_laplace", problem, seed, progress, replicas=replicas, split=split, streams=True
+    engines, num_rows = (
+        ENGINES[problem.kind],
+        options.optional_count("curvature_rows", curvature_rows),
     )
-    num_rows = options.optional_count("curvature_rows", curvature_rows)
-    settings = {"curvature": curvature, "curvature_rows": num_rows}
-    kinds = ("auto", "full", "diagonal")
-    if isinstance(problem, NetworkProblem):
-        options.choice("curvature", curvature, (*kinds, "kronecker"))
-        on_network = begin(jit_compile)
-        return on_network.execute(
-            lambda: network_laplace(on_network, curvature, num_rows), settings
+    settings = {"curvature": curvature, "curvature_rows": num_rows, "jit_compile": jit_compile}
+    # Asking for no compiling is met where nothing is compiled.
+    given = [name for name, value in settings.items() if value not in (None, "auto", False)]
+    if unused := [name for name in given if name not in engines.laplace_options]:
+        raise ModelError(
+            f"{unused[0]} does not apply to a {problem.kind}, whose Laplace fit takes "
+            f"{' and '.join(engines.laplace_options) or 'no such options'}. Leave it out."
         )
-    if num_rows:
-        raise ModelError("curvature_rows is for a model from neural_network. Leave it out.")
-    options.choice("curvature", curvature, kinds)
-    if isinstance(problem, RegressionProblem) and problem.has_effects:
-        with_effects = begin(False)
-        return with_effects.execute(lambda: marginal_laplace(with_effects))
-    run = begin(jit_compile, gradient=None)
-    return run.execute(lambda: gaussian_at_mode(run, curvature), settings)
+    options.choice("curvature", curvature, engines.curvatures)
+    run = Run(
+        "fit_laplace",
+        problem,
+        seed,
+        progress,
+        jit_compile if engines.laplace_options else False,
+        gradient=engines.laplace_gradient,
+        replicas=replicas,
+        split="rows" if replicas.count > 1 and problem.is_separable else "chains",
+        streams=True,
+    )
+    return run.execute(lambda: engines.laplace(run, curvature, num_rows), settings)

@@ -15,14 +15,16 @@ from tfbayes.inference.mcmc.chains import default_num_chains
 from tfbayes.inference.mcmc.drawing import require_room
 from tfbayes.inference.mcmc.driver import run_chains
 from tfbayes.inference.mcmc.metropolis.chains import MetropolisChains
-from tfbayes.inference.mcmc.metropolis.hastings import Conditional, Independence
+from tfbayes.inference.mcmc.metropolis.hastings import ConditionalProposalChains, Independence
 from tfbayes.inference.mcmc.metropolis.policy import metropolis_policy
 from tfbayes.inference.mcmc.metropolis.walk import RandomWalk
 from tfbayes.inference.mcmc.policy import ChainOptions
-from tfbayes.models.target import Handle, as_problem
+from tfbayes.models.handle import Handle
+from tfbayes.models.target import as_problem
 from tfbayes.results.posterior import Posterior
 from tfbayes.runtime.precision import without_tf32
 from tfbayes.runtime.replicas import replicas_of
+from tfbayes.storage.checkpoints import open_checkpoint
 
 _TARGET_ESS = 4000
 
@@ -67,21 +69,22 @@ def metropolis_hastings(
     replicas = replicas_of(strategy)
     target = as_problem(target, replicas=replicas) if isinstance(target, Handle) else target
     problem, independent = problem_and_proposal(target, None if callable(proposal) else proposal)
+    saved = open_checkpoint(checkpoint, problem, replicas)
     run = Run(
         "metropolis_hastings",
-        problem,
+        saved.problem,
         seed,
         progress,
         jit_compile,
         replicas=replicas,
-        checkpoint=checkpoint,
+        checkpoint=saved,
     )
-    if run.problem is not problem:  # The checkpoint's run read the problem in an older way.
+    if run.problem is not problem:  # A checkpoint's run may have other coordinates.
         independent = problem_and_proposal(run.problem, None if callable(proposal) else proposal)[1]
     count = options.optional_count("num_chains", num_chains) or default_num_chains(run, 8)
     require_room(run, count, num_draws)
     scale = None if step_size is None else _step_scales(run, step_size)
-    conditional = Conditional(run, count, proposal) if callable(proposal) else None
+    conditional = ConditionalProposalChains(run, count, proposal) if callable(proposal) else None
     chosen = ChainOptions("metropolis", _TARGET_ESS, num_draws, num_warmup, count, thin, None)
 
     def body() -> Posterior:

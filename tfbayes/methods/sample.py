@@ -8,22 +8,16 @@ from tfbayes import options
 from tfbayes.errors import ModelError
 from tfbayes.inference.core.run import Run
 from tfbayes.inference.core.splitting import SPLITS
-from tfbayes.inference.mcmc.gradient_policy import sample_by_gradients
 from tfbayes.inference.mcmc.moves import MOVES
 from tfbayes.inference.mcmc.policy import ChainOptions
-from tfbayes.inference.stochastic.anchored import sample_anchored
-from tfbayes.inference.stochastic.course import BatchOptions
+from tfbayes.inference.stochastic.batch_schedule import BatchOptions
+from tfbayes.methods.engines import ENGINES, check_temperature
 from tfbayes.models.problem import Problem
-from tfbayes.models.row_problem import RowProblem
 from tfbayes.models.target import as_problem
-from tfbayes.networks.fits.sample import network_sample
-from tfbayes.networks.fits.stochastic import network_stochastic, prefers_batches
-from tfbayes.networks.fits.temperature import check_temperature
-from tfbayes.networks.problem import NetworkProblem
 from tfbayes.results.posterior import Posterior
-from tfbayes.runtime.checkpoints.folder import stored_identity
 from tfbayes.runtime.precision import without_tf32
 from tfbayes.runtime.replicas import replicas_of
+from tfbayes.storage.checkpoints import open_checkpoint
 
 
 @without_tf32
@@ -73,7 +67,7 @@ def sample(
         strategy: A `tf.distribute.Strategy` over whose replicas the work is split.
         split: "chains" gives each replica some of the chains, and all rows. "rows" gives each some
             of the rows, and sums over them at every gradient; mini-batch chains then share only
-            the reading. "auto" takes rows for a streamed dataset, or where a gradient is dear.
+            the reading. "auto" takes rows for a streamed dataset, or where a gradient is expensive.
     """
     chosen = ChainOptions(
         options.choice("method", method, ("auto", *MOVES, "stochastic")),
@@ -93,44 +87,45 @@ def sample(
         options.optional_count("batch_size", batch_size),
         options.positive_number("temperature", temperature),
     )
-    in_batches = _takes_batches(problem, chosen, batches, stored_identity(checkpoint, replicas))
-    run: Run[Any] = Run(
+    saved = open_checkpoint(checkpoint, problem, replicas)
+    in_batches = _takes_batches(problem, chosen, batches, saved.in_batches)
+    run = Run(
         "sample",
-        problem,
+        saved.problem,
         seed,
         progress,
         jit_compile,
         gradient=True,
         replicas=replicas,
         split=split,
-        checkpoint=checkpoint,
+        checkpoint=saved,
         streams=in_batches,
     )
-    is_network, settings = isinstance(problem, NetworkProblem), asdict(chosen) | asdict(batches)
+    engines, settings = ENGINES[problem.kind], asdict(chosen) | asdict(batches)
     if in_batches:
-        on_batches = network_stochastic if is_network else sample_anchored
-        return run.execute(lambda: on_batches(run, chosen, batches), settings)
-    engine = network_sample if is_network else sample_by_gradients
-    return run.execute(lambda: engine(run, chosen), settings)
+        return run.execute(lambda: engines.sample_in_batches(run, chosen, batches), settings)
+    return run.execute(lambda: engines.sample(run, chosen), settings)
 
 
 def _takes_batches(
-    problem: Problem, chosen: ChainOptions, batches: BatchOptions, stored: dict[str, Any]
+    problem: Problem, chosen: ChainOptions, batches: BatchOptions, began_so: bool | None
 ) -> bool:
-    is_asked = chosen.method == "stochastic" or any(asdict(batches).values())
-    if is_asked and not isinstance(problem, RowProblem):
+    """`began_so` is the choice of a checkpoint's run, where that overrides the default."""
+    is_asked = bool(chosen.method == "stochastic" or batches.num_epochs or batches.batch_size)
+    if is_asked and problem.observations is None:
         raise ModelError(
             "Mini-batches need a likelihood by rows, and a Target has none. Describe the problem "
             'with Model, or leave out method="stochastic", num_epochs and batch_size.'
         )
-    if is_asked and (chosen.method in MOVES or chosen.target_accept):
+    is_exact = chosen.method in MOVES or chosen.target_accept
+    if is_asked and is_exact:
         raise ModelError(
             'num_epochs and batch_size are for method="stochastic", which has no target_accept. '
             "Leave out the options of the other method."
         )
     check_temperature(problem, batches.temperature)
-    if is_asked or chosen.method != "auto" or not isinstance(problem, NetworkProblem):
-        return is_asked
-    # A run that began before there were mini-batch chains goes on as it began.
-    is_for_hmc = chosen.target_accept or (stored and "num_epochs" not in stored)
-    return not is_for_hmc and prefers_batches(problem)
+    by_default = ENGINES[problem.kind].prefers_batches(problem) if began_so is None else began_so
+    in_batches = is_asked or (by_default and not is_exact)
+    if batches.temperature not in (None, 1) and not in_batches:
+        raise ModelError('temperature is for method="stochastic". Pass that too, or leave it out.')
+    return in_batches

@@ -6,24 +6,20 @@ from typing import Any
 
 from tfbayes import options
 from tfbayes.errors import ModelError
-from tfbayes.inference.approximate.descent import FAMILIES, VIOptions
-from tfbayes.inference.approximate.vi import fit_and_check
+from tfbayes.inference.approximate.descent import VARIATIONAL_FAMILIES, VIOptions
 from tfbayes.inference.approximate.vi_fit import check_size
 from tfbayes.inference.approximate.vi_step import describe_optimizer
 from tfbayes.inference.core.run import Run
+from tfbayes.methods.engines import ENGINES, check_temperature
 from tfbayes.models.problem import Problem
-from tfbayes.models.row_problem import RowProblem
 from tfbayes.models.target import as_problem
-from tfbayes.networks.fits.temperature import check_temperature
-from tfbayes.networks.fits.vi import network_vi, usual_batch_size
-from tfbayes.networks.problem import NetworkProblem
 from tfbayes.ops.keras_backend import keras_for
 from tfbayes.results.approximation import Approximation
 from tfbayes.runtime.precision import without_tf32
 from tfbayes.runtime.replicas import replicas_of
+from tfbayes.storage.checkpoints import open_checkpoint
 
 _MAX_AUTOMATIC_FULL_RANK = 100
-_STREAMED_BATCH = 512
 
 
 @without_tf32
@@ -70,14 +66,15 @@ def fit_vi(
     """
     keras, replicas = keras_for("fit_vi"), replicas_of(strategy)
     problem = as_problem(target, replicas=replicas)
-    if options.choice("family", family, ("auto", *FAMILIES)) == "auto":
+    if options.choice("family", family, ("auto", *VARIATIONAL_FAMILIES)) == "auto":
         family = "full_rank" if problem.layout.size <= _MAX_AUTOMATIC_FULL_RANK else "mean_field"
     if optimizer is not None and not isinstance(optimizer, keras.optimizers.Optimizer):
         raise ModelError(
             f"optimizer must be a Keras 3 optimiser, such as keras.optimizers.Adam(0.01), not "
             f"{optimizer!r}."
         )
-    batch_size = _batch_size(problem, options.optional_count("batch_size", batch_size))
+    is_default = options.optional_count("batch_size", batch_size) is None
+    batch_size = _batch_size(problem, batch_size)
     if options.positive_number("num_epochs", num_epochs):
         num_steps = _steps_in(problem, num_epochs, batch_size, num_steps)
     chosen = VIOptions(
@@ -90,30 +87,30 @@ def fit_vi(
         options.positive_number("temperature", temperature),
     )
     check_temperature(problem, chosen.temperature)
-    run: Run[Any] = Run(
+    saved = open_checkpoint(checkpoint, problem, replicas)
+    run = Run(
         "fit_vi",
-        problem,
+        saved.problem,
         seed,
         progress,
         jit_compile,
         gradient=True,
         replicas=replicas,
         split="auto",
-        checkpoint=checkpoint,
+        checkpoint=saved,
         streams=True,
     )
     check_size(run, chosen)
-    engine = network_vi if isinstance(problem, NetworkProblem) else fit_and_check
     settings = {**vars(chosen), "optimizer": optimizer and describe_optimizer(optimizer)}
-    return run.execute(lambda: engine(run, chosen), settings)
+    if is_default and problem.kind == "network":  # A checkpoint holds it as it was given.
+        settings["batch_size"] = None
+    return run.execute(lambda: ENGINES[problem.kind].vi(run, chosen), settings)
 
 
 def _batch_size(problem: Problem, wanted: int | None) -> int | None:
-    if wanted is None and problem.is_streamed and not isinstance(problem, NetworkProblem):
-        wanted = _STREAMED_BATCH
-    if wanted is None:
+    if (wanted := wanted or ENGINES[problem.kind].batch_size(problem)) is None:
         return None
-    if not isinstance(problem, RowProblem):
+    if problem.observations is None:
         raise ModelError(
             "batch_size needs a likelihood by rows, and a Target has none. Describe the problem "
             "with Model, or leave batch_size out."
@@ -122,9 +119,8 @@ def _batch_size(problem: Problem, wanted: int | None) -> int | None:
 
 
 def _steps_in(problem: Problem, epochs: Any, batch_size: int | None, num_steps: Any) -> int:
-    if num_steps is not None or not isinstance(problem, RowProblem):
+    if num_steps is not None or problem.observations is None:
         raise ModelError(
             "num_epochs stands in for num_steps, and needs the rows of a Model. Give only one."
         )
-    usual = usual_batch_size(problem) if isinstance(problem, NetworkProblem) else None
-    return math.ceil(epochs * problem.num_rows / (batch_size or usual or problem.num_rows))
+    return math.ceil(epochs * problem.num_rows / (batch_size or problem.num_rows))

@@ -5,15 +5,18 @@ mode, a posterior that straddles the ends of the range is one ordinary bump.
 """
 
 import math
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import scipy.optimize
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from tfbayes.annotations import Values
 from tfbayes.models.densities.density import Density
 from tfbayes.models.layout import Layout, with_bijectors
+from tfbayes.models.problem import Problem
+from tfbayes.models.supports import Angle
 from tfbayes.ops.circle import TURN, wrap
 from tfbayes.runtime.compiled.program import ProgramCache, to_numpy
 
@@ -23,7 +26,25 @@ _DIRECTIONS = 8
 _MAX_ITERATIONS = 60
 
 
-def full_turns(layout: Layout) -> dict[str, float]:
+def with_centred_angles(problem: Problem) -> Problem:
+    """Mark the parameters that are angles, and cut their circles opposite their modes."""
+    layout = problem.layout
+    if not (lows := _full_turns(layout)):
+        return problem
+    centres = _find_centres(problem, lows)
+    # A mode within a quarter turn of the middle is far enough from the usual cut.
+    moved = {k: v for k, v in centres.items() if np.any(abs(v - lows[k] - np.pi) > 1.6)}
+    bijectors = {name: Angle(lows[name], centre) for name, centre in moved.items()}
+    values = layout.free.from_columns(problem.start)
+    problem = problem.with_parameters(
+        layout=with_bijectors(layout, bijectors, angles={name: lows[name] for name in centres}),
+        start=layout.free.to_columns(values | {name: 0 * values[name] for name in moved}),
+    )
+    key = ("angles", *((name, centre.tobytes()) for name, centre in moved.items()))
+    return replace(problem, cache=problem.cache.get(key, ProgramCache)) if moved else problem
+
+
+def _full_turns(layout: Layout) -> dict[str, float]:
     """The low end of each parameter's range that is 2 pi wide."""
     found = {}
     for name, bijector in layout.bijectors.items():
@@ -34,16 +55,14 @@ def full_turns(layout: Layout) -> dict[str, float]:
     return found
 
 
-def find_centres(
-    log_prob: Any, layout: Layout, start: np.ndarray, data: Any, batched: bool
-) -> dict[str, np.ndarray]:
+def _find_centres(problem: Problem, lows: dict[str, float]) -> dict[str, np.ndarray]:
     """For each parameter that is an angle, the direction of its mode, to an eighth of a turn.
 
     A parameter is an angle if its range is a full turn, and the density agrees at the two ends.
     """
-    lows = full_turns(layout)
+    layout, start, data = problem.layout, problem.start, problem.data
     free = with_bijectors(layout, {name: _Winding(low) for name, low in lows.items()})
-    density = Density(log_prob, free, start, data, batched)
+    density = Density(problem.log_prob, free, start, data, problem.is_batched)
     has_gradient = not density.in_python
     code = density.values_and_gradients if has_gradient else lambda *a: (density.values(*a),)
     program = ProgramCache().program("angles", code, False)
@@ -51,7 +70,7 @@ def find_centres(
     def evaluate(point: np.ndarray) -> list[np.ndarray]:
         return [each[0] for each in to_numpy(program(tf.constant(point[None], free.dtype), data))]
 
-    def placed(point: np.ndarray, angles: dict[str, Any]) -> np.ndarray:
+    def placed(point: np.ndarray, angles: Values) -> np.ndarray:
         values = free.free.from_columns(point)
         return free.free.to_columns(values | {k: 0 * values[k] + v for k, v in angles.items()})
 

@@ -9,10 +9,11 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from tfbayes.annotations import Stored, Values
 from tfbayes.errors import ModelError, private_member
 from tfbayes.likelihoods.bounds import is_outside, unless_outside
-from tfbayes.likelihoods.rows import require_known_shape
-from tfbayes.models.layout import LONE_NAME, Layout, Schema, Values, float_dtype
+from tfbayes.likelihoods.by_row import require_known_shape
+from tfbayes.models.layout import LONE_NAME, Layout, Schema, float_dtype
 from tfbayes.models.supports import fault, support
 from tfbayes.ops import random
 
@@ -256,6 +257,9 @@ class JointLayout(Layout):
                 joint, bijector_fn=support
             )
         return tfb.Chain([named, bijector, to_joint, plain])
+
+    def stored(self) -> Stored:
+        raise LookupError("A joint's constraints are code.")
 
     def _template(self) -> Any:
         return self._joint.structured({name: name for name in self.schema.shapes})

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfbayes.errors import PrivateAPIError
 from tfbayes.runtime.compiled import graphs
 
 Axes = dict[str, list[list[str] | None]]
@@ -32,6 +33,8 @@ def find_labels(
 
     try:
         graphs.trace(look, values, x)
+    except PrivateAPIError:
+        raise
     except Exception:  # A likelihood in NumPy or with Python branches just goes without labels.
         return {}
     return found

@@ -1,5 +1,6 @@
 """The map between named, constrained values and one flat, unconstrained vector."""
 
+import copy
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -9,14 +10,15 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from tfbayes.annotations import Bijector, Nest, Stored, Values
 from tfbayes.errors import ModelError
+from tfbayes.models import stored_bijectors
 from tfbayes.models.supports import corrected
 from tfbayes.ops.circle import wrap
 
 tfb = tfp.bijectors
 
 LONE_NAME = "x"
-Values = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,13 @@ class Schema:
     def size(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
+    def labelled(self, axes: dict[str, list[list[str] | None]]) -> "Schema":
+        vectors = {name: each[0] for name, each in axes.items() if len(each) == 1 and each[0]}
+        arrays = {name: each for name, each in axes.items() if len(each) > 1}
+        return replace(self, coordinates=vectors, axes=arrays)
+
     def labels_of(self, name: str) -> list[list[str] | None]:
-        """For each axis of a parameter."""
+        """The labels along each axis of a parameter, or None for an axis that has none."""
         if name in self.coordinates:
             return [self.coordinates[name]]
         return self.axes.get(name) or [None] * len(self.shapes[name])
@@ -133,7 +140,7 @@ class Layout:
     def __init__(
         self,
         schema: Schema,
-        bijectors: dict[str, Any],
+        bijectors: dict[str, Bijector],
         dtype: tf.DType,
         free_shapes: dict[str, tuple[int, ...]] | None = None,
     ) -> None:
@@ -160,6 +167,22 @@ class Layout:
             raise ModelError(
                 f"The constraint on '{name}' does not fit its shape, {shape}: {error}"
             ) from error
+
+    def labelled(self, axes: dict[str, list[list[str] | None]]) -> "Layout":
+        """The same map, with labels along the axes of some parameters."""
+        other = copy.copy(self)
+        other.schema = self.schema.labelled(axes)
+        return other
+
+    def stored(self) -> Stored:
+        """What a file holds of it. A constraint that is code raises `LookupError`."""
+        return {"dtype": self.dtype.name, "bijectors": stored_bijectors.describe(self.bijectors)}
+
+    @classmethod
+    def restored(cls, schema: Schema, stored: Stored) -> "Layout":
+        return cls(
+            schema, stored_bijectors.restore(stored["bijectors"]), tf.as_dtype(stored["dtype"])
+        )
 
     def is_constrained(self, name: str | None = None) -> bool:
         return bool(self.bijectors) if name is None else name in self.bijectors
@@ -207,7 +230,7 @@ class Layout:
     def constrain_with_log_det(self, flat: tf.Tensor) -> tuple[Values, tf.Tensor]:
         return self.constrain(flat), self.log_det(flat)
 
-    def bijector(self) -> Any:
+    def bijector(self) -> Bijector:
         """One TFP bijector from the flat vector to the values as users see them."""
         each = {
             name: tfb.Chain(
@@ -222,7 +245,7 @@ class Layout:
         return tfb.Chain([tfb.JointMap(each), tfb.Restructure(order), tfb.Split(sizes)])
 
 
-def with_bijectors(layout: Layout, bijectors: dict[str, Any], **schema: Any) -> Layout:
+def with_bijectors(layout: Layout, bijectors: dict[str, Bijector], **schema: Nest) -> Layout:
     """`layout`, with some constraints and some fields of its schema replaced."""
     return Layout(replace(layout.schema, **schema), layout.bijectors | bijectors, layout.dtype)
 
@@ -263,7 +286,7 @@ def initial_value(name: Any, value: Any, dtype: tf.DType) -> np.ndarray:
     return array
 
 
-def _named_constraints(constraints: Any, schema: Schema) -> dict[str, Any]:
+def _named_constraints(constraints: Any, schema: Schema) -> dict[str, Bijector]:
     if constraints is None:
         return {}
     if not isinstance(constraints, Mapping):
@@ -284,7 +307,7 @@ def _named_constraints(constraints: Any, schema: Schema) -> dict[str, Any]:
     return {name: bijector for name, bijector in constraints.items() if bijector is not None}
 
 
-def _check_batch_shape(name: str, bijector: Any, shape: tuple[int, ...]) -> None:
+def _check_batch_shape(name: str, bijector: Bijector, shape: tuple[int, ...]) -> None:
     try:
         fits = bijector.experimental_batch_shape(x_event_ndims=len(shape)) == ()
     except NotImplementedError:  # A user's own bijector need not say.

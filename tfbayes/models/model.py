@@ -6,15 +6,15 @@ from typing import Any, Self
 import numpy as np
 
 from tfbayes import options
-from tfbayes.data.rows.given import given_rows
+from tfbayes.data.rows.opening import open_rows
+from tfbayes.data.rows.rows import Given
 from tfbayes.errors import ModelError
-from tfbayes.models.opening import Unopened, now_or_later
+from tfbayes.models.handle import hold, holding, problem_of
 from tfbayes.models.problem import Problem
-from tfbayes.models.row_problem import RowProblem
-from tfbayes.models.target import Handle, Target
-from tfbayes.models.written_model import WrittenModel
-from tfbayes.prediction.forecast import DrawsForecast
+from tfbayes.models.target import Target
+from tfbayes.models.written_model import written_problem
 from tfbayes.prediction.predictive import Predictive
+from tfbayes.prediction.predictor import Fitted
 from tfbayes.runtime import seeds
 from tfbayes.runtime.replicas import Replicas
 
@@ -41,8 +41,6 @@ class Model(Target):
         num_rows: The length of one pass, for a dataset that repeats.
     """
 
-    _problem: RowProblem
-
     def __init__(
         self,
         prior: Any,
@@ -58,12 +56,11 @@ class Model(Target):
         if not callable(likelihood):
             raise ModelError("likelihood must be a function from (params, x) to a distribution.")
 
-        def open_among(replicas: Replicas) -> RowProblem:
-            given = given_rows(x, y, row_weights, censored, num_rows, replicas=replicas)
-            return WrittenModel(name, prior, likelihood, given, init)
+        def build(replicas: Replicas) -> Problem:
+            rows = open_rows(Given(x, y, row_weights, censored), num_rows, replicas)
+            return written_problem(type(self).__name__, prior, likelihood, rows, init)
 
-        name = type(self).__name__
-        Handle.__init__(self, now_or_later(x, open_among))
+        hold(self, build, x)
 
     def with_data(  # type: ignore[override]
         self,
@@ -76,25 +73,17 @@ class Model(Target):
     ) -> Self:
         """The same model on other data. Data of the same shapes reuse the compiled programs."""
 
-        def open_among(replicas: Replicas) -> RowProblem:
-            given = given_rows(x, y, row_weights, censored, num_rows, replicas=replicas)
-            return self._among(replicas).with_data(given)
+        def build(replicas: Replicas) -> Problem:
+            rows = open_rows(Given(x, y, row_weights, censored), num_rows, replicas)
+            return problem_of(self, replicas).structure.on(rows)
 
-        return self._holding(now_or_later(x, open_among))
+        return holding(type(self), build, x)
 
     def prior_predictive(self, x: Any, *, seed: Any = None, num_draws: int = 4000) -> Predictive:
         """The `Predictive` of `y` at `x` before the data are seen."""
-        count, problem = options.count("num_draws", num_draws), self._problem
-        draws = problem.sample_prior(count, seeds.next_seed(seeds.generator(seed)), problem.data)
-        draws = {name: np.asarray(value) for name, value in draws.items()}
-        forecast = problem.forecast_at(
-            x, lambda p, at: DrawsForecast(p.likelihood, draws, None, at)
-        )
-        return Predictive(forecast, x, names=problem.names_of_y)
-
-
-class ReadyMadeModel(Model):
-    """The `Model` that a function such as `linear_regression` returns."""
-
-    def __init__(self, problem: Problem | Unopened) -> None:
-        Handle.__init__(self, problem)
+        count, problem = options.count("num_draws", num_draws), problem_of(self)
+        assert problem.predictor
+        drawn = problem.sample_prior(count, seeds.next_seed(seeds.generator(seed)))
+        draws = {name: np.asarray(value) for name, value in drawn.items()}
+        forecast = problem.predictor.predict(Fitted(lambda _: (draws, None), lambda _: draws), x)
+        return Predictive(forecast, x, names=problem.observed.names)

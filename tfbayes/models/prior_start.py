@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
+from tfbayes.annotations import Values
 from tfbayes.data.alignment import in_order
 from tfbayes.errors import ModelError
 from tfbayes.models.distributions import Independent, Named, kind_of
-from tfbayes.models.layout import Layout, Values, flat_start, initial_value
+from tfbayes.models.layout import Layout, flat_start, initial_value
 from tfbayes.models.supports import Correlation, Covariance, Simplex
 
 _NUM_DRAWS = 21
@@ -90,7 +91,10 @@ def _by_label(value: Any, labels: list[str] | None) -> Any:
 
 
 def other_starts(
-    sample: Callable[[int, tf.Tensor], Values], layout: Layout, start: np.ndarray, fixed: Any
+    sample: Callable[[int, tf.Tensor], Values],
+    layout: Layout,
+    start: np.ndarray,
+    fixed: np.ndarray | bool,
 ) -> Iterator[np.ndarray]:
     """Batches of flat draws of a prior, in which the `fixed` coordinates stay at `start`."""
     for index, spread in enumerate(() if np.all(fixed) else _SPREADS):

@@ -1,26 +1,35 @@
-"""Recognising a problem again: by its data's digest, and by its density at a few points."""
+"""Recognising a problem again: by a digest of its data, and by its density at a few points."""
 
 import hashlib
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.errors import ModelError
-from tfbayes.models.layout import Values
+from tfbayes.annotations import Nest, Stored, Values
 from tfbayes.models.problem import Problem
 from tfbayes.runtime.checkpoints.identity import is_close
-from tfbayes.runtime.compiled.program import map_rows
+from tfbayes.runtime.compiled.program import map_rows, to_numpy
+
+# Two flat `points`, and the `log_prob` of the flat density at them.
+Probe = dict[str, np.ndarray]
 
 
-def data_digest(problem: Problem, as_before: bool = False) -> str:
-    """`as_before` gives the digest that release 0.1.0 stored."""
-    digest = hashlib.sha256()
-    for part in tf.nest.flatten(problem.fingerprinted(as_before)):
+def digest(tensors: Nest) -> str:
+    total = hashlib.sha256()
+    for part in tf.nest.flatten(tensors):
         content = tf.io.serialize_tensor(part) if part.dtype == tf.string else None
-        digest.update(f"{part.shape}{part.dtype.name}".encode())
-        digest.update(part.numpy().tobytes() if content is None else content.numpy())
-    return digest.hexdigest()
+        total.update(f"{part.shape}{part.dtype.name}".encode())
+        total.update(part.numpy().tobytes() if content is None else content.numpy())
+    return total.hexdigest()
+
+
+def data_digest(problem: Problem) -> str:
+    return problem.memo.get("digest", lambda: digest(problem.fingerprint))
+
+
+def probe_points(start: np.ndarray) -> np.ndarray:
+    """The flat points at which a problem is recognised. Checkpoints store only the first."""
+    return np.array([start, start + 0.1 * np.cos(np.arange(len(start)))], start.dtype)
 
 
 def log_prob_at(problem: Problem, points: np.ndarray) -> np.ndarray:
@@ -30,27 +39,21 @@ def log_prob_at(problem: Problem, points: np.ndarray) -> np.ndarray:
     return np.concatenate([program(point[None], problem.probe_data).numpy() for point in points])
 
 
-def matches_probe(problem: Problem, probe: dict[str, Any]) -> bool:
-    points = probe["points"]
-    return points.shape[1] == problem.layout.size and is_close(
-        log_prob_at(problem, points), probe["log_prob"]
-    )
+def signature(problem: Problem, probe: Probe) -> Stored:
+    """What a file holds of its model. `log_prob` is at constrained `values`, with no Jacobian."""
+    values, log_det = problem.layout.constrain_with_log_det(tf.constant(probe["points"]))
+    return {
+        "points": probe["points"],
+        "values": to_numpy(values),
+        "log_prob": probe["log_prob"] - log_det.numpy(),
+        "learned": problem.learned,
+    }
 
 
-def refuse_if_spoiled(problem: Problem, draws: Values | None, what: str) -> None:
-    """For something that release 0.1.0 made from `problem`, as it read it."""
-    if faults := [each.fault for each in problem.corrections if each.spoiled(draws)]:
-        raise ModelError(
-            f"{what} was made by release 0.1.0, which {' and '.join(faults)}. Its result is wrong "
-            "for this model, so run the method again."
-        )
-
-
-def possible_corrections(problem: Problem) -> str:
-    """A sentence for the refusal of a file that matches no reading of `problem`."""
-    if not (faults := [each.fault for each in problem.corrections]):
-        return ""
-    return f" If release 0.1.0 made it, run the method again: that one {' and '.join(faults)}."
+def has_density(problem: Problem, values: Values, log_prob: np.ndarray) -> bool:
+    """Whether the problem has this log density at these constrained points."""
+    tensors = {name: tf.constant(value, problem.dtype) for name, value in values.items()}
+    return is_close(problem.density().constrained(tensors, problem.probe_data), log_prob)
 
 
 def constrained_log_prob(problem: Problem, grid: np.ndarray) -> np.ndarray:

@@ -1,143 +1,131 @@
-"""`Problem`: what a method may know of a target."""
+"""`Problem`: all that a method may know of what it is run on."""
 
-import copy
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
+from tfbayes.annotations import Nest, Stored, Values
+from tfbayes.data.independence import rows_stand_alone
+from tfbayes.data.rows.nests import (
+    batch_of,
+    length,
+    require_some_weight,
+    row_bytes,
+    row_weights,
+    take,
+)
+from tfbayes.data.rows.rows import Rows
 from tfbayes.diagnostics.remedies import Remedies
 from tfbayes.diagnostics.verdict import Doubt
-from tfbayes.models import angles, corrections
-from tfbayes.models.corrections import Correction
+from tfbayes.likelihoods.observations import Observations
+from tfbayes.models import prior_start
 from tfbayes.models.densities.density import Density
-from tfbayes.models.layout import Layout, with_bijectors
-from tfbayes.models.supports import Angle
+from tfbayes.models.layout import Layout
+from tfbayes.prediction.predictor import Predictor
 from tfbayes.runtime.compiled.program import ProgramCache
+from tfbayes.runtime.memory import require_memory
+
+Kind = Literal["density", "model", "regression with effects", "network"]
+Structure = TypeVar("Structure")
 
 
-class Problem(ABC):
-    """A log density over named parameters, with its data. Users hold it inside a `Target`.
-
-    A problem on new data is a shallow copy, and so shares the `cache`.
+@dataclass(frozen=True, eq=False)
+class Parameters:
+    """A problem's unknowns. The prior's functions take the problem's constants last.
 
     Attributes:
-        name: The class that users know it by. A checkpoint recognises a run by the `repr`.
         layout: The map between the named parameters and one flat, unconstrained vector.
         start: The flat point at which methods begin.
-        data: A nest of tensors. It is an argument of every program, so that new data of the same
-            shapes need no new compile.
-        cache: The compiled programs.
-        remedies: What its user can do about a fault.
-        doubts: What is known to be wrong with it. Every verdict starts with these.
-        found: What methods have worked out from the data, such as a better start, for later calls.
-        corrections: Where release 0.1.0 read the same arguments otherwise.
-        read_as_before: Makes the problem with its data read as that release read them, if they
-            are now read otherwise.
+        log_prior: Of one point, and `sample_prior` gives `count` of them for a seed.
+        is_fixed: The coordinates of `start` that a search among the prior's draws must keep.
+        explain_start: Gives a cause, with its remedy, of having no density at these values.
     """
 
+    layout: Layout
+    start: np.ndarray
+    log_prior: Callable[[Values, Nest], tf.Tensor] | None = None
+    sample_prior: Callable[[int, tf.Tensor, Nest], Values] | None = None
+    is_fixed: np.ndarray | bool = True
+    explain_start: Callable[[Values], str | None] = lambda values: None
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Problem(Generic[Structure]):
+    """A log density over named parameters. Users hold it inside a `Target` or a `Model`.
+
+    Attributes:
+        kind: Chooses the engines, in the table of `methods/engines.py`.
+        structure: What its builder knows besides, for the engines and the files of its kind.
+        description: Its `repr`, by which a checkpoint recognises it too.
+        log_prob: The unnormalised log density of constrained `(params, data)`.
+        data: An argument of every program, so that new data of the same shapes need no compile.
+        probe_data: What the start is checked on. A few weighted rows may stand in for all.
+        fingerprint: The tensors by which a checkpoint recognises the data.
+        observations: None for a bare density, as is `predictor`.
+        learned: The numbers that its builder chose from the data, which files store.
+        restore: Builds the problem again with such numbers from a file.
+        check: Makes the checks that wait for the first method, and gives the checked problem.
+        remedies: What its user can do about a fault.
+        doubts: What is known to be wrong with it. Every verdict starts with these.
+        cache: The compiled programs, which the same problem on other data shares.
+        memo: What is costly to work out from this problem's own data, by key.
+    """
+
+    kind: Kind
+    structure: Structure
+    description: str
+    parameters: Parameters
+    log_prob: Callable[[Any, Nest], tf.Tensor]
+    is_batched: bool = False
+    data: Nest = ()
+    probe_data: Nest = ()
+    fingerprint: Nest = ()
+    observations: Observations | None = None
+    predictor: Predictor | None = None
+    learned: Stored = None
+    restore: "Callable[[Stored], Problem[Structure]] | None" = None
+    check: "Callable[[Problem[Structure]], Problem[Structure]] | None" = None
     remedies: Remedies
-
-    def __init__(self, name: str, layout: Layout, start: np.ndarray, batched: bool = False) -> None:
-        self.name, self.layout, self.start, self._batched = name, layout, start, batched
-        self.data: Any = ()
-        self.cache = ProgramCache()
-        self.doubts: list[Doubt] = []
-        self.found: dict[Any, Any] = {}
-        self.corrections: list[Correction] = corrections.of_layout(layout)
-        self.read_as_before: Callable[[], Problem] | None = None
-        self._uncut: tuple[Layout, np.ndarray, ProgramCache] | None = None
-
-    @abstractmethod
-    def log_prob(self, params: Any, data: Any) -> Any:
-        """The unnormalised log density of constrained `params`, in the user's structure."""
-
-    @abstractmethod
-    def with_data(self, *data: Any) -> Self:
-        """The same problem on other data."""
-
-    def prepare(self) -> None:  # noqa: B027 (most are checked as they are made)
-        """Make any check that waits for the first method."""
-
-    def other_starts(self) -> Iterator[np.ndarray]:
-        """Batches of flat points to try, should `start` have no density or no gradient."""
-        return iter(())
-
-    def explain_start(self) -> str | None:
-        """A cause, with its remedy, of finding no start."""
-        return None
+    doubts: tuple[Doubt, ...] = ()
+    cache: ProgramCache
+    memo: ProgramCache = field(default_factory=ProgramCache, init=False)
 
     @property
-    def is_streamed(self) -> bool:
-        """If so, `data` holds only a weighted sample of the rows."""
-        return False
-
-    def with_all_rows(self) -> Self:
-        """The same problem, not streamed."""
-        return self
+    def layout(self) -> Layout:
+        return self.parameters.layout
 
     @property
-    def cost(self) -> int:
-        """About how many numbers a point takes, on all rows."""
-        return self.density().cost
-
-    def fingerprinted(self, as_before: bool) -> Any:
-        """The tensors by which a checkpoint knows the data, now or in release 0.1.0."""
-        return self.data
-
-    def copy_for_new_data(self) -> Self:
-        """A copy that has forgotten all that was found from the data."""
-        other = copy.copy(self)
-        other.doubts, other.found = [], {}
-        if self._uncut:
-            other.layout, other.start, other.cache = self._uncut
-            other.corrections = [
-                each for each in self.corrections if each is not corrections.ANGLES
-            ]
-        return other
-
-    def follow_with(self, *data: Any) -> None:
-        """Make `read_as_before` give its problem the new `data` too."""
-        if first := self.read_as_before:
-            data = copy.deepcopy(data)
-            self.read_as_before = lambda: first().with_data(*data)
-
-    def centre_angles(self) -> None:
-        """Mark the parameters that are angles, and cut their circles opposite their modes."""
-        if not (lows := angles.full_turns(self.layout)):
-            return
-        layout, start, cache = self._uncut = self.layout, self.start, self.cache
-        centres = angles.find_centres(self.log_prob, layout, start, self.data, self._batched)
-        # A mode within a quarter turn of the middle is far enough from the usual cut.
-        moved = {k: v for k, v in centres.items() if np.any(abs(v - lows[k] - np.pi) > 1.6)}
-        bijectors = {name: Angle(lows[name], centre) for name, centre in moved.items()}
-        self.layout = with_bijectors(layout, bijectors, angles={k: lows[k] for k in centres})
-        if moved:
-            values = layout.free.from_columns(start)
-            self.start = layout.free.to_columns(values | {k: 0 * values[k] for k in moved})
-            key = tuple((name, centre.tobytes()) for name, centre in moved.items())
-            self.cache = cache.get(("angles", key), ProgramCache)
-            self.corrections = [*self.corrections, corrections.ANGLES]
-
-    def as_before(self) -> "Problem | None":
-        """The problem as release 0.1.0 read it, or None if it read the same."""
-        if not self.corrections:
-            return None
-        other = (self.read_as_before() if self.read_as_before else self).copy_for_new_data()
-        other.layout, other.cache = corrections.old_layout(other.layout), ProgramCache()
-        other.corrections, other.read_as_before = [], None
-        return other
+    def start(self) -> np.ndarray:
+        return self.parameters.start
 
     @property
     def dtype(self) -> tf.DType:
         return self.layout.dtype
 
     @property
-    def probe_data(self) -> Any:
-        """The data on which the start is checked. A few weighted rows may stand in for all."""
-        return self.data
+    def observed(self) -> Observations:
+        """`observations`, for code that only a `Model` reaches."""
+        assert self.observations
+        return self.observations
+
+    @property
+    def num_rows(self) -> int:
+        return self.observed.rows.count
+
+    @property
+    def is_streamed(self) -> bool:
+        """If so, `data` holds only a weighted sample of the rows."""
+        return bool(self.observations and self.observations.rows.source)
+
+    @property
+    def cost(self) -> int:
+        """About how many numbers one evaluation of the density computes, on all rows."""
+        cost = self.density().cost
+        return cost * self.num_rows // length(self.data["y"]) if self.is_streamed else cost
 
     @property
     def data_shapes(self) -> tuple:
@@ -145,11 +133,98 @@ class Problem(ABC):
 
     def density(self) -> Density:
         """The log density of flat points, checked once for each shape of data."""
-        return self.cache.get(
-            ("density", self.data_shapes),
-            lambda: Density(self.log_prob, self.layout, self.start, self.data, self._batched),
+        make = partial(Density, self.log_prob, self.layout, self.start, self.data, self.is_batched)
+        return self.cache.get(("density", self.data_shapes), make)
+
+    def checked(self) -> "Problem[Structure]":
+        if self.check is None:
+            return self
+        return self.memo.get("checked", partial(self.check, replace(self, check=None)))
+
+    def with_parameters(self, **changes: Nest) -> "Problem[Structure]":
+        return replace(self, parameters=replace(self.parameters, **changes))
+
+    def sample_prior(self, count: int, seed: tf.Tensor) -> Values:
+        assert self.parameters.sample_prior
+        constants = self.data["constants"] if self.observations else ()
+        return self.parameters.sample_prior(count, seed, constants)
+
+    def other_starts(self) -> Iterator[np.ndarray]:
+        """Batches of flat points to try, should `start` have no density or no gradient."""
+        is_fixed = self.parameters.is_fixed
+        return prior_start.other_starts(self.sample_prior, self.layout, self.start, is_fixed)
+
+    def in_memory(self) -> "Problem[Structure]":
+        """The same problem with all its rows held, and not streamed."""
+        return self.memo.get("in memory", self._held) if self.is_streamed else self
+
+    def _held(self) -> "Problem[Structure]":
+        require_memory(
+            3.0 * row_bytes(batch_of(self.data)) * self.num_rows,
+            "This method needs all rows at once, and holding the dataset",
+            'Use fit_laplace, fit_vi with a batch_size, or sample with method="stochastic".',
         )
+        rows = tf.nest.map_structure(
+            lambda *parts: tf.concat(parts, 0), *self.observed.rows.parts()
+        )
+        observations = replace(self.observed, rows=Rows(rows))
+        return replace(self, observations=observations, data=observations.data)
+
+    @cached_property
+    def is_separable(self) -> bool:
+        """Whether the likelihood can be computed on a part of the rows at a time."""
+        if self.observations is None:
+            return False
+        rows, likelihood = batch_of(self.data), self.observations.likelihood
+        # Off the start, where a slope of zero would hide what is done to x.
+        point = self.start + 0.1 * np.cos(np.arange(self.layout.size) + 0.5)
+        values = self.layout.constrain(tf.constant(point, self.dtype))
+
+        def log_likelihoods(places: np.ndarray) -> tf.Tensor:
+            return likelihood.log_prob(values, self.data | take(rows, places))
+
+        try:
+            return rows_stand_alone(log_likelihoods, min(length(rows), likelihood.most_rows), True)
+        except (ValueError, IndexError, tf.errors.OpError):  # It closes over a value for each row.
+            return False
 
     def __repr__(self) -> str:
-        shapes = ", ".join(f"{name}: {shape}" for name, shape in self.layout.schema.shapes.items())
-        return f"{self.name}({shapes}; {self.dtype.name})"
+        return self.description
+
+
+def describe(name: str, layout: Layout) -> str:
+    shapes = ", ".join(f"{key}: {shape}" for key, shape in layout.schema.shapes.items())
+    return f"{name}({shapes}; {layout.dtype.name})"
+
+
+def model_problem(
+    parameters: Parameters, predictor: Predictor, **others: Nest
+) -> Problem[Structure]:
+    """The problem whose density is a prior times a likelihood for each row."""
+    observations, layout, log_prior = (
+        predictor.observations,
+        parameters.layout,
+        parameters.log_prior,
+    )
+    likelihood, data, source = observations.likelihood, observations.data, observations.rows.source
+    assert log_prior
+    require_some_weight(row_weights(batch_of(data)))
+
+    def log_prob(params: Any, data: Nest) -> tf.Tensor:
+        values = layout.schema.unpack(params)
+        total = tf.cast(tf.reduce_sum(likelihood.log_prob(values, data)), layout.dtype)
+        return log_prior(values, data["constants"]) + data.get("weight", 1) * total
+
+    usual: Nest = {
+        "probe_data": data,
+        "fingerprint": tf.constant(source.fingerprint) if source else data,
+    }
+    return Problem(
+        parameters=parameters,
+        log_prob=log_prob,
+        data=data,
+        observations=observations,
+        predictor=predictor,
+        cache=likelihood.cache,
+        **usual | others,
+    )

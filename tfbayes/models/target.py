@@ -1,52 +1,26 @@
 """`Target`: a problem given as a log density."""
 
-import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
 
+from tfbayes.annotations import Nest
 from tfbayes.data.alignment import check_rows
+from tfbayes.data.integers import first_that_runs, readers
 from tfbayes.data.reader import Reader
-from tfbayes.data.readings import first_that_works, level_choices, readers
 from tfbayes.diagnostics import checks, remedies
 from tfbayes.errors import ModelError, warn_at_caller
-from tfbayes.models import corrections
+from tfbayes.models.angles import with_centred_angles
 from tfbayes.models.distributions import Named, as_named, is_distribution
-from tfbayes.models.layout import Layout, flat_start, layout_from_init
-from tfbayes.models.opening import Unopened
-from tfbayes.models.prior_start import other_starts, typical_start
-from tfbayes.models.problem import Problem
+from tfbayes.models.handle import Handle, hold, holding, problem_of
+from tfbayes.models.layout import flat_start, layout_from_init
+from tfbayes.models.prior_start import typical_start
+from tfbayes.models.problem import Parameters, Problem, describe
 from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.replicas import Replicas
-
-
-class Handle:
-    """What users hold. It keeps its `Problem`, whose members are not public API, out of sight."""
-
-    def __init__(self, problem: Problem | Unopened) -> None:
-        self._held = problem
-
-    @property
-    def _problem(self) -> Any:
-        return self._among(Replicas())
-
-    def _among(self, replicas: Replicas) -> Any:
-        return self._held.among(replicas) if isinstance(self._held, Unopened) else self._held
-
-    @property
-    def dtype(self) -> tf.DType:
-        """The dtype of the parameters."""
-        return self._problem.dtype
-
-    def _holding(self, problem: Problem | Unopened) -> Self:
-        other = copy.copy(self)
-        Handle.__init__(other, problem)
-        return other
-
-    def __repr__(self) -> str:
-        return repr(self._problem)
 
 
 class Target(Handle):
@@ -78,95 +52,84 @@ class Target(Handle):
         if not callable(log_prob):
             raise ModelError(f"log_prob must be callable, not {type(log_prob).__name__}.")
         layout, values = layout_from_init(init, constraints, dtype)
-        start = flat_start(layout, values)
-        super().__init__(
-            FunctionProblem(type(self).__name__, log_prob, layout, start, data, batched)
-        )
+        parameters = Parameters(layout, flat_start(layout, values))
+        density = WrittenDensity(type(self).__name__, log_prob, parameters, batched)
+        hold(self, lambda _: density_problem(density, data))
 
     def with_data(self, data: Any) -> Self:
         """The same problem on other data. Data of the same shapes reuse the compiled programs."""
-        return self._holding(self._problem.with_data(data))
-
-
-class FunctionProblem(Problem):
-    """A function of the parameters, and of `data` if there are any."""
-
-    remedies = remedies.TARGET
-
-    def __init__(
-        self,
-        name: str,
-        function: Callable[..., Any],
-        layout: Layout,
-        start: np.ndarray,
-        data: Any = None,
-        batched: bool = False,
-        declared: bool = True,
-    ) -> None:
-        """`declared` is whether categories that no row has may keep their codes."""
-        super().__init__(name, layout, start, batched)
-        self._function, self._is_prepared = function, False
-        self._reader: Reader | None = None
-        if data is None:
-            return
-        check_rows({"data": data})
-
-        def attempt(reader: Reader) -> None:
-            self._reader, self.data, self.cache = reader, reader.read(data), ProgramCache()
-            self.prepare()
-
-        def with_levels(all_levels: bool) -> bool:
-            first_that_works(attempt, readers(data, "data", self.dtype, True, all_levels))
-            return all_levels
-
-        if first_that_works(with_levels, level_choices(data, declared)):
-            arguments = name, function, layout, start, copy.deepcopy(data), batched
-            self.corrections = [*self.corrections, corrections.LEVELS_OF_X]
-            self.read_as_before = lambda: FunctionProblem(*arguments, declared=False)
-
-    def log_prob(self, params: Any, data: Any) -> Any:
-        if self._reader is None:
-            return self._function(params)
-        return self._function(params, self._reader.present(data, self.dtype))
-
-    def prepare(self) -> None:
-        if self._is_prepared:
-            return
-        density = self.density()
-        density.rehearse(self.start, self.data)
-        self.doubts = checks.broadcast(density.broadcast, "log_prob")
-        self.centre_angles()
-        self._is_prepared = True
-        for doubt in self.doubts:  # Now, and not only after a long run.
-            warn_at_caller(doubt.sentence, UserWarning)
-
-    def with_data(self, *given: Any) -> Self:
-        (data,) = given
-        if self._reader is None:
+        density = self._get(Replicas()).structure
+        if density.reader is None:
             raise ModelError(
                 "This target has no data to replace. Make it with data=..., and a log_prob that "
                 "takes (params, data)."
             )
+        return holding(type(self), lambda _: density.on(data).checked())
+
+
+@dataclass(frozen=True, eq=False)
+class WrittenDensity:
+    """The user's function, with how it is given any data.
+
+    Attributes:
+        example: The data that `reader` was learned from, and `data` those of this problem.
+    """
+
+    name: str
+    function: Callable[..., Any]
+    parameters: Parameters
+    is_batched: bool = False
+    reader: Reader | None = None
+    example: Any = None
+    data: Any = None
+    cache: ProgramCache = field(default_factory=ProgramCache)
+
+    def on(self, data: Any) -> Problem["WrittenDensity"]:
+        function, reader, layout = self.function, self.reader, self.parameters.layout
         check_rows({"data": data})
-        other = self.copy_for_new_data()
-        other.data, other._is_prepared = self._reader.read(data), False  # noqa: SLF001
-        other.prepare()
-        other.follow_with(data)
-        return other
+        tensors = reader.read(data) if reader else ()
+
+        def log_prob(params: Any, data: Nest) -> tf.Tensor:
+            return (
+                function(params, reader.present(data, layout.dtype)) if reader else function(params)
+            )
+
+        return Problem(
+            kind="density",
+            structure=replace(self, data=data),
+            description=describe(self.name, layout),
+            parameters=self.parameters,
+            log_prob=log_prob,
+            is_batched=self.is_batched,
+            data=tensors,
+            probe_data=tensors,
+            fingerprint=tensors,
+            check=_check,
+            remedies=remedies.TARGET,
+            cache=self.cache,
+        )
 
 
-class _DistributionProblem(FunctionProblem):
-    remedies = remedies.DISTRIBUTION
+def density_problem(density: WrittenDensity, data: Any) -> Problem[WrittenDensity]:
+    """Without data, the function is not called until a method needs it."""
+    if data is None:
+        return density.on(None)
 
-    def __init__(self, named: Named) -> None:
-        def log_prob(params: Any) -> tf.Tensor:
-            return named.log_prob(named.schema.unpack(params))
+    def attempt(reader: Reader) -> Problem:
+        return (
+            replace(density, reader=reader, example=data, cache=ProgramCache()).on(data).checked()
+        )
 
-        self._named, layout = named, named.layout()
-        super().__init__("Target", log_prob, layout, typical_start(named, layout))
+    return first_that_runs(attempt, readers(data, "data", density.parameters.layout.dtype, True))
 
-    def other_starts(self) -> Iterator[np.ndarray]:
-        return other_starts(self._named.sample, self.layout, self.start, False)
+
+def _check(problem: Problem) -> Problem:
+    density = problem.density()
+    density.rehearse(problem.start, problem.data)
+    doubts = tuple(checks.broadcast(density.broadcast, "log_prob"))
+    for doubt in doubts:  # Now, and not only after a long run.
+        warn_at_caller(doubt.sentence, UserWarning)
+    return with_centred_angles(replace(problem, doubts=doubts))
 
 
 # Distributions have nowhere to keep compiled programs, so their problems are kept, by value.
@@ -182,30 +145,35 @@ def as_problem(
     `replicas` share the reading of a dataset.
     """
     if isinstance(target, Problem):
-        problem = target
-    elif isinstance(target, Handle):
-        problem = target._among(replicas or Replicas())  # noqa: SLF001 (the one way past the handle)
-    elif is_distribution(target):
+        return target.checked()
+    if isinstance(target, Handle):
+        return problem_of(target, replicas)
+    if is_distribution(target):
         named = as_named(target, "target")
-        problem = _DISTRIBUTION_PROBLEMS.get(named.key(), lambda: _DistributionProblem(named))
-    elif callable(target):
-        problem = _from_function(target, examples() if examples else None)
-    else:
-        raise ModelError(
-            "The target must be a Target, a Model, a TFP distribution or a log density function, "
-            f"not {type(target).__name__}."
-        )
-    problem.prepare()
-    return problem
+        return _DISTRIBUTION_PROBLEMS.get(named.key(), lambda: _from_distribution(named))
+    if callable(target):
+        return _from_function(target, examples() if examples else None)
+    raise ModelError(
+        "The target must be a Target, a Model, a TFP distribution or a log density function, not "
+        f"{type(target).__name__}."
+    )
+
+
+def _from_distribution(named: Named) -> Problem:
+    layout = named.layout()
+    start = typical_start(named, layout)
+    parameters = Parameters(layout, start, None, lambda n, seed, _: named.sample(n, seed), False)
+    density = WrittenDensity("Target", lambda k: named.log_prob(named.schema.unpack(k)), parameters)
+    return replace(density.on(None), remedies=remedies.DISTRIBUTION).checked()
 
 
 def _from_function(log_prob: Callable[..., Any], batch: Any) -> Problem:
     first = 0.0 if batch is None else tf.nest.map_structure(lambda part: part[0], batch)
-    problem = as_problem(Target(log_prob, first))
-    problem.remedies = remedies.BARE_FUNCTION
-    if batch is not None:
-        schema = problem.layout.schema
-        points = tf.cast(schema.to_columns(schema.unpack(batch)), problem.dtype)
-        values = problem.density().values(points, ()).numpy()
-        problem.start = points[np.argmax(np.where(np.isfinite(values), values, -np.inf))].numpy()
-    return problem
+    problem = replace(problem_of(Target(log_prob, first)), remedies=remedies.BARE_FUNCTION)
+    if batch is None:
+        return problem
+    schema = problem.layout.schema
+    points = tf.cast(schema.to_columns(schema.unpack(batch)), problem.dtype)
+    values = problem.density().values(points, ()).numpy()
+    best = np.argmax(np.where(np.isfinite(values), values, -np.inf))
+    return problem.with_parameters(start=points[best].numpy())

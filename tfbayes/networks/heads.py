@@ -1,6 +1,7 @@
 """From a network's outputs to the distribution of `y`."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,38 +9,59 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes import options
-from tfbayes.errors import ModelError
-from tfbayes.likelihoods.families import CATEGORICAL, FAMILIES, Family
-from tfbayes.likelihoods.rows import by_row, row_log_prob
+from tfbayes.annotations import Distribution, Values
+from tfbayes.errors import FunctionError, ModelError, PrivateAPIError
+from tfbayes.likelihoods.by_row import by_row, row_log_prob
+from tfbayes.likelihoods.families import FAMILIES
+from tfbayes.likelihoods.families.family import Auxiliary, Family
+from tfbayes.likelihoods.families.normal import GAUSSIAN
+from tfbayes.likelihoods.support import check_support
 from tfbayes.networks.outputs import Output
 from tfbayes.networks.targets import Pairing
 from tfbayes.ops.networks.gauss_newton import symmetric_root
 from tfbayes.ops.networks.joining import Joining, Manner
 
+NOISE = "noise_scale"
 # By how many outputs a value of `y` takes.
 _MANNERS: dict[int | None, Manner] = {1: "side_by_side", 2: "means_first", None: "by_class"}
 
 
 def family_of(likelihood: Any) -> Family | None:
+    """None for the user's own function."""
     if callable(likelihood):
         return None
-    return FAMILIES[options.choice("likelihood", likelihood, FAMILIES)]
+    names = [name for name, each in FAMILIES.items() if not each.needs]
+    return FAMILIES[options.choice("likelihood", likelihood, names)]
 
 
-def _check_shape(family: Family, shape: tuple[int, ...]) -> None:
-    if fault := family.shape_fault(shape):
-        raise ModelError(f'likelihood="{family.name}" {fault}')
-
-
-def _undoes(family: Family | None, output: Output) -> bool:
-    """Whether the likelihood takes the input of the output's last activation."""
-    if family is None or family.activation is None or output.activation is None:
-        return False
-    if output.activation != family.activation or not output.has_logits:
+def _check_shape(name: str, shape: tuple[int, ...]) -> None:
+    if FAMILIES[name].has_output_per_class and shape[-1] == 1:
         raise ModelError(
-            f'The network ends in a {output.activation}, which likelihood="{family.name}" cannot '
-            f'undo. End it with logits, or with activation="{family.activation}" on the last '
-            "layer of each output."
+            f'likelihood="{name}" needs one output for each class, but a row of outputs has shape '
+            f'{shape}. For a single logit, use likelihood="bernoulli".'
+        )
+    if shape[-1] % (FAMILIES[name].outputs_per_value or 1):
+        raise ModelError(
+            f'likelihood="{name}" needs means and then as many raw scales, but the network has '
+            f"{shape[-1]} outputs. Give its last layer two units a target."
+        )
+
+
+def _takes_logits(name: str, output: Output) -> bool:
+    """Whether the likelihood takes the input of the output's last activation."""
+    family = FAMILIES[name]
+    if family.link == "log" and output.is_positive:
+        raise ModelError(
+            f'The network ends in an activation that gives a mean, but likelihood="{name}" takes '
+            "the log of the mean. End it without an activation."
+        )
+    if family.link != "logit" or output.activation is None:
+        return False
+    activation = "softmax" if family.has_output_per_class else "sigmoid"
+    if output.activation != activation or not output.has_logits:
+        raise ModelError(
+            f'The network ends in a {output.activation}, which likelihood="{name}" cannot undo. '
+            f'End it with logits, or with activation="{activation}" on the last layer of each output.'
         )
     return True
 
@@ -49,92 +71,115 @@ class Head:
     """A likelihood on a network. Its methods take outputs as [row, width], and logits for classes.
 
     Attributes:
-        family: The named likelihood, or None for the user's own `function`.
+        family: That of the network's own scale, which is log y for a lognormal. None for the
+            user's own `function`.
         shape: The shape of one row of the network's joined outputs.
         joining: How they are joined.
         outputs: The network's outputs, in that order.
+        typical: Values of the family's own parameters, for what needs only rough ones.
     """
 
+    name: str
     family: Family | None
     shape: tuple[int, ...]
     joining: Joining
     outputs: list[Output]
+    dtype: tf.DType
     function: Any = None
+    typical: Values | None = None
 
     @classmethod
-    def of(cls, likelihood: Any, pairing: Pairing) -> "Head":
+    def of(cls, likelihood: Any, pairing: Pairing, dtype: tf.DType) -> "Head":
         family, outputs = family_of(likelihood), pairing.outputs
         manner: Manner = "side_by_side"
         if family is not None and pairing.is_split:
             for output in outputs:
-                _check_shape(family, output.shape)
+                _check_shape(likelihood, output.shape)
             manner = _MANNERS[family.outputs_per_value]
-        joining = Joining(pairing.order, [_undoes(family, each) for each in outputs], manner)
-        if sum(joining.logits) > 1 and not pairing.is_split and family is CATEGORICAL:
+        logits = [family is not None and _takes_logits(likelihood, each) for each in outputs]
+        if sum(logits) > 1 and not pairing.is_split and family and family.has_output_per_class:
             raise ModelError(
                 "Several outputs end in a softmax, so y needs a part for each. Pass a dict by "
                 "their names, or a list in their order."
             )
+        joining = Joining(pairing.order, logits, manner)
         blanks = {at: tf.zeros((1, *k.shape)) for at, k in zip(pairing.order, outputs, strict=True)}
         shape = tuple(joining.counted(blanks).shape[1:])
         if family is None:
-            return cls(None, shape, joining, outputs, likelihood)
-        _check_shape(family, shape)
-        return cls(family, shape, joining, outputs)
+            return cls("custom", None, shape, joining, outputs, dtype, likelihood)
+        _check_shape(likelihood, shape)
+        return cls(likelihood, family.of_log_y or family, shape, joining, outputs, dtype)
 
     @property
     def is_masked(self) -> bool:
         return any(each.is_masked for each in self.outputs)
 
     @property
-    def name(self) -> str:
-        return self.family.name if self.family else "custom"
-
-    @property
     def width(self) -> int:
         return math.prod(self.shape)
 
     @property
-    def has_noise_scale(self) -> bool:
-        return self.family is not None and self.family.has_noise_scale
+    def parameters(self) -> Mapping[str, Auxiliary]:
+        return self.family.parameters if self.family else {}
+
+    @property
+    def auxiliary_shape(self) -> tuple[int, ...]:
+        return self.shape[-1:] if self.shape[-1] > 1 else ()
+
+    @property
+    def is_gaussian(self) -> bool:
+        return self.family is GAUSSIAN
 
     @property
     def on_log_scale(self) -> bool:
-        return self.family is not None and self.family.on_log_scale
+        return self.family is not None and self.family is not FAMILIES[self.name]
 
     @property
-    def in_units_of_y(self) -> bool:
-        return self.family is not None and self.family.is_numeric
+    def is_in_units_of_y(self) -> bool:
+        return self.family is not None and self.family.link == "identity"
 
     @property
     def is_classifier(self) -> bool:
-        return self.family is not None and not self.family.is_numeric
+        return self.family is not None and self.family.classes is not None
 
     @property
     def num_classes(self) -> int | None:
         """None unless there is one output for each class."""
         return self.shape[-1] if self.family and self.family.has_output_per_class else None
 
-    def check_targets(self, row_shape: tuple[int, ...]) -> None:
-        if self.family and math.prod(row_shape) != (size := self.family.values_per_row(self.shape)):
+    def check_shape_of_y(self, row_shape: tuple[int, ...]) -> None:
+        size = self.family and self.width // (self.family.outputs_per_value or self.shape[-1])
+        if size and math.prod(row_shape) != size:
             raise ModelError(
                 f'The network gives {self.width} outputs a row, so with likelihood="{self.name}" y '
                 f"needs {size} a row, but it has {math.prod(row_shape)}. Change the last layer's "
-                f"size, or choose the likelihood from {', '.join(FAMILIES)}."
+                'size, or choose another likelihood, such as "heteroscedastic" or "categorical".'
             )
+
+    def check_y(self, y: np.ndarray) -> None:
+        """Refuse values outside the likelihood's support."""
+        own = dict.fromkeys(self.parameters, tf.constant(0.5, self.dtype))
+        try:
+            distribution = self.distribution(tf.ones((1, self.width), self.dtype), own, y.shape[1:])
+        except (ModelError, PrivateAPIError):
+            raise
+        except Exception as error:
+            raise FunctionError(
+                f"likelihood failed with {type(error).__name__}: {error}\nIt gets the network's "
+                f"outputs, with rows of shape {self.shape}, in {self.dtype.name}."
+            ) from error
+        check_support(distribution, y, self.family.support if self.family else None)
 
     def refuse_classifier(self, y: np.ndarray) -> None:
         """Left at the default likelihood, a classifier would be fitted as a regression."""
-        if not self.has_noise_scale or y[0].size != self.width:
+        if not self.is_gaussian or y[0].size != self.width:
             return
         is_flat = len(self.shape) == 1
         ends = np.cumsum([math.prod(k.shape) if is_flat else k.shape[-1] for k in self.outputs])
         parts = np.split(y.reshape(-1, *self.shape), ends[:-1], -1)
         for output, part in zip(self.outputs, parts, strict=True):
             if output.activation and np.isin(part[~np.isnan(part)], (0, 1)).all():
-                fitting = next(
-                    k.name for k in FAMILIES.values() if k.activation == output.activation
-                )
+                fitting = "categorical" if output.activation == "softmax" else "bernoulli"
                 raise ModelError(
                     f"The network ends in a {output.activation} and y holds only 0 and 1 there, "
                     f'but the likelihood is "{self.name}". For a classifier, pass '
@@ -149,29 +194,37 @@ class Head:
         return counted[..., np.arange(each) % self.shape[-1]].reshape(-1, *row_shape)
 
     def distribution(
-        self, outputs: tf.Tensor, noise_scale: Any, row_shape: tuple[int, ...], spread: Any = None
-    ) -> Any:
-        rows = outputs.shape[0]
+        self, outputs: tf.Tensor, values: Values, row_shape: tuple, spread: tf.Tensor | None = None
+    ) -> Distribution:
+        """`values` has the family's own parameters, and may have others."""
+        rows, own = outputs.shape[0], {name: values[name] for name in self.parameters}
         outputs = tf.reshape(outputs, (rows, *self.shape))
         if self.family is None:
-            return by_row(self.function(outputs), rows, row_shape)
+            return by_row(self.function(outputs), rows, tuple(row_shape))
         if spread is not None:
-            return self.family.widened(outputs, noise_scale, spread)
-        return self.family.distribution(outputs, noise_scale)
+            return self.family.widened(outputs, spread, **own)
+        return self.family.distribution(outputs, **own)
 
-    def curvature_root(self, outputs: tf.Tensor, y: tf.Tensor, noise_scale: Any) -> tf.Tensor:
+    def mean(self, outputs: np.ndarray) -> np.ndarray:
+        """The mean of `y` or, for classes, their probabilities."""
+        if self.num_classes:
+            return tf.nn.softmax(tf.reshape(outputs, (-1, *self.shape))).numpy()
+        flat = tf.cast(tf.reshape(outputs, (-1, self.width)), self.dtype)
+        return self.distribution(flat, self.typical or {}, ()).mean().numpy()
+
+    def curvature_root(self, outputs: tf.Tensor, y: tf.Tensor, own: Values) -> tf.Tensor:
         """R, [row, width, width], where RR' is the log likelihood's curvature in the outputs.
 
-        That is the Fisher information, or for a custom likelihood the Hessian's positive part.
+        That is the Fisher information if the family states it, or else the Hessian's positive part.
         """
-        if self.family is not None:
-            roots = self.family.curvature_root(tf.reshape(outputs, (-1, *self.shape)), noise_scale)
+        if self.family and self.family.information_root:
+            roots = self.family.information_root(tf.reshape(outputs, (-1, *self.shape)), **own)
             if not self.is_masked:
                 return roots
             seen = tf.reshape(~tf.math.is_nan(y), (y.shape[0], *self.shape[:-1], -1))
             seen = tf.tile(seen, [*[1] * len(self.shape), self.shape[-1] // seen.shape[-1]])
             return roots * tf.cast(tf.reshape(seen, (-1, self.width, 1)), roots.dtype)
-        distribution = self.distribution(outputs, None, tuple(y.shape[1:]))
+        distribution = self.distribution(outputs, own, y.shape[1:])
         log_prob = row_log_prob(distribution, y, self.is_masked)
         slopes = tf.unstack(tf.gradients(log_prob, outputs)[0], axis=1)
         rows = [tf.gradients(-s, outputs, unconnected_gradients="zero")[0] for s in slopes]
@@ -181,8 +234,7 @@ class Head:
         """The share of the variance of `y` that the outputs explain, or 1 if it has no meaning."""
         if self.family is None:
             return 1.0
-        mean = self.family.mean(tf.reshape(outputs, (-1, *self.shape))).numpy()
-        targets = self.as_means(y)
+        mean, targets = self.mean(outputs), self.as_means(y)
         spread = np.square(targets - targets.mean(0)).sum()
         if not np.ma.filled(targets.max(0) > targets.min(0), False).any():
             return 1.0

@@ -1,6 +1,5 @@
 """Reading `x` as Keras would give it to the network: by name, and in the declared dtypes."""
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +10,7 @@ import tensorflow as tf
 
 from tfbayes.data.alignment import in_order, names_of
 from tfbayes.data.reader import Reader, count_rows, is_container, named_frame
-from tfbayes.data.readings import level_choices
+from tfbayes.data.rows.nests import take
 from tfbayes.data.table import Table, tidy_name, tidy_names
 from tfbayes.ops.networks.keras_call import plain_call
 from tfbayes.ops.networks.keras_internals import all_layers, declared_inputs
@@ -41,7 +40,6 @@ class InputReader:
         names: The network's inputs, if `x` gives them by name.
         table: The columns of the example, if those inputs came from a DataFrame.
         columns: The columns of each DataFrame that holds one input of integers or text.
-        has_unused_levels: Whether categories that no row has keep their codes.
         keeps_integers: Whether the network fails on integers that are made floats.
     """
 
@@ -50,7 +48,6 @@ class InputReader:
     table: list[str]
     columns: dict[str, list[str]]
     reader: Reader
-    has_unused_levels: bool = False
     keeps_integers: bool = False
 
     def read(self, x: Any) -> Any:
@@ -84,22 +81,9 @@ class InputReader:
 
         return _map_parts(as_array, x) if self.columns else x
 
-    def as_floats(self, inputs: Any) -> Any:
-        """`inputs` as release 0.1.0 held them, with all but the codes of categories as floats."""
-        if self.keeps_integers:
-            return inputs
-        readers = tf.nest.flatten(self.reader.spec) if tf.nest.is_nested(inputs) else [self.reader]
-        parts = [
-            part
-            if part.dtype == tf.string or each.table
-            else tf.cast(part, input_dtype(self.network))
-            for part, each in zip(tf.nest.flatten(inputs), itertools.cycle(readers))
-        ]
-        return tf.nest.pack_sequence_as(inputs, parts)
 
-
-def input_readers(network: Any, x: Any, unused_levels: bool = True) -> Iterator[InputReader]:
-    """The ways to read `x`, from the likeliest on. Only the network can tell which is right."""
+def input_readers(network: Any, x: Any) -> Iterator[InputReader]:
+    """With undeclared whole numbers as floats, and then as they are, in case the network indexes."""
     dtype, names = input_dtype(network), _input_names(network, x)
     table = [tidy_name(key) for key in x] if names and isinstance(x, pd.DataFrame) else []
     plain = InputReader(network, names, table, {}, Reader("x", None))
@@ -109,15 +93,14 @@ def input_readers(network: Any, x: Any, unused_levels: bool = True) -> Iterator[
     frames = {name: parts[name] for name in dtypes if isinstance(parts[name], pd.DataFrame)}
     plain = replace(plain, columns={k: [*map(tidy_name, frame)] for k, frame in frames.items()})
     x = plain.arranged(x)
-    for levels, integers in itertools.product(level_choices(x, unused_levels), (False, True)):
-        reader = Reader.of(x, "x", dtype, integers, levels, dtypes)
-        yield replace(plain, reader=reader, has_unused_levels=levels, keeps_integers=integers)
+    for keeps in (False, True):
+        yield replace(plain, reader=Reader.of(x, "x", dtype, keeps, dtypes), keeps_integers=keeps)
 
 
 def check_indices(network: Any, inputs: Any, rows_a_pass: int) -> None:
     """Refuse an id that is out of range, for which XLA and a GPU would use another entry."""
     for start in range(0, count_rows(inputs, "x"), rows_a_pass):
-        rows = tf.nest.map_structure(lambda part, at=start: part[at : at + rows_a_pass], inputs)
+        rows = take(inputs, slice(start, start + rows_a_pass))
         rehearsal.check_indices(lambda x: plain_call(network, x), (rows,), "The network")
 
 

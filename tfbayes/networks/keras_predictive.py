@@ -6,12 +6,12 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes import options
-from tfbayes.data.readings import first_that_works
-from tfbayes.data.rows.streams import Stream, is_stream
+from tfbayes.annotations import Values
+from tfbayes.data.integers import first_that_runs
+from tfbayes.data.rows.streams import is_dataset, stream_of
 from tfbayes.data.targets import TargetReader
-from tfbayes.errors import ModelError
+from tfbayes.errors import FunctionError, ModelError
 from tfbayes.likelihoods.likelihood import Likelihood
-from tfbayes.models.layout import Values
 from tfbayes.networks.inputs import (
     InputReader,
     batch_rank,
@@ -29,6 +29,7 @@ from tfbayes.prediction.joined import over_stream
 from tfbayes.prediction.predictive import Predictive
 from tfbayes.runtime import seeds
 from tfbayes.runtime.compiled.program import ProgramCache
+from tfbayes.runtime.replicas import Replicas
 
 _ROWS_A_PASS = 1024
 
@@ -57,12 +58,12 @@ def keras_predictive(model: Any, x: Any, *, num_draws: int = 500, seed: Any = No
             inputs = reader.read(rows)
             return DrawsForecast(_likelihood(model, states, inputs), draws, None, inputs)
 
-        return first_that_works(forecast, input_readers(model, rows))
+        return first_that_runs(forecast, input_readers(model, rows))
 
-    if not is_stream(x):
+    if not is_dataset(x):
         return Predictive(at(x), x)
-    stream = Stream(x, batch_rank(model), num_inputs=len(getattr(model, "inputs", None) or [x]))
-    return Predictive(over_stream(stream, at), x)
+    stream = stream_of(x, batch_rank(model), None, len(getattr(model, "inputs", None) or [x]))
+    return Predictive(over_stream(stream, at, Replicas()), x)
 
 
 def _likelihood(network: Any, states: list[Any], inputs: Any) -> Likelihood:
@@ -82,7 +83,7 @@ def _likelihood(network: Any, states: list[Any], inputs: Any) -> Likelihood:
     try:
         example = distribution({"seeds": np.zeros((len(states), 2), np.int64)}, row, weights)
     except (ValueError, TypeError, tf.errors.OpError) as error:
-        raise ModelError(
+        raise FunctionError(
             f"The model failed on x: {error}\nTrain it first, and pass x as to model.predict."
         ) from error
     if any(isinstance(layer, keras.layers.Embedding) for layer in all_layers(network)):

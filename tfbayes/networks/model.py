@@ -1,18 +1,17 @@
 """`neural_network`: any Keras 3 network as a Bayesian model."""
 
-from functools import partial
 from typing import Any, Self
 
-from tfbayes.data.rows.given import GivenRows, given_rows
-from tfbayes.data.rows.streams import is_stream
+from tfbayes.data.rows.opening import open_rows
+from tfbayes.data.rows.rows import Given, Rows
+from tfbayes.data.rows.streams import is_dataset
 from tfbayes.errors import ModelError
-from tfbayes.models.model import Model, ReadyMadeModel
-from tfbayes.models.opening import Unopened, now_or_later
+from tfbayes.models.handle import hold, problem_of
+from tfbayes.models.model import Model
 from tfbayes.models.problem import Problem
-from tfbayes.models.target import as_problem
 from tfbayes.networks.inputs import batch_rank
-from tfbayes.networks.problem import NetworkChoices, NetworkProblem
-from tfbayes.networks.weights import require_keras, snapshot
+from tfbayes.networks.problem import NetworkChoices, bind, network_problem
+from tfbayes.networks.weights import require_keras, weight_values
 from tfbayes.runtime.replicas import Replicas
 
 
@@ -42,8 +41,9 @@ def neural_network(
             list in their order. Classes are integers, one-hot or soft rows, or a Series of labels.
         likelihood: "gaussian"; "lognormal", for a positive `y` whose log the network predicts;
             "heteroscedastic", for outputs that hold the means and then raw scales, with sd
-            `softplus(raw)`; "bernoulli"; "categorical"; or a function from the outputs to a TFP
-            distribution. Classifiers may end in logits or in their activation.
+            `softplus(raw)`; "bernoulli"; "categorical"; another family of `regression`, such as
+            "poisson", whose linear predictor the outputs then are; or a function from the outputs
+            to a TFP distribution. Classifiers may end in logits or in their activation.
         weights: Which trainable weights are uncertain: "all", "last_layer", or a list of layers or
             of their names. "auto" takes all up to 100,000 of them, else the last layer's.
             "all_and_state" adds the variables that are not trained, as an `ensemble` may need.
@@ -59,43 +59,37 @@ def neural_network(
     """
     choices = NetworkChoices(likelihood, weights, prior_scale, noise_scale)
     require_keras(network, "neural_network")
-    present = snapshot(network)
+    present = weight_values(network)
 
-    def open_among(replicas: Replicas) -> NetworkProblem:
-        given = open_rows(network, x, y, row_weights, validation, num_rows, replicas)
-        return NetworkProblem(network, *given, choices, values=present)
+    def build(replicas: Replicas) -> Problem:
+        rows = open_both(network, Given(x, y, row_weights), validation, num_rows, replicas)
+        return network_problem(network, *rows, choices, present)
 
-    return NetworkModel(now_or_later(x, open_among), network)
+    return hold(NetworkModel(network), build, x)
 
 
-def open_rows(
-    network: Any,
-    x: Any,
-    y: Any,
-    row_weights: Any,
-    validation: Any,
-    num_rows: int | None,
-    replicas: Replicas | None = None,
-) -> tuple[GivenRows, GivenRows | None]:
+def open_both(
+    network: Any, given: Given, validation: Any, num_rows: Any, replicas: Replicas | None = None
+) -> tuple[Rows, Rows | None]:
     """The training rows and the validation rows."""
     rank = batch_rank(network)
     is_pair = isinstance(validation, tuple | list) and len(validation) in (2, 3)
-    if not (validation is None or is_pair or is_stream(validation)):
+    if not (validation is None or is_pair or is_dataset(validation)):
         raise ModelError(
             f"validation must be (x, y) or a dataset, not {type(validation).__name__}. Set aside "
             "rows that the network was not trained on."
         )
-    given = given_rows(x, y, row_weights, None, num_rows, rank, replicas, keeps_text=True)
+    rows = open_rows(given, num_rows, replicas, rank, keeps_text=True)
     if validation is None:
-        return given, None
-    return given, partial(given_rows, x_rank=rank, keeps_text=True)(
-        *(validation if is_pair else [validation])
-    )
+        return rows, None
+    held_out = Given(*validation) if is_pair else Given(validation)
+    return rows, open_rows(held_out, x_rank=rank, keeps_text=True)
 
 
-class NetworkModel(ReadyMadeModel):
-    def __init__(self, problem: Problem | Unopened, network: Any) -> None:
-        super().__init__(problem)
+class NetworkModel(Model):
+    """The `Model` that `neural_network` returns."""
+
+    def __init__(self, network: Any) -> None:
         self._network = network
 
     def with_data(  # type: ignore[override]
@@ -111,10 +105,10 @@ class NetworkModel(ReadyMadeModel):
 
         Data of the same shapes reuse the compiled programs.
         """
-        network, present = self._network, snapshot(self._network)
+        network, present = self._network, weight_values(self._network)
 
-        def open_among(replicas: Replicas) -> Problem:
-            given = open_rows(network, x, y, row_weights, validation, num_rows, replicas)
-            return as_problem(self, replicas=replicas).with_data(*given, present)
+        def build(replicas: Replicas) -> Problem:
+            rows = open_both(network, Given(x, y, row_weights), validation, num_rows, replicas)
+            return bind(problem_of(self, replicas).structure, *rows, present)
 
-        return type(self)(now_or_later(x, open_among), network)
+        return hold(type(self)(network), build, x)

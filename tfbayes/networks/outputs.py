@@ -12,6 +12,7 @@ from tfbayes.runtime.compiled import graphs
 _ACTIVATIONS = {"Softmax": "softmax", "Sigmoid": "sigmoid"}
 _REARRANGES = frozenset({"Identity", "Reshape", "Squeeze", "ExpandDims", "Cast", "StridedSlice"})
 _REARRANGES |= {"Transpose"}
+_POSITIVE = frozenset({"Exp", "Softplus", "Relu", "Sigmoid", "Softmax"})
 _JOINS = frozenset({"ConcatV2", "Pack"})
 _AVERAGES = frozenset({"AddV2", "AddN", "Mul", "RealDiv", "Mean", "Max", "Maximum"})
 
@@ -23,6 +24,7 @@ class Output(NamedTuple):
         name: Its key in a dict of outputs, or else its layer's name, if Keras knows one.
         shape: The shape of one row.
         activation: "softmax" or "sigmoid" if it is made of the probabilities that one gave.
+        is_positive: Whether it ends in an activation that only gives positive values.
         has_logits: Whether the input of that activation is within reach.
         is_masked: Whether Keras's loss leaves out some of its steps.
         sources: For each head that it joins, the places in `network.weights` that the head uses.
@@ -31,6 +33,7 @@ class Output(NamedTuple):
     name: str | None
     shape: tuple[int, ...]
     activation: str | None
+    is_positive: bool
     has_logits: bool
     is_masked: bool
     sources: list[set[int]]
@@ -74,6 +77,7 @@ def dissect(network: Any, values: list[np.ndarray], x: Any, example: Any) -> Ana
                     name,
                     tuple(numbers.shape[1:]) or (1,),
                     _activation(part, kinds),
+                    any(k.op.type in _POSITIVE for k in _heads(part, _REARRANGES | _JOINS)),
                     keras_internals.logits_of(part) is not None,
                     mask is not None and 1 < mask.shape.rank <= part.shape.rank,
                     [{places[op] for op in graphs.upstream(k) if op in places} for k in heads],

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.models.layout import Values
+from tfbayes.annotations import Values
 from tfbayes.networks.weights import Weights
 from tfbayes.ops import random
 

@@ -5,44 +5,49 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfbayes.annotations import Nest, Stored, Values
 from tfbayes.errors import ModelError
-from tfbayes.models.layout import Values
-from tfbayes.models.row_problem import Serving
-from tfbayes.networks.heads import Head
-from tfbayes.networks.weights import Weights
+from tfbayes.networks.heads import NOISE, Head
+from tfbayes.networks.linearised.forecast import NUM_OUTPUT_DRAWS, standard_draws
+from tfbayes.networks.linearised.surrogate import Linearised
+from tfbayes.networks.network import BayesianNetwork
 from tfbayes.ops.keras_backend import keras_for
 from tfbayes.ops.networks import keras_call
 from tfbayes.ops.networks.keras_internals import without_optimizer
+from tfbayes.prediction.predictor import Fitted, Serving
+from tfbayes.results.surrogates import Gaussian
 from tfbayes.runtime.compiled.program import to_numpy
 
 
-def predictive_model(
-    weights: Weights,
-    head: Head,
-    data: Any,
-    values: Values,
-    arrays: dict[str, np.ndarray],
-    linearised: dict[str, Any] | None,
-    request: Serving,
-    makes_draws: bool,
-) -> Any:
-    """A model from the network's inputs to `[mean, variance]`, or to class probabilities.
-
-    `values` holds the uncertain weights. `arrays` and `linearised` are `PosteriorPredictive`'s.
-    """
+def predictive_model(network: BayesianNetwork, fitted: Fitted, request: Serving) -> Any:
+    """A Keras model from the network's inputs to `[mean, variance]`, or to class probabilities."""
     from tfbayes.layers.serving import PosteriorPredictive  # Its import needs Keras.
 
-    if head.family is None:
-        raise ModelError(
-            "A likelihood given as a function is code, which a Keras file does not hold. Use a "
-            "named likelihood, or use predict."
-        )
+    weights, head, fit = network.weights, network.head, fitted.surrogate
+    extras, linearised, free = _extras(head, fitted, request), None, network.layout.free
+    arrays: Values = {}
+    if isinstance(fit, Linearised):
+        values = free.from_columns(fit.loc)
+        own, (arrays, linearised) = network.auxiliaries(values), _covariance(network, fit)
+    elif isinstance(fit, Gaussian) and fit.scale.ndim == 1:  # The layer makes its own draws.
+        values, sds = free.from_columns(fit.loc), free.from_columns(fit.scale)
+        arrays = {f"sd_{place}": sds[name] for name, place in weights.places.items()}
+        # The root mean square of a log-normal noise scale.
+        own = network.auxiliaries(values | {k: values[k] + sds[k] ** 2 for k in sds if k == NOISE})
+        extras["num_draws"] = request.num_draws
+    else:
+        values = fitted.equal_draws(request.num_draws)
+        by_draw = len(next(iter(values.values()))), *[1] * len(head.shape), -1
+        own = {NOISE: network.noise_scale} if network.noise_scale is not None else {}
+        own |= {name: values[name].reshape(by_draw) for name in network.learned_auxiliaries}
+    arrays |= {"noise_variance": np.square(own.pop(NOISE))} if NOISE in own else {}
+    arrays |= {f"own_{name}": value for name, value in own.items()}
+
     places, dtype = list(weights.places.values()), weights.dtype.name
     arrays = {name: np.asarray(value, dtype) for name, value in arrays.items()}
-    own = [values[name].astype(dtype) for name in weights.places]
-    fixed = to_numpy(data["constants"]["fixed"])
-    for place, value in enumerate(keras_call.substitute(fixed, places, own)):
-        arrays[f"value_{place}"] = value
+    uncertain = [values[name].astype(dtype) for name in weights.places]
+    everything = keras_call.substitute(to_numpy(network.constants["fixed"]), places, uncertain)
+    arrays |= {f"value_{place}": value for place, value in enumerate(everything)}
     layer = PosteriorPredictive(
         without_optimizer(weights.network),
         {name: [list(value.shape), value.dtype.name] for name, value in arrays.items()},
@@ -51,25 +56,43 @@ def predictive_model(
             "name": head.name,
             "joining": [[*head.joining.order], [*head.joining.logits], head.joining.manner],
             "outputs": [*head.shape],
-            "y": [*data["y"].shape[1:]],
+            "y": [*network.row_shape],
         },
         linearised,
-        _extras(head, request) | ({"num_draws": request.num_draws} if makes_draws else {}),
+        extras,
         dtype=dtype,
     )
     for name, variable in layer.arrays.items():
         variable.assign(arrays[name])
-    inputs = _inputs_like(keras_call.as_inputs(data["x"]))
+    inputs = _inputs_like(keras_call.as_inputs(network.data["x"]))
     name = f"{weights.network.name}_predictive"
     return keras_for("to_keras").Model(inputs, layer(inputs), name=name)
 
 
-def _extras(head: Head, request: Serving) -> dict[str, Any]:
+def _covariance(network: BayesianNetwork, fit: Linearised) -> tuple[Values, Stored]:
+    """The `arrays` and the `linearised` settings with which the layer predicts as the fit does."""
+    used = fit.tensors or range(len(fit.blocks))
+    arrays = {f"{key}_{at}": value for at in used for key, value in fit.blocks[at].items()}
+    if not network.head.is_gaussian:
+        arrays["z"] = standard_draws(fit.num_output_draws or NUM_OUTPUT_DRAWS, network.head.width)
+    how: Stored = {"joined": bool(fit.joined), "sequential": network.weights.sequential}
+    how |= {"shortcut": fit.shortcut} if fit.shortcut else {}
+    return arrays, how | ({"quick": True} if fit.num_output_draws else {})
+
+
+def _extras(head: Head, fitted: Fitted, request: Serving) -> Stored:
+    if head.family is None:
+        raise ModelError(
+            "A likelihood given as a function is code, which a Keras file does not hold. Use a "
+            "named likelihood, or use predict."
+        )
     if request.interval and head.is_classifier:
         raise ModelError("interval is for numbers, and y holds classes. Pass entropy=True instead.")
+    if request.interval and not head.family.is_normal:
+        raise ModelError(f'A "{head.name}" has no served interval. Use predict(x).interval().')
     if request.entropy and not head.is_classifier:
         raise ModelError("entropy is for classes, and y holds numbers. Pass interval=0.9 instead.")
-    calibration = request.calibration
+    calibration = fitted.calibration
     extras = {
         "interval": request.interval,
         "entropy": request.entropy,
@@ -79,7 +102,7 @@ def _extras(head: Head, request: Serving) -> dict[str, Any]:
     return {name: value for name, value in extras.items() if value}
 
 
-def _inputs_like(x: Any, name: str | None = None) -> Any:
+def _inputs_like(x: Nest, name: str | None = None) -> Nest:
     if isinstance(x, dict):
         return {key: _inputs_like(part, key) for key, part in x.items()}
     if tf.nest.is_nested(x):

@@ -12,8 +12,8 @@ import tensorflow as tf
 from tfbayes.data.alignment import in_order, names_of
 from tfbayes.data.reader import count_rows, is_container
 from tfbayes.data.targets import TargetReader
-from tfbayes.errors import ModelError, warn_at_caller
-from tfbayes.likelihoods.families import Family
+from tfbayes.errors import ModelError
+from tfbayes.likelihoods.families.family import Family
 from tfbayes.networks.outputs import Anatomy, Output
 
 
@@ -47,7 +47,7 @@ class Pairing:
             _check_positions(given, names, anatomy.keys)
             # Then an array or a table can only have one column for each output.
             per_class = family is not None and family.has_output_per_class
-            is_split |= per_class and np.shape(y)[1:] == (len(outputs),)
+            is_split = is_split or (per_class and np.shape(y)[1:] == (len(outputs),))
         return cls(order, [outputs[place] for place in order], is_split)
 
     def parts(self, y: Any) -> list[Any]:
@@ -80,10 +80,9 @@ def _check_positions(given: list[Any], names: list[Any], keys: list[str]) -> Non
             "after its output, or pass a dict by the outputs' names."
         )
     if keys and keys != names:
-        warn_at_caller(
-            f"The network's outputs are named, but y does not use their names, so it is paired "
-            f"with them in alphabetical order: {names}. Pass y as a dict by those names.",
-            UserWarning,
+        raise ModelError(
+            f"The network's outputs are named {keys}, but y does not use those names, and Keras "
+            f"would pair it with them in the order {names}. Pass y as a dict by their names."
         )
 
 
@@ -94,43 +93,40 @@ class NetworkTargets:
     pairing: Pairing
     readers: list[TargetReader]
     classes: list[int | None]
-    has_unused_levels: bool
     family: Family | None
 
     @classmethod
     def of(
-        cls, y: Any, pairing: Pairing, family: Family | None, dtype: tf.DType, unused_levels: bool
+        cls, y: Any, pairing: Pairing, family: Family | None, dtype: tf.DType
     ) -> "NetworkTargets":
         sizes = [each.shape[-1] for each in pairing.outputs]
         sizes = sizes if pairing.is_split else [sum(sizes)]
         per_class = family is not None and family.has_output_per_class
-        readers, differs = [], False
-        for part, size in zip(pairing.parts(y), sizes, strict=True):
-            declared, used = (TargetReader.of(part, dtype, each) for each in (True, False))
-            # A network with too few outputs for the declared levels was made for the used ones.
-            most = math.inf if family is None else size if per_class else 2
-            fits = unused_levels and all(len(each) <= most for each in declared.levels.values())
-            readers.append(declared if fits else used)
-            differs |= readers[-1].levels != used.levels
-        return cls(
-            pairing, readers, [size if per_class else None for size in sizes], differs, family
-        )
+        readers = [TargetReader.of(part, dtype) for part in pairing.parts(y)]
+        for reader, size in zip(readers, sizes if family else (), strict=False):
+            most = size if per_class else 2 * bool(family and family.classes)
+            if len(reader.classes or ()) > most:
+                raise ModelError(
+                    f"y has the classes {(reader.classes or [])[:8]}, but the network and its "
+                    f"likelihood have room for {most}. Change those or, if some classes have no "
+                    "rows, call cat.remove_unused_categories()."
+                )
+        return cls(pairing, readers, [size if per_class else None for size in sizes], family)
 
     def read(self, y: Any) -> tf.Tensor:
         values = self._joined(y)
-        if not (self.family and self.family.on_log_scale):
+        if not (self.family and self.family.of_log_y):
             return values
         if (faults := np.argwhere(values.numpy() <= 0)).size:
             raise ModelError(
-                f"y is {values.numpy()[tuple(faults[0])]:g} in row {faults[0, 0]}, but likelihood="
-                f'"{self.family.name}" needs it to be positive. Pass y in its own units, not its '
-                "log."
+                f"y is {values.numpy()[tuple(faults[0])]:g} in row {faults[0, 0]}, but the likelihood "
+                "needs it to be positive. Pass y in its own units, not its log."
             )
         return tf.math.log(values)
 
     def soft_labels(self, y: Any, even_if_hard: bool) -> tf.Tensor | None:
         """`y` as the probabilities of the classes, if it is that and they are not all 0 or 1."""
-        if self.family is None or self.family.is_numeric or len(self.readers) > 1:
+        if self.family is None or self.family.classes is None or len(self.readers) > 1:
             return None
         labels = self.readers[0].read(self.pairing.parts(y)[0])
         values = labels.numpy()

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes import options
-from tfbayes.errors import ModelError
+from tfbayes.errors import FunctionError, ModelError, PrivateAPIError
 from tfbayes.networks.outputs import dissect
 from tfbayes.ops.keras_backend import keras_for
 from tfbayes.ops.networks import keras_call, keras_internals
@@ -16,8 +16,10 @@ from tfbayes.runtime.compiled import graphs, rehearsal
 
 # With more trainable weights than this, "auto" takes the last layer.
 MOST_FOR_ALL = 100_000
-_DEAR_ROW = 2**13
+_EXPENSIVE_ROW = 2**13
 
+# The numbers that one pass over some rows may compute.
+PASS_COST = 2**25
 _CHOICES = ("auto", "all", "last_layer", "all_and_state")
 _LOOKUP_OPS = frozenset({"LookupTableFindV2", "StringToHashBucketFast", "StringToHashBucketStrong"})
 
@@ -51,18 +53,20 @@ class Weights:
         choice: "all", "last_layer", or the names of the layers.
         places: The position of each uncertain tensor in `network.weights`, by name.
         last: The names of those that belong to the last layer of an output.
-        num_last_layers: How many such layers there are.
-        is_dear: Whether a row costs so much that the number of passes rules every method's time.
+        last_layers: The ids of those layers, in the order in which they are called.
+        rows_a_pass: How many rows to evaluate at once.
+        is_expensive: Whether a row costs so much that the number of passes rules every method's time.
         sequential: Whether its graph has ops that cannot be vectorised.
     """
 
-    def __init__(self, network: Any, x: Any, weights: Any, one_last_layer: bool = False) -> None:
-        """`x` is a few rows of inputs. Release 0.1.0 knew only `one_last_layer`."""
+    def __init__(self, network: Any, x: Any, weights: Any) -> None:
+        """`x` is a few rows of inputs."""
         self.network = network
         reads, example = self._watch(x)
-        self.anatomy = dissect(network, snapshot(network), x, example)
+        self.anatomy = dissect(network, weight_values(network), x, example)
         self.row_cost = self.anatomy.row_cost
-        self.is_dear = self.row_cost > _DEAR_ROW
+        self.is_expensive = self.row_cost > _EXPENSIVE_ROW
+        self.rows_a_pass = int(np.clip(PASS_COST // self.row_cost, 1, 4096))
         self.has_convolutions = any("Conv" in op for op in self.anatomy.ops)
         self.sequential = bool(
             self.anatomy.ops & (graphs.LOOP_OPS | graphs.BRANCH_OPS | _LOOKUP_OPS)
@@ -83,9 +87,16 @@ class Weights:
         positions = {id(variable): place for place, variable in enumerate(network.weights)}
         heads = [used for output in self.anatomy.outputs for used in output.sources]
         groups = [[v for v in trainable if positions[id(v)] in used] for used in heads]
-        groups = [trainable] if one_last_layer or not any(groups) else [*filter(None, groups)]
-        latest = [max(group, key=lambda v: reads.index(id(v))) for group in groups]
-        last = {id(owners[id(variable)]): owners[id(variable)] for variable in latest}
+        groups = [*filter(None, groups)] or [trainable]
+
+        def when_read(variable: Any) -> int:
+            return reads.index(id(variable))
+
+        latest = [max(group, key=when_read) for group in groups]
+        last = {
+            id(owners[id(variable)]): owners[id(variable)]
+            for variable in sorted(latest, key=when_read)
+        }
         chosen = self._choose(weights, trainable, list(last.values()))
         self.is_whole = len(chosen) == len(trainable)
         if self.choice == "all_and_state":
@@ -100,7 +111,7 @@ class Weights:
             name += f"_{seen[name]}" if seen[name] > 1 else ""
             self.places[name], self.layers[name] = positions[id(variable)], id(owners[id(variable)])
         self.last = [name for name, layer in self.layers.items() if layer in last]
-        self.num_last_layers = len(last)
+        self.last_layers = list(last)
         self.shapes = {k: tuple(network.weights[at].shape) for k, at in self.places.items()}
         self.dtype = tf.as_dtype(chosen[0].dtype)
         if {v.dtype for v in chosen} not in ({"float32"}, {"float64"}):
@@ -118,13 +129,15 @@ class Weights:
                 network(keras_call.as_inputs(x), training=False)
             with rehearsal.on_cpu(), _watcher(reads) as watcher:
                 example = keras_call.plain_call(network, x)
+        except PrivateAPIError:
+            raise
         except Exception as error:
             rehearsal.refuse_bad_index(error, "The network")
             shapes = tf.nest.map_structure(lambda part: tuple(part.shape[1:]), x)
-            raise ModelError(
+            raise FunctionError(
                 f"The network failed on rows of x of shape {shapes}, with {type(error).__name__}: "
                 f"{error}\nPass x as you would to network.predict. A DataFrame becomes a matrix, "
-                "with a column for each category."
+                "with a column for each declared category, even one without rows."
             ) from error
         if watcher.state_mapping:
             raise ModelError(
@@ -164,7 +177,7 @@ class Weights:
         )
 
 
-def snapshot(network: Any) -> list[np.ndarray]:
+def weight_values(network: Any) -> list[np.ndarray]:
     values = [np.array(variable.numpy()) for variable in network.weights]
     for variable, value in zip(network.weights, values, strict=True):
         if not np.isfinite(value).all():

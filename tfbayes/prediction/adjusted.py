@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tfbayes.errors import ModelError
-from tfbayes.likelihoods.families import Outcome
+from tfbayes.likelihoods.families.family import Outcome
 from tfbayes.prediction.forecast import Forecast, Moments
 
 

@@ -7,12 +7,13 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from tfbayes.annotations import Distribution, Nest
 from tfbayes.diagnostics import statistics
 from tfbayes.errors import ModelError
-from tfbayes.likelihoods.families import Outcome, outcome_of
-from tfbayes.likelihoods.observations import observed_log_prob
-from tfbayes.likelihoods.rows import unwrapped
-from tfbayes.likelihoods.support import check_support
+from tfbayes.likelihoods.by_row import unwrapped
+from tfbayes.likelihoods.families.family import Outcome
+from tfbayes.likelihoods.observed import observed_log_prob
+from tfbayes.likelihoods.support import check_support, outcome_of
 from tfbayes.ops.circle import wrap
 from tfbayes.prediction import normal_mixture
 from tfbayes.prediction.sweep import Sweep
@@ -33,7 +34,7 @@ class Moments(NamedTuple):
     noise_entropy: np.ndarray | None
 
 
-def joined_moments(parts: list[Any]) -> Moments:
+def joined_moments(parts: list[Nest]) -> Moments:
     fields = zip(*parts, strict=True)
     return Moments(*(None if f[0] is None else np.concatenate(f) for f in fields))  # type: ignore[arg-type]
 
@@ -78,7 +79,7 @@ class DrawsForecast(Sweep):
             return self._circular_moments()
         outcome = self.outcome
 
-        def describe(distribution: Any, *_: Any) -> tuple:
+        def describe(distribution: Distribution, *_: Nest) -> tuple:
             if outcome == "categorical":
                 mean = _class_probabilities(distribution)
                 return mean, mean * (1 - mean), distribution.entropy()
@@ -92,7 +93,7 @@ class DrawsForecast(Sweep):
             return values[0][0], *sums
 
         def combine(chunks: Iterator[tuple]) -> list[np.ndarray]:
-            origin: Any = None
+            origin: Nest = None
             totals: list[np.ndarray] = []
             for (first, *sums), mass in chunks:
                 origin = first.astype(np.float64) if origin is None else origin
@@ -152,7 +153,7 @@ class DrawsForecast(Sweep):
     def mean_quantiles(self, levels: np.ndarray) -> np.ndarray:
         is_categorical = self.outcome == "categorical"
 
-        def describe(distribution: Any, *_: Any) -> tuple:
+        def describe(distribution: Distribution, *_: Nest) -> tuple:
             if is_categorical:
                 return (_class_probabilities(distribution),)
             return _mean_and_variance(distribution)[:1]
@@ -194,7 +195,7 @@ class DrawsForecast(Sweep):
     def _circular_moments(self) -> Moments:
         """The mean direction, and circular variances: 1 minus the length of a mean unit vector."""
 
-        def describe(distribution: Any, *_: Any) -> tuple:
+        def describe(distribution: Distribution, *_: Nest) -> tuple:
             direction, length = distribution.mean(), 1 - distribution.variance()
             return length * tf.cos(direction), length * tf.sin(direction), length
 
@@ -209,9 +210,9 @@ class DrawsForecast(Sweep):
         epistemic = np.maximum(length - np.hypot(cosine, sine), 0)
         return Moments(np.arctan2(sine, cosine), epistemic, 1 - length, None)
 
-    def replicates(self) -> np.ndarray:
+    def replicates(self, part: int) -> np.ndarray:
         """One draw of `y` for each draw of the parameters, in their order."""
-        everything, rng = np.arange(len(self._weights)), seeds.generator(0)
+        everything, rng = np.arange(len(self._weights)), noise_generator(seeds.generator(0), part)
         return np.moveaxis(self._draw_y(everything, rng, lambda values: values), -1, 0)
 
     def _simulate(
@@ -225,7 +226,7 @@ class DrawsForecast(Sweep):
     ) -> np.ndarray:
         shape = (-1, *self._likelihood.row_shape)
 
-        def draw(distribution: Any, y: Any, seed: tf.Tensor) -> tuple:
+        def draw(distribution: Distribution, y: Nest, seed: tf.Tensor) -> tuple:
             return (tf.reshape(distribution.sample(seed=seed), shape),)
 
         return self._sweep(
@@ -237,14 +238,14 @@ def noise_generator(rng: np.random.Generator, part: int) -> np.random.Generator:
     return np.random.default_rng([int(rng.integers(2**62)), part])
 
 
-def _class_probabilities(distribution: Any) -> tf.Tensor:
+def _class_probabilities(distribution: Distribution) -> tf.Tensor:
     own = unwrapped(distribution)
     is_ordinal = isinstance(own, tfd.OrderedLogistic)
     shares = own.categorical_probs() if is_ordinal else tf.nn.softmax(own.logits_parameter())
     return tf.broadcast_to(shares, (*distribution.batch_shape, shares.shape[-1]))
 
 
-def _mean_and_variance(distribution: Any, *_: Any) -> tuple:
+def _mean_and_variance(distribution: Distribution, *_: Nest) -> tuple:
     try:
         return distribution.mean(), distribution.variance()
     except NotImplementedError as error:
@@ -261,6 +262,6 @@ def _weighted_sum(weights: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.tensordot(weights, values, 1), tf.float64)
 
 
-def _stack(chunks: Iterator[Any]) -> list[np.ndarray]:
+def _stack(chunks: Iterator[Nest]) -> list[np.ndarray]:
     """Each output over all draws, with the draws as the last axis."""
     return [np.moveaxis(np.concatenate(each), 0, -1) for each in zip(*chunks, strict=True)]

@@ -1,24 +1,17 @@
 """The plot of a prediction. matplotlib is imported when it is first drawn."""
 
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import scipy.special
 
 from tfbayes.errors import ModelError
+from tfbayes.likelihoods.observations import NamesOfY
 from tfbayes.prediction.forecast import Moments
 
 _MOST_GROUPS, _MOST_NAMED = 60, 10
-
-
-class NamesOfY(NamedTuple):
-    response: str = "y"
-    classes: list[Any] | None = None
-
-    def of_class(self, place: int) -> Any:
-        return self.classes[place] if self.classes and place < len(self.classes) else place
 
 
 def bands(

@@ -9,11 +9,13 @@ import pandas as pd
 import scipy.special
 
 from tfbayes import options
+from tfbayes.assessment import scores
 from tfbayes.data.alignment import check_rows, pandas_parts, row_index
 from tfbayes.data.views import read_only
 from tfbayes.diagnostics.verdict import Diagnostics
 from tfbayes.errors import ModelError
-from tfbayes.prediction import plots, scores
+from tfbayes.likelihoods.observations import NamesOfY
+from tfbayes.prediction import plots
 from tfbayes.prediction.adjusted import Calibration
 from tfbayes.prediction.forecast import Forecast, Moments
 from tfbayes.runtime import seeds
@@ -37,9 +39,9 @@ class Predictive:
         x: Any,
         diagnostics: Diagnostics | None = None,
         calibration: Calibration | None = None,
-        names: plots.NamesOfY | None = None,
+        names: NamesOfY | None = None,
     ) -> None:
-        self._calibration, self._names = calibration, names or plots.NamesOfY()
+        self._calibration, self._names = calibration, names or NamesOfY()
         self._forecast, self._x, self._diagnostics = forecast, x, diagnostics or Diagnostics()
         check_rows({"x": x}, forecast.num_rows)
         self._index = row_index(x, forecast.num_rows)

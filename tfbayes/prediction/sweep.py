@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfbayes.annotations import Distribution, Nest
 from tfbayes.data.reader import count_rows
+from tfbayes.likelihoods.by_row import unwrapped
 from tfbayes.likelihoods.likelihood import Likelihood
-from tfbayes.likelihoods.rows import unwrapped
 from tfbayes.runtime.compiled import graphs
 from tfbayes.runtime.compiled.batching import PointFunction
 from tfbayes.runtime.compiled.program import to_numpy
@@ -29,7 +29,7 @@ class Sweep:
         likelihood: Likelihood,
         draws: dict[str, np.ndarray],
         weights: np.ndarray | None,
-        inputs: Any,
+        inputs: Nest,
     ) -> None:
         """`inputs` are tensors, as the model reads them."""
         count = len(next(iter(draws.values())))
@@ -39,11 +39,11 @@ class Sweep:
         self._rows = min(self.num_rows, _MAX_ROWS, likelihood.most_rows)
 
     @cached_property
-    def _example(self) -> tuple[Any, int]:
+    def _example(self) -> tuple[Distribution, int]:
         """The likelihood as traced, good for its type and shapes, and its cost for one chunk."""
         seen = []
 
-        def look(draw: Any, x: Any, constants: Any) -> tuple:
+        def look(draw: Nest, x: Nest, constants: Nest) -> tuple:
             seen.append(self._likelihood.distribution(draw, x, constants))
             return ()
 
@@ -59,7 +59,7 @@ class Sweep:
         reduce: Callable[[tuple, tf.Tensor], tuple] | None,
         combine: Callable[[Iterator[tuple]], list[np.ndarray]],
         chosen: np.ndarray,
-        y: Any = (),
+        y: Nest = (),
         rng: np.random.Generator | None = None,
     ) -> list[np.ndarray]:
         """Apply `describe` to the likelihood of each chosen draw, for each chunk of rows.
@@ -72,10 +72,10 @@ class Sweep:
         size = int(np.clip(_CHUNK_COST * self._rows // (cost * rows), 1, 4096))
         size = min(size, 1 << (len(chosen) - 1).bit_length())
 
-        def one(point: tuple, x: Any, y: Any, constants: Any) -> tuple:
+        def one(point: tuple, x: Nest, y: Nest, constants: Nest) -> tuple:
             return describe(likelihood.distribution(point[0], x, constants), y, point[1])
 
-        def many(points: tuple, weights: tf.Tensor, *shared: Any) -> tuple:
+        def many(points: tuple, weights: tf.Tensor, *shared: Nest) -> tuple:
             values = PointFunction(one)(points, *shared)
             return reduce(values, weights) if reduce else values
 
@@ -85,7 +85,7 @@ class Sweep:
             ("predict", name, likelihood.row_shape), many, jit_compile
         )
 
-        def chunks(shared: tuple) -> Iterator[Any]:
+        def chunks(shared: tuple) -> Iterator[Nest]:
             for start in range(0, len(chosen), size):
                 places = start + np.arange(size)
                 indices, real = chosen[np.minimum(places, len(chosen) - 1)], places < len(chosen)

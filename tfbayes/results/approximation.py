@@ -1,6 +1,7 @@
 """`Approximation`: a fitted distribution."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,16 +13,16 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfbayes import options
+from tfbayes.annotations import Stored, Values
 from tfbayes.diagnostics import statistics
 from tfbayes.errors import ModelError
 from tfbayes.models.layout import LONE_NAME, Layout
-from tfbayes.models.row_problem import RowProblem, Serving
 from tfbayes.models.values import constrain
-from tfbayes.prediction.forecast import Forecast
-from tfbayes.results.base import Report, Result
-from tfbayes.results.constraints import describe_layout
+from tfbayes.prediction.predictor import Fitted
+from tfbayes.results.base import Result
 from tfbayes.results.draws import DrawSet
 from tfbayes.results.posterior import Posterior
+from tfbayes.results.report import Report
 from tfbayes.results.surrogates import Gaussian, GaussianMixture, Surrogate
 from tfbayes.runtime import seeds
 from tfbayes.runtime.compiled.program import ProgramCache
@@ -42,8 +43,7 @@ class Approximation(Result):
 
     _report: Report
     _surrogate: Surrogate
-    # A result that was loaded without its model may lack its layout, and then holds draws,
-    # and the columns of its summary.
+    # Loaded without its model, it lacks a layout whose constraints are code, and then holds draws.
     _known_layout: Layout | None
     _stored_draws: dict[str, np.ndarray] | None = None
     _stored_summary: dict[str, np.ndarray] | None = None
@@ -74,14 +74,15 @@ class Approximation(Result):
         size = 24.0 * count * self._report.schema.size
         require_memory(size, f"{count:,} draws", "Lower num_draws.")
         draws = self._constrained(self._surrogate.sample(count, seeds.generator(seed)))
-        return Posterior(replace(self._report, history={}), draws.values)
+        linearised = self._surrogate if self._surrogate.is_linearised else None
+        return Posterior(replace(self._report, history={}), draws.values, _linearised=linearised)
 
     def derive(self, fn: Callable[[Any], Any]) -> Posterior:
         """A `Posterior` of `fn(params)` over fixed draws of the fit, with its verdict."""
         return Posterior(self._report, self._draws.values).derive(fn)
 
     def to_arviz(self) -> Any:
-        """That of 4,000 fixed draws of the fit."""
+        """Export 4,000 draws of the fit to ArviZ. They are the same at every call."""
         return self.sample(seed=0).to_arviz()
 
     @property
@@ -95,7 +96,8 @@ class Approximation(Result):
 
     @cached_property
     def _cache(self) -> ProgramCache:
-        return self._report.problem.cache if self._report.problem else ProgramCache()
+        problem = self._report.problem
+        return problem.cache if problem and problem.layout is self._layout else ProgramCache()
 
     def _constrained(self, flat: np.ndarray) -> DrawSet:
         flat = flat[None].astype(self._layout.dtype.as_numpy_dtype)
@@ -146,7 +148,7 @@ class Approximation(Result):
             means[name], variances[name] = statistics.moments(values, weights[None] / weights.sum())
         return layout.schema.to_columns(means), layout.schema.to_columns(variances)
 
-    def _quantiles(self, levels: np.ndarray, chosen: Any) -> np.ndarray:
+    def _quantiles(self, levels: np.ndarray, chosen: slice | list[int]) -> np.ndarray:
         if self._stored_summary is not None and levels.round(9).tolist() == [
             *_STORED_QUANTILES.values()
         ]:
@@ -157,28 +159,21 @@ class Approximation(Result):
         values = schema.to_columns({k: self._at_scores(k, scores) for k in schema.shapes})
         return np.sort(values[:, chosen], axis=0)  # A constraint may reverse the order.
 
-    def _usual_draws(self, problem: RowProblem) -> int | None:
-        return problem.affordable_draws
+    @property
+    def _affordable_draws(self) -> int | None:
+        return self._model("predict")[1].affordable_draws
 
-    def _forecast(self, problem: RowProblem, inputs: Any, num_draws: int | None) -> Forecast:
-        if better := self._surrogate.forecast(problem, inputs, num_draws):
-            return better
-        count = num_draws or problem.affordable_draws
-        return (self._balanced(count) if count else self._for_prediction).forecast(problem, inputs)
+    @property
+    def _fitted(self) -> Fitted:
+        def draws(most: int | None) -> tuple[Values, np.ndarray | None]:
+            count = most or self._affordable_draws
+            return (self._balanced(count) if count else self._for_prediction).for_prediction()
 
-    def _few_draws(self, most: int) -> dict[str, np.ndarray]:
-        usual = self._usual_draws(self._row_problem("predict"))
-        most = min(most, max(2**24 // self._layout.size, 32))
-        return self._balanced(min(most, usual or most)).flat()
+        def equal_draws(most: int) -> Values:
+            most = min(most, max(2**24 // self._layout.size, 32), self._affordable_draws or most)
+            return self._balanced(most).flat()
 
-    def _serve(self, problem: RowProblem, request: Serving) -> Any:
-        surrogate, count = self._surrogate, request.num_draws
-        if (better := surrogate.serve(problem, request)) is not None:
-            return better
-        if isinstance(surrogate, Gaussian) and surrogate.scale.ndim == 1:
-            means, sds = map(self._layout.free.from_columns, (surrogate.loc, surrogate.scale))
-            return problem.serve(request, means, sds)
-        return problem.serve(request, self._balanced(count).flat())
+        return Fitted(draws, equal_draws, self._surrogate, self._report.calibration)
 
     @cached_property
     def _for_prediction(self) -> DrawSet:
@@ -195,10 +190,11 @@ class Approximation(Result):
             noise = np.linalg.solve(np.linalg.cholesky(noise.T @ noise / len(noise)), noise.T).T
         return self._constrained(surrogate.loc + surrogate.stretch(np.concatenate([noise, -noise])))
 
-    def _content(self) -> dict[str, Any]:
-        layout = self._known_layout and describe_layout(self._known_layout)
-        summary = None
-        if not layout:
+    def _content(self) -> Stored:
+        layout = summary = None
+        with suppress(LookupError):
+            layout = self._known_layout and self._known_layout.stored()
+        if not layout or type(self._known_layout) is not Layout:  # Its summary comes from draws.
             summary = dict(zip(("mean", "variance"), self._moments, strict=True))
             quantiles = self._quantiles(np.array([*_STORED_QUANTILES.values()]), slice(None))
             summary |= dict(zip(_STORED_QUANTILES, quantiles, strict=True))

@@ -5,58 +5,34 @@ import html
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from tfbayes import options
+from tfbayes.annotations import Stored
+from tfbayes.assessment.loo import NUM_DRAWS, LeaveOneOut, leave_one_out
+from tfbayes.data.rows.nests import batch_of, row_weights
 from tfbayes.data.views import read_only, scalar_or_array
 from tfbayes.diagnostics.verdict import Diagnostics
 from tfbayes.errors import ModelError
-from tfbayes.models.layout import Schema
 from tfbayes.models.problem import Problem
-from tfbayes.models.row_problem import RowProblem, Serving
-from tfbayes.prediction.adjusted import Calibration
-from tfbayes.prediction.forecast import Forecast
 from tfbayes.prediction.predictive import Predictive
+from tfbayes.prediction.predictor import Fitted, Predictor, Serving
 from tfbayes.results.draws import DrawSet
 from tfbayes.results.estimate import Estimate
-from tfbayes.results.loo import NUM_DRAWS, LeaveOneOut, leave_one_out
 from tfbayes.results.plots import model as model_plots
 from tfbayes.results.plots import parameters as parameter_plots
 from tfbayes.results.plots import run as run_plots
+from tfbayes.results.report import Report
 from tfbayes.runtime import archive
 from tfbayes.runtime.replicas import replicas_of
 
 _ROWS_SHOWN, _IN_A_FOREST, _PAIRED = 20, 50, 4
 _SHORT = 6
 _SERVED_DRAWS = 200
-# A result is written in format 1 unless a reader of that format would misread it.
-_NEWER_FIELDS = frozenset({"shortcut", "num_output_draws", "factors"})
-
-
-@dataclass(frozen=True)
-class Report:
-    """What a run says of itself.
-
-    Attributes:
-        problem: None for a result that was loaded without its model.
-        probe: A few flat points and the log density at them, by which a model is recognised.
-        calibration: What a network's validation rows taught, if it has any.
-    """
-
-    method: str
-    schema: Schema
-    problem: Problem | None
-    probe: dict[str, Any]
-    info: dict[str, Any] = field(default_factory=dict)
-    diagnostics: Diagnostics = Diagnostics()
-    log_evidence: Estimate | None = None
-    history: dict[str, np.ndarray] = field(default_factory=dict)
-    calibration: Calibration | None = None
 
 
 class Result(ABC):
@@ -95,7 +71,7 @@ class Result(ABC):
         chosen = slice(None) if names is None else self._report.schema.find(names)
         return self._table(chosen, options.probability("prob", prob)).assign(**self._errors(chosen))
 
-    def _table(self, chosen: Any, prob: float) -> pd.DataFrame:
+    def _table(self, chosen: slice | list[int], prob: float) -> pd.DataFrame:
         schema, levels = self._report.schema, np.array([1 - prob, 1, 1 + prob]) / 2
         mean, variance = (each[chosen] for each in self._moments)
         names = [f"{round(100 * level, 6):g}%" for level in levels]
@@ -108,8 +84,12 @@ class Result(ABC):
 
         A row with a weight above 1 is taken for so many rows, of which one is left out.
         """
-        problem = self._row_problem("cross-validate").with_all_rows()
-        return leave_one_out(problem, self._few_draws(NUM_DRAWS), self.diagnostics)
+        problem, predictor = self._model("cross-validate")
+        observed, fitted = problem.in_memory().observed, self._fitted
+        rows = batch_of(observed.data)
+        pointwise = predictor.pointwise(fitted, fitted.equal_draws(NUM_DRAWS), rows)
+        y = predictor.observed(rows["y"].numpy())
+        return leave_one_out(pointwise, y, row_weights(rows), observed.index, self.diagnostics)
 
     def predict(
         self,
@@ -131,14 +111,16 @@ class Result(ABC):
                 variances are found at once. For all else, every worker must make the same calls.
         """
         report, count = self._report, options.optional_count("num_draws", num_draws, 2)
-        problem = self._row_problem("predict")
-        problem = problem.with_groups("new") if options.flag("new_groups", new_groups) else problem
-        make, replicas = partial(self._forecast, num_draws=count), replicas_of(strategy)
-        forecast = problem.forecast_at(x, make, report.calibration, replicas)
+        problem, predictor = self._model("predict")
+        if options.flag("new_groups", new_groups):
+            predictor = predictor.for_groups("new")
+        forecast = predictor.predict(self._fitted, x, count, replicas := replicas_of(strategy))
         if replicas.num_workers > 1:  # So that one worker may ask for them by itself.
             with contextlib.suppress(ModelError), np.errstate(invalid="ignore", over="ignore"):
                 forecast.moments()
-        return Predictive(forecast, x, report.diagnostics, report.calibration, problem.names_of_y)
+        return Predictive(
+            forecast, x, report.diagnostics, report.calibration, problem.observed.names
+        )
 
     def plot(self, kind: str | None = None, *, names: Any = None) -> Any:
         """Draw the result, and return the matplotlib figure.
@@ -153,22 +135,14 @@ class Result(ABC):
         """
         report, schema = self._report, self._report.schema
         title = report.method + ("" if report.diagnostics.ok else " (failed verdict)")
-        if kind in ("check", "effects"):
-            problem, make = (
-                self._row_problem("plot its model"),
-                partial(self._forecast, num_draws=None),
-            )
-
-            def forecast_of(problem: RowProblem, inputs: Any) -> Forecast:
-                return problem.forecast(make, inputs, report.calibration)
-
-            if kind == "check":
-                return model_plots.check(problem, forecast_of, title)
-            return model_plots.effects(problem, forecast_of, names, title)
+        if kind == "check":
+            return model_plots.check(self._model("plot its model")[1], self._fitted, title)
+        if kind == "effects":
+            return model_plots.effects(self._model("plot its model")[1], self._fitted, names, title)
         if kind not in ("forest", "pairs"):
             return run_plots.run(self._draws, report.problem, report.history, title, kind, names)
         chosen = (
-            self._telling(_IN_A_FOREST if kind == "forest" else _PAIRED)
+            self._worth_showing(_IN_A_FOREST if kind == "forest" else _PAIRED)
             if names is None
             else schema.find(names)
         )
@@ -193,41 +167,22 @@ class Result(ABC):
                 `[mean, variance, low, high]`.
             entropy: For classes, gives `[probabilities, epistemic_entropy]`.
         """
-        problem, count = (
-            self._row_problem("serve"),
-            options.optional_count("num_draws", num_draws, 2),
-        )
+        predictor = self._model("serve")[1]
+        count = options.optional_count("num_draws", num_draws, 2)
         request = Serving(
-            count or min(self._usual_draws(problem) or _SERVED_DRAWS, _SERVED_DRAWS),
+            count or min(self._affordable_draws or _SERVED_DRAWS, _SERVED_DRAWS),
             None if interval is None else options.probability("interval", interval),
             bool(options.flag("entropy", entropy)),
-            self._report.calibration,
         )
-        return self._serve(problem, request)
-
-    def _usual_draws(self, problem: RowProblem) -> int | None:
-        return None
+        return predictor.serve(self._fitted, request)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the result to one file, atomically. `tfbayes.load` reads it."""
-        report, evidence = self._report, self._report.log_evidence
-        content: dict[str, Any] = {
-            "method": report.method,
-            "schema": vars(report.schema),
-            "probe": report.probe,
-            "info": report.info,
-            "problems": report.diagnostics.problems,
-            "codes": report.diagnostics.codes,
-            "log_evidence": evidence and [evidence.value, evidence.standard_error],
-            "history": report.history,
-        }
-        content |= self._content()
-        if report.diagnostics.unchecked:
-            content["unchecked"] = report.diagnostics.unchecked
-        if report.calibration:
-            content["calibration"] = vars(report.calibration)
-        is_newer = report.calibration or _NEWER_FIELDS.intersection(content.get("fit", ()))
-        archive.write(path, type(self).__name__.lower(), content, None if is_newer else 1)
+        archive.write(path, type(self).__name__.lower(), self._report.stored() | self._content())
+
+    @property
+    def _affordable_draws(self) -> int | None:
+        return None
 
     @property
     @abstractmethod
@@ -240,25 +195,20 @@ class Result(ABC):
         """The mean and variance of each column."""
 
     @abstractmethod
-    def _quantiles(self, levels: np.ndarray, chosen: Any) -> np.ndarray:
+    def _quantiles(self, levels: np.ndarray, chosen: slice | list[int]) -> np.ndarray:
         """Of shape [level, chosen column]."""
 
-    def _errors(self, chosen: Any) -> dict[str, np.ndarray]:
+    def _errors(self, chosen: slice | list[int]) -> dict[str, np.ndarray]:
         """The summary's columns on Monte Carlo error."""
         return {}
 
+    @property
     @abstractmethod
-    def _forecast(self, problem: RowProblem, inputs: Any, num_draws: int | None) -> Forecast: ...
+    def _fitted(self) -> Fitted:
+        """What the model's predictor is given."""
 
     @abstractmethod
-    def _few_draws(self, most: int) -> dict[str, np.ndarray]:
-        """Draws of equal weight: those that `predict` uses, if it uses no more than `most`."""
-
-    @abstractmethod
-    def _serve(self, problem: RowProblem, request: Serving) -> Any: ...
-
-    @abstractmethod
-    def _content(self) -> dict[str, Any]:
+    def _content(self) -> Stored:
         """What `save` stores beside the report."""
 
     @abstractmethod
@@ -269,21 +219,21 @@ class Result(ABC):
         values = schema.from_columns(read_only(columns))
         return schema.pack({name: scalar_or_array(value) for name, value in values.items()})
 
-    def _row_problem(self, action: str) -> RowProblem:
+    def _model(self, action: str) -> tuple[Problem, Predictor]:
         problem = self._report.problem
         if problem is None:
             raise ModelError(
                 f"To {action}, load the result with its model: load(path, model=...). What derive "
                 "returns has none, so use the result that it came from."
             )
-        if not isinstance(problem, RowProblem):
+        if problem.predictor is None:
             raise ModelError(
                 f"To {action}, a result needs a likelihood, and a Target has none. Describe the "
                 "problem with Model, linear_regression or neural_network."
             )
-        return problem
+        return problem, problem.predictor
 
-    def _telling(self, most: int) -> list[int]:
+    def _worth_showing(self, most: int) -> list[int]:
         """Columns that vary, with long arrays last, and without half of a symmetric matrix."""
         schema, (mean, variance) = self._report.schema, self._moments
         varies = ~(variance <= np.square(1e-12 * mean))
@@ -299,7 +249,7 @@ class Result(ABC):
 
     def _overview(self) -> tuple[str, pd.DataFrame]:
         """A title and a table that are quick to make, however large the result is."""
-        size, shown = self._report.schema.size, self._telling(_ROWS_SHOWN)
+        size, shown = self._report.schema.size, self._worth_showing(_ROWS_SHOWN)
         title = f"{type(self).__name__} from {self._report.method}: {self._describe()}"
         title += f" ({len(shown)} of {size:,} values)" if len(shown) < size else ""
         return title, self._table(shown, 0.9).drop(columns="50%")
@@ -322,8 +272,7 @@ class Internals(NamedTuple):
     """What the rest of the library may use of a result."""
 
     report: Report
-    forecast: Callable[[Any, Any, int | None], Forecast]
-    draws_for_prediction: Callable[[int], dict[str, np.ndarray]]
+    fitted: Fitted
     with_report: Callable[[Report], Any]
 
 
@@ -331,4 +280,4 @@ def internals(result: Result) -> Internals:
     def with_report(report: Report) -> Result:
         return replace(result, _report=report)  # type: ignore[type-var]
 
-    return Internals(result._report, result._forecast, result._few_draws, with_report)  # noqa: SLF001
+    return Internals(result._report, result._fitted, with_report)  # noqa: SLF001

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tfbayes.annotations import Values
 from tfbayes.diagnostics import statistics
-from tfbayes.models.layout import Schema, Values
-from tfbayes.models.row_problem import RowProblem
-from tfbayes.prediction.forecast import DrawsForecast
+from tfbayes.models.layout import Schema
 
 _PREDICTION_DRAWS = 20_000
 
@@ -53,7 +52,7 @@ class DrawSet:
         mean, variance = statistics.moments(self.unwrapped, self.weights)
         return self.schema.wrapped(mean), variance
 
-    def quantile(self, levels: Any, chosen: Any = slice(None)) -> np.ndarray:
+    def quantile(self, levels: Any, chosen: slice | list[int] = slice(None)) -> np.ndarray:
         return statistics.quantile(self.unwrapped[..., chosen], self.weights, levels)
 
     def flat(self, indices: np.ndarray | None = None) -> Values:
@@ -73,11 +72,10 @@ class DrawSet:
         weights = np.ones(total) if self.weights is None else self.weights.ravel()
         return statistics.resample(weights, min(count, total))
 
-    def forecast(self, problem: RowProblem, inputs: Any, most: int | None = None) -> DrawsForecast:
+    def for_prediction(self, most: int | None = None) -> tuple[Values, np.ndarray | None]:
+        """At most so many draws, with their weights if they keep any."""
         most = most or _PREDICTION_DRAWS
         if self.weights is None or self.weights.size > most:
-            draws, weights = self.equally_weighted(most), None
-        else:
-            kept = np.flatnonzero(self.weights)
-            draws, weights = self.flat(kept), self.weights.ravel()[kept]
-        return DrawsForecast(problem.likelihood, problem.draws_for(draws, inputs), weights, inputs)
+            return self.equally_weighted(most), None
+        kept = np.flatnonzero(self.weights)
+        return self.flat(kept), self.weights.ravel()[kept]

@@ -5,17 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from tfbayes.data.rows.source import row_weights, rows_of
+from tfbayes.data.rows.nests import batch_of, row_weights
 from tfbayes.diagnostics import statistics
 from tfbayes.models.problem import Problem
-from tfbayes.models.row_problem import RowProblem
-from tfbayes.prediction.forecast import DrawsForecast
+from tfbayes.prediction.predictor import Fitted
 from tfbayes.results.draws import DrawSet
-from tfbayes.results.loo import pointwise_log_likelihood
 from tfbayes.runtime.memory import require_memory
 
 
-def to_arviz(sample: DrawSet, problem: Problem | None) -> Any:
+def to_arviz(sample: DrawSet, problem: Problem | None, fitted: Fitted) -> Any:
     try:
         import arviz
         import xarray
@@ -45,22 +43,21 @@ def to_arviz(sample: DrawSet, problem: Problem | None) -> Any:
     groups = {"posterior": group(values, {name: sample.schema.labels_of(name) for name in values})}
     if stats:
         groups["sample_stats"] = group(stats, {})
-    if isinstance(problem, RowProblem):
-        problem = problem.with_all_rows()
-        size = 32.0 * chains * draws * problem.data["y"].shape.num_elements()
-        require_memory(size, "The pointwise log likelihood", "Keep fewer draws, with thin.")
+    if problem and (predictor := problem.predictor):
+        observed = problem.in_memory().observed
+        rows, index = batch_of(observed.data), {"y": [observed.index.to_numpy()]}
+        y = rows["y"].numpy()
+        remedy = "Keep fewer draws, with thin."
+        require_memory(32.0 * chains * draws * y.size, "The pointwise log likelihood", remedy)
         flat = {name: value.reshape(-1, *value.shape[2:]) for name, value in values.items()}
-        y, rows = problem.data["y"].numpy(), {"y": [problem.index.to_numpy()]}
-        pointwise = np.concatenate([*pointwise_log_likelihood(problem, flat)], 1)
-        pointwise = pointwise * row_weights(rows_of(problem.data))
-        groups["log_likelihood"] = group({"y": pointwise.reshape(chains, draws, -1)}, rows)
-        groups["observed_data"] = group({"y": problem.in_users_units(y)}, rows, {})
+        pointwise = np.concatenate([*predictor.pointwise(fitted, flat, rows)], 1) * row_weights(
+            rows
+        )
+        groups["log_likelihood"] = group({"y": pointwise.reshape(chains, draws, -1)}, index)
+        groups["observed_data"] = group({"y": predictor.observed(y)}, index, {})
         with contextlib.suppress(NotImplementedError):  # A user's distribution may not draw.
-            replicates = DrawsForecast(
-                problem.likelihood, flat, None, problem.data["x"]
-            ).replicates()
-            replicates = problem.in_users_units(replicates.reshape(chains, draws, *y.shape))
-            groups["posterior_predictive"] = group({"y": replicates}, rows)
+            replicates = predictor.replicates(fitted, flat, rows).reshape(chains, draws, *y.shape)
+            groups["posterior_predictive"] = group({"y": replicates}, index)
     tree = xarray.DataTree.from_dict(groups)
     # `from_dict` differs between ArviZ 0.x and 1.x; a DataTree is common ground.
     return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree

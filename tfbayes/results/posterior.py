@@ -9,16 +9,18 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
+from tfbayes.annotations import Stored
 from tfbayes.data.views import read_only, scalar_or_array
 from tfbayes.diagnostics import convergence, statistics
 from tfbayes.errors import ModelError
 from tfbayes.models.layout import LONE_NAME, Schema
-from tfbayes.models.row_problem import RowProblem, Serving
-from tfbayes.prediction.forecast import Forecast
-from tfbayes.results.base import Report, Result
+from tfbayes.prediction.predictor import Fitted
+from tfbayes.results.base import Result
 from tfbayes.results.draws import DrawSet
 from tfbayes.results.estimate import Estimate
 from tfbayes.results.export import to_arviz
+from tfbayes.results.report import Report
+from tfbayes.results.surrogates import Surrogate
 from tfbayes.runtime.compiled.batching import UserFunction
 from tfbayes.runtime.compiled.program import ProgramCache, map_rows
 
@@ -32,6 +34,8 @@ class Posterior(Result):
     _log_weights: np.ndarray | None = None
     _sample_stats: dict[str, np.ndarray] = field(default_factory=dict)
     _dependence: str = "independent"
+    # The fit that the draws came from, if they are right only for its linearised network.
+    _linearised: Surrogate | None = None
 
     @property
     def draws(self) -> Any:
@@ -73,9 +77,15 @@ class Posterior(Result):
         schema = Schema({k: v.shape[2:] for k, v in values.items()}, not isinstance(found, dict))
         info = {name: value for name, value in self._report.info.items() if name != "mode"}
         report = replace(
-            self._report, schema=schema, problem=None, info=info, calibration=None, history={}
+            self._report,
+            schema=schema,
+            problem=None,
+            info=info,
+            calibration=None,
+            history={},
+            signature=None,
         )
-        return replace(self, _report=report, _values=values)
+        return replace(self, _report=report, _values=values, _linearised=None)
 
     def _mapped(self, fn: Callable[[Any], Any]) -> Any:
         """`fn` at every draw, with one leading axis."""
@@ -108,7 +118,7 @@ class Posterior(Result):
 
     def to_arviz(self) -> Any:
         """For ArviZ: the draws, resampled if weighted, and any data, likelihoods and replicates."""
-        return to_arviz(self._draws, self._report.problem)
+        return to_arviz(self._draws, self._report.problem, self._fitted)
 
     @cached_property
     def _draws(self) -> DrawSet:
@@ -119,10 +129,10 @@ class Posterior(Result):
     def _moments(self) -> tuple[np.ndarray, np.ndarray]:
         return self._draws.moments
 
-    def _quantiles(self, levels: np.ndarray, chosen: Any) -> np.ndarray:
+    def _quantiles(self, levels: np.ndarray, chosen: slice | list[int]) -> np.ndarray:
         return self._draws.quantile(levels, chosen)
 
-    def _errors(self, chosen: Any) -> dict[str, np.ndarray]:
+    def _errors(self, chosen: slice | list[int]) -> dict[str, np.ndarray]:
         columns = self._draws.unwrapped[..., chosen]
         if self._dependence == "markov" and self._draws.shape[1] >= 4:
             return convergence.summary_columns(columns, self._moments[1][chosen])
@@ -147,21 +157,18 @@ class Posterior(Result):
         shape = flat.shape[1:]
         return scalar_or_array(mean.reshape(shape)), scalar_or_array(np.sqrt(square).reshape(shape))
 
-    def _forecast(self, problem: RowProblem, inputs: Any, num_draws: int | None) -> Forecast:
-        return self._draws.forecast(problem, inputs, num_draws)
+    @property
+    def _fitted(self) -> Fitted:
+        draws, calibration = self._draws, self._report.calibration
+        return Fitted(draws.for_prediction, draws.equally_weighted, self._linearised, calibration)
 
-    def _few_draws(self, most: int) -> dict[str, np.ndarray]:
-        return self._draws.equally_weighted(most)
-
-    def _serve(self, problem: RowProblem, request: Serving) -> Any:
-        return problem.serve(request, self._draws.equally_weighted(request.num_draws))
-
-    def _content(self) -> dict[str, Any]:
+    def _content(self) -> Stored:
         return {
             "draws": self._values,
             "log_weights": self._log_weights,
             "sample_stats": self._sample_stats,
             "dependence": self._dependence,
+            "linearised": self._linearised and self._linearised.content(),
         }
 
     def _describe(self) -> str:

@@ -1,17 +1,16 @@
 """Fitted densities over the flat, unconstrained vector."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import scipy.linalg
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfbayes.models.row_problem import RowProblem, Serving
+from tfbayes.annotations import Distribution, Stored
 from tfbayes.ops.vi.flow import Flow
-from tfbayes.prediction.forecast import Forecast
 
 tfb, tfd = tfp.bijectors, tfp.distributions
 
@@ -20,6 +19,8 @@ class Surrogate(ABC):
     """A subclass is a dataclass of arrays and plain values, stored under its `kind`."""
 
     kind: ClassVar[str]
+    # Whether it is the posterior of a linearised network, and not of the network itself.
+    is_linearised: ClassVar[bool] = False
     KINDS: ClassVar[dict[str, type["Surrogate"]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -30,7 +31,7 @@ class Surrogate(ABC):
         """Points of shape [count, dim]."""
 
     @abstractmethod
-    def distribution(self, dtype: tf.DType) -> Any:
+    def distribution(self, dtype: tf.DType) -> Distribution:
         """A TFP distribution with event shape [dim]."""
 
     def log_prob(self, points: np.ndarray) -> np.ndarray:
@@ -40,18 +41,8 @@ class Surrogate(ABC):
         """Each coordinate's mean and variance, if known exactly."""
         return None
 
-    def forecast(self, problem: RowProblem, inputs: Any, num_draws: int | None) -> Forecast | None:
-        """A better way to predict than by draws, if there is one."""
-        return None
-
-    def serve(self, problem: RowProblem, request: Serving) -> Any:
-        """A Keras model that predicts as `forecast` does, if there is one."""
-        return None
-
-    def content(self) -> dict[str, Any]:
-        """Fields that are None are left out, so that older releases can read the rest."""
-        values = {each.name: getattr(self, each.name) for each in fields(self)}  # type: ignore[arg-type]
-        return {name: value for name, value in values.items() if value is not None}
+    def content(self) -> Stored:
+        return dict(vars(self))
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +76,7 @@ class Gaussian(Surrogate):
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         return self.loc, np.square(self.sd)
 
-    def distribution(self, dtype: tf.DType) -> Any:
+    def distribution(self, dtype: tf.DType) -> Distribution:
         kind = tfd.MultivariateNormalDiag if self.scale.ndim == 1 else tfd.MultivariateNormalTriL
         return kind(tf.constant(self.loc, dtype), tf.constant(self.scale, dtype))
 
@@ -106,7 +97,7 @@ class GaussianMixture(Surrogate):
         mean = self.shares @ self.locs
         return mean, self.shares @ (np.square(self.factors).sum(-1) + np.square(self.locs - mean))
 
-    def distribution(self, dtype: tf.DType) -> Any:
+    def distribution(self, dtype: tf.DType) -> Distribution:
         shares, locs, factors = (tf.constant(v, dtype) for v in self.content().values())
         return tfd.MixtureSameFamily(
             tfd.Categorical(probs=shares), tfd.MultivariateNormalTriL(locs, factors)
@@ -133,7 +124,7 @@ class FlowSurrogate(Surrogate):
         bent = self._flow.forward(tf.constant(self.parameters, tf.float64), noise).numpy()
         return self.loc + bent @ self.factor.T
 
-    def distribution(self, dtype: tf.DType) -> Any:
+    def distribution(self, dtype: tf.DType) -> Distribution:
         flow = self._flow
         loc, factor, parameters = (
             tf.constant(value, dtype) for value in (self.loc, self.factor, self.parameters)
@@ -164,6 +155,6 @@ class FactorGaussian(Surrogate):
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         return self.loc, np.square(self.own) + np.square(self.factors).sum(1)
 
-    def distribution(self, dtype: tf.DType) -> Any:
+    def distribution(self, dtype: tf.DType) -> Distribution:
         parts = (tf.constant(v, dtype) for v in (self.loc, np.square(self.own), self.factors))
         return tfd.MultivariateNormalDiagPlusLowRankCovariance(*parts)

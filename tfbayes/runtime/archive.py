@@ -1,6 +1,6 @@
 """The file format: an uncompressed `.npz` whose `header` member is JSON.
 
-The header holds `format`, `version`, `kind` and `content`. In the content, `{"$array": key}`
+The header holds `format`, `version`, `library`, `kind` and `content`. There, `{"$array": key}`
 stands for the member of that name, and a key that itself starts with "$" is written with a second
 one. Nothing in a file is executed or used as a path.
 """
@@ -14,17 +14,17 @@ import uuid
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import numpy as np
 
+from tfbayes.annotations import Stored
 from tfbayes.errors import ModelError
 from tfbayes.runtime.memory import require_memory
+from tfbayes.version import VERSION
 
 FORMAT = "tfbayes"
-# The format version that last changed each kind of file. A file carries its kind's, so that an
-# older release still opens all that it can read.
-VERSIONS = {"posterior": 3, "approximation": 3, "run": 2, "snapshot": 2, "draws": 2}
+FORMAT_VERSION = 4
 MAX_BYTES = 2**36
 TEMPORARY_SUFFIX = ".tfbayes-tmp"
 
@@ -40,18 +40,13 @@ def local_path(path: str | os.PathLike) -> Path:
     return Path(path).expanduser()
 
 
-def write(
-    path: str | os.PathLike, kind: str, content: dict[str, Any], version: int | None = None
-) -> None:
-    """Write atomically: a failure leaves any earlier file at `path` whole.
-
-    `version` is an older format that holds all of this content.
-    """
-    members = _members(kind, content, version)
+def write(path: str | os.PathLike, kind: str, content: dict[str, Stored]) -> None:
+    """Write atomically: a failure leaves any earlier file at `path` whole."""
+    members = _members(kind, content)
     write_atomically(local_path(path), lambda file: np.savez(file, allow_pickle=False, **members))
 
 
-def write_atomically(path: Path, fill: Callable[[Any], None]) -> None:
+def write_atomically(path: Path, fill: Callable[[BinaryIO], None]) -> None:
     temporary = path.with_name(f".{uuid.uuid4().hex}{TEMPORARY_SUFFIX}")
     try:
         with open(temporary, "wb") as file:
@@ -66,10 +61,10 @@ def write_atomically(path: Path, fill: Callable[[Any], None]) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def _members(kind: str, content: dict[str, Any], version: int | None) -> dict[str, Any]:
-    arrays: dict[str, Any] = {}
+def _members(kind: str, content: dict[str, Stored]) -> dict[str, Stored]:
+    arrays: dict[str, Stored] = {}
 
-    def set_arrays_aside(value: Any, key: str) -> Any:
+    def set_arrays_aside(value: Stored, key: str) -> Stored:
         if isinstance(value, dict):
             return {
                 "$" * str(name).startswith("$") + str(name): set_arrays_aside(part, f"{key}.{name}")
@@ -85,23 +80,23 @@ def _members(kind: str, content: dict[str, Any], version: int | None) -> dict[st
             return {"$array": member}
         return value.item() if isinstance(value, np.generic) else value
 
-    header = {"format": FORMAT, "version": version or VERSIONS[kind], "kind": kind}
+    header = {"format": FORMAT, "version": FORMAT_VERSION, "library": VERSION, "kind": kind}
     text = json.dumps({**header, "content": set_arrays_aside(content, "")})
     return {"header": np.array(text.encode()), **arrays}
 
 
-def to_bytes(content: dict[str, Any]) -> bytes:
+def to_bytes(content: dict[str, Stored]) -> bytes:
     """A message for another worker. Like a file, it can hold no code."""
-    np.savez(buffer := io.BytesIO(), allow_pickle=False, **_members("message", content, 1))
+    np.savez(buffer := io.BytesIO(), allow_pickle=False, **_members("message", content))
     return buffer.getvalue()
 
 
-def from_bytes(message: bytes) -> dict[str, Any]:
+def from_bytes(message: bytes) -> dict[str, Stored]:
     with np.load(io.BytesIO(message), allow_pickle=False) as arrays:
         return _parse(arrays, "A worker's message")[1]
 
 
-def read(path: str | os.PathLike, max_bytes: int = MAX_BYTES) -> tuple[str, dict[str, Any]]:
+def read(path: str | os.PathLike, max_bytes: int = MAX_BYTES) -> tuple[str, dict[str, Stored]]:
     """The kind and the content of a file."""
     with open(path, "rb") as file:
         try:
@@ -122,7 +117,7 @@ def damaged(path: str | os.PathLike, error: Exception) -> ModelError:
     )
 
 
-def _check_sizes(file: Any, path: str | os.PathLike, max_bytes: int) -> None:
+def _check_sizes(file: BinaryIO, path: str | os.PathLike, max_bytes: int) -> None:
     """Check what the members declare before any memory is set aside for them."""
     total = 0
     with zipfile.ZipFile(file) as archive:
@@ -147,19 +142,20 @@ def _check_sizes(file: Any, path: str | os.PathLike, max_bytes: int) -> None:
     require_memory(total, f"Loading {path}", "Load it on a machine with more memory.")
 
 
-def _parse(arrays: Any, path: str | os.PathLike) -> tuple[str, dict[str, Any]]:
+def _parse(arrays: Stored, path: str | os.PathLike) -> tuple[str, dict[str, Stored]]:
     text = arrays["header"].item()
     header = json.loads(text)
     if header["format"] != FORMAT:
         raise ValueError("unknown format")
-    if header["version"] > (known := VERSIONS.get(header["kind"], max(VERSIONS.values()))):
+    if header["version"] > FORMAT_VERSION:
         raise ModelError(
-            f"{path} has format version {header['version']}, newer than the version {known} "
-            "that this release reads. Upgrade tfbayes."
+            f"{path} has format version {header['version']}, from tfbayes "
+            f"{header.get('library')}, which is newer than the version {FORMAT_VERSION} that tfbayes "
+            f"{VERSION} reads. Upgrade tfbayes."
         )
     loaded: dict[str, np.ndarray] = {}
 
-    def fetch(node: dict[str, Any]) -> Any:
+    def fetch(node: dict[str, Stored]) -> Stored:
         if set(node) != {"$array"}:
             return {name.removeprefix("$"): part for name, part in node.items()}
         if node["$array"] not in loaded:
@@ -169,7 +165,7 @@ def _parse(arrays: Any, path: str | os.PathLike) -> tuple[str, dict[str, Any]]:
     return header["kind"], json.loads(text, object_hook=fetch)["content"]
 
 
-def read_kind(path: Path, kind: str, remedy: str) -> dict[str, Any]:
+def read_kind(path: Path, kind: str, remedy: str) -> dict[str, Stored]:
     """The content of a file that must exist, and be whole and of `kind`."""
     try:
         found, content = read(path)

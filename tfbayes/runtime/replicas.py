@@ -75,24 +75,24 @@ class Replicas:
         """This worker's contiguous share of `count` items."""
         return slice(*(count * (self.worker + k) // self.num_workers for k in (0, 1)))
 
-    def from_each(self, make: Callable[[], Stored]) -> list:
+    def all_gather(self, make: Callable[[], Stored]) -> list:
         """All-gather the JSON values and arrays that `make` gives. If one worker raises, all do."""
         return [make()]
 
     def everywhere(self, make: Callable[[], Value]) -> Value:
         """Return this worker's `make()`, once the call has succeeded on every worker."""
         made: list[Value] = []
-        self.from_each(lambda: made.append(make()))
+        self.all_gather(lambda: made.append(make()))
         return made[0]
 
     def share(self, values: np.ndarray) -> np.ndarray:
         """All-gather an array, stacked along a new first axis."""
-        return np.stack(self.from_each(lambda: values))
+        return np.stack(self.all_gather(lambda: values))
 
-    def shared_out(self, fn: Callable, items: Sequence) -> list:
+    def map_over_workers(self, fn: Callable, items: Sequence) -> list:
         """Map `fn` over the items, dividing them among the workers. All get every result."""
         count = self.num_workers
-        found = self.from_each(lambda: [fn(item) for item in items[self.worker :: count]])
+        found = self.all_gather(lambda: [fn(item) for item in items[self.worker :: count]])
         return [found[index % count][index // count] for index in range(len(items))]
 
     def sum(self, nest: Nest) -> Nest:
@@ -116,7 +116,7 @@ class OnWorkers(Replicas):
         self._collectives = collectives_of(strategy)
         self.worker, self.num_workers = self._collectives.worker, self._collectives.num_workers
 
-    def from_each(self, make: Callable[[], Stored]) -> list:
+    def all_gather(self, make: Callable[[], Stored]) -> list:
         try:
             own = archive.to_bytes({"value": make()})
         except Exception as error:  # Or the others would wait for this worker.

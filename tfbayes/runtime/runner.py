@@ -128,7 +128,7 @@ class Runner:
                 seconds, by_part, states = self._all_gather(seconds, by_part, states)
                 parts[:] = states or parts
             else:
-                seconds = max(self.replicas.from_each(partial(float, seconds)))
+                seconds = max(self.replicas.all_gather(partial(float, seconds)))
             self._step_seconds[stepper.key] = seconds / sum(counts)
             records = {name: [each[name] for each in by_part] for name in by_part[0]}
             if self.checkpoint:
@@ -157,7 +157,7 @@ class Runner:
     ) -> tuple[float, list[Records], list[State]]:
         """The longest of the workers' times, and the records and states of all replicas."""
         own = [seconds, records, tf.nest.map_structure(np.asarray, states)]
-        times, *lists = zip(*self.replicas.from_each(lambda: own), strict=True)
+        times, *lists = zip(*self.replicas.all_gather(lambda: own), strict=True)
         return max(times), sum(lists[0], []), sum(lists[1], [])
 
 

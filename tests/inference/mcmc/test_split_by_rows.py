@@ -1,5 +1,7 @@
 """Sums over parts of the rows, in one process. `tests/runtime` has real workers."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -42,8 +44,7 @@ def test_the_sum_is_the_density_for_any_number_of_workers(model):
     whole = problem.density().values_and_gradients(points, problem.data)
 
     def work(replicas):
-        own = problem.copy_for_new_data()
-        own.cache = type(own.cache)()
+        own = dataclasses.replace(problem, cache=type(problem.cache)())
         density = summed.SummedDensity(own, replicas, False, True)
         return density.evaluate("values_and_gradients", points, 2)
 
@@ -73,7 +74,7 @@ def test_float32_is_enough_however_large_the_log_density():
 def test_the_rows_of_a_gaussian_model_are_pooled_across_parts():
     model = tb.linear_regression(shards.X, shards.LEVEL)
     run = Run("sample", as_problem(model), 0, False, None, gradient=True, split="rows")
-    density = splitting.density_over_rows(run, 2)
+    density = run.sums.for_chains(2, run.probe["points"])
     _, (_, [(_, weights)]) = density.data
     assert len(weights) < 100
     points = run.probe["points"]

@@ -9,7 +9,7 @@ import tensorflow_probability as tfp
 
 import tfbayes as tb
 from tfbayes.inference.stochastic import anchored
-from tfbayes.networks.problem import NetworkProblem
+from tfbayes.networks.network import BayesianNetwork
 from tfbayes.ops.mcmc import langevin
 
 tfd = tfp.distributions
@@ -61,7 +61,7 @@ def test_chains_that_gradient_noise_heats_are_flagged(monkeypatch):
 
 
 def test_cycles_match_the_closed_form_too(monkeypatch):
-    monkeypatch.setattr(NetworkProblem, "is_linear", lambda self: False)
+    monkeypatch.setattr(BayesianNetwork, "is_linear", False)
     x, y, mean, root = line(1000)
     start = keras.initializers.Constant([[1.0], [-2.0]])
     network = keras.Sequential(

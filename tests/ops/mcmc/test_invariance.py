@@ -10,8 +10,8 @@ from tfbayes import ops
 from tfbayes.models.densities.density import with_gradient
 from tfbayes.ops import random
 from tfbayes.ops.mcmc import chees, delayed, metropolis, nuts
-from tfbayes.ops.mcmc.curve import Bends, Curve
-from tfbayes.ops.mcmc.hamiltonian import Phase, Point
+from tfbayes.ops.mcmc.curve import Curve, Reparameterisation
+from tfbayes.ops.mcmc.hamiltonian import PhasePoint, Point
 from tfbayes.ops.mcmc.metric import DenseMetric, LowRankMetric, PairedMetric
 from tfbayes.ops.mcmc.shear import Shear
 
@@ -47,7 +47,7 @@ def metropolis_move(**options):
 def gradient_move(step, metric, step_size=0.9, curve=None, skips_values=False):
     plain = with_gradient(log_prob)
     density = curve.straightened(plain) if curve else plain
-    options = {"on_the_way": density} if skips_values else {}
+    options = {"gradient_only": density} if skips_values else {}
 
     def move(x, seed):
         first, second = random.split(seed)
@@ -109,7 +109,7 @@ def test_a_walk_that_accepts_too_much_is_caught(monkeypatch):
 
 @pytest.mark.parametrize("name", ["chees", "chees_without_values", "nuts"])
 def test_an_energy_without_momentum_is_caught(name, monkeypatch):
-    monkeypatch.setattr(Phase, "energy", property(lambda phase: -phase.point.log_prob))
+    monkeypatch.setattr(PhasePoint, "energy", property(lambda phase: -phase.point.log_prob))
     assert cdf_error_and_share_moved(name)[0] > BOUND
 
 
@@ -131,7 +131,7 @@ def test_bends_have_the_density_and_gradient_that_calculus_gives(is_soft):
     slopes, shift = rng.normal(size=(2, 4)) * [0, 1, 1, 1], rng.normal(size=(1, 4)) * [0, 1, 1, 1]
     curve = axes[:, :1], [0.5], [[0.2]], [2], [0, 1, 2, 3], shift, slopes
     shear = axes[:, :1], [is_soft], [[0, 1, 0.5, 0]], [[0], [0.7], [-2], [0]], axes[:, 3:]
-    bends = Bends(
+    bends = Reparameterisation(
         *(
             kind(*(tf.constant(v, tf.float64) for v in parts))
             for kind, parts in ((Curve, curve), (Shear, shear))

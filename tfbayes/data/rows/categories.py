@@ -1,15 +1,13 @@
 """Text in a dataset as categories, of which a sample must hold every one."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import tensorflow as tf
 
+from tfbayes.annotations import Nest
 from tfbayes.data.reader import as_column
-from tfbayes.data.rows.streams import joined, length, take
-from tfbayes.data.rows.survey import Survey, hashes
 from tfbayes.errors import ModelError
 
 _MOST_LEVELS = 2**20
@@ -34,32 +32,16 @@ def first_column(values: np.ndarray) -> np.ndarray:
     return values.reshape(len(values), -1)[:, 0]
 
 
-def with_telling_rows(found: Survey) -> Survey:
-    """Those that the sample lacks stand only for themselves, and the counts add up to all rows."""
-    assert found.counts is not None
-    extra = take(found.telling, ~np.isin(hashes(found.telling), hashes(found.rows)))
-    counts = found.counts * max(found.num_rows - length(extra), 1) / found.counts.sum()
-    return found._replace(
-        rows=joined([found.rows, extra]), counts=np.r_[counts, np.ones(length(extra))]
-    )
-
-
-def has_text(dataset: Any, places: slice) -> bool:
-    """In those members of its elements."""
-    spec = getattr(dataset, "element_spec", None)
-    members = spec[places] if isinstance(spec, tuple) else ()
-    return any(part.dtype == tf.string for part in tf.nest.flatten(members))
-
-
-def every_label(places: slice, rows: tuple) -> np.ndarray:
-    named: dict[str, Any] = {}
-    for name, member in list(zip("xy", rows, strict=False))[places]:
+def every_label(members: slice, rows: tuple) -> np.ndarray:
+    """The first row with each value of each text column, in those `members` of `(x, y)`."""
+    named: dict[str, Nest] = {}
+    for name, member in list(zip("xy", rows, strict=False))[members]:
         named |= member if isinstance(member, dict) else {name: member}
     parts = ((name, k) for name, member in named.items() for k in tf.nest.flatten(member))
     return first_of_each({name: part} for name, part in parts if part.dtype == object)
 
 
-def as_labels(value: Any, name: str) -> Any:
+def as_labels(value: Nest, name: str) -> Nest:
     """An array of text as a categorical Series, and a dict of columns with text as a DataFrame."""
     if isinstance(value, dict):
         parts = {key: as_labels(part, key) for key, part in value.items()}

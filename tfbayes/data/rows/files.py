@@ -8,12 +8,11 @@ import contextlib
 import hashlib
 import os
 import re
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.errors import private_member
+from tfbayes.data.rows.stages import stages_of
 
 # Stages that give the same rows in all, however their input is divided.
 _ROW_BY_ROW = frozenset(
@@ -25,16 +24,6 @@ _SOURCES = ("TensorSlice", "CSV")
 _MOST_MEASURED = 32
 
 
-def stages_of(dataset: tf.data.Dataset) -> list[Any]:
-    stages = [dataset]
-    for stage in stages:
-        stages += private_member(stage, "_inputs")()
-        # A reader of several files at once hides its interleaving stage.
-        inner = getattr(stage, "_impl", None)
-        stages += [inner] if "Interleave" in type(inner).__name__ else []
-    return stages
-
-
 class FileList:
     """The list of names that a pipeline starts from, with any labels beside them.
 
@@ -42,10 +31,10 @@ class FileList:
         obstacle: Why the pipeline cannot be sharded by file, or None if it can.
     """
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: tf.data.Dataset) -> None:
         self._dataset, self.count = dataset, 0
         self.obstacle: str | None = "it does not start from a list of files"
-        if not (isinstance(dataset, tf.data.Dataset) and _starts_from_names(dataset)):
+        if not _starts_from_names(dataset):
             return
         try:
             variant = tf.data.experimental.to_variant(dataset)
@@ -59,11 +48,11 @@ class FileList:
     def _read_graph(self) -> str | None:
         nodes = {node.name: node for node in self._graph.node}
 
-        def constant(name: str) -> Any:
+        def constant(name: str) -> tf.compat.v1.NodeDef:
             node = nodes[name.partition(":")[0]]
             return constant(node.input[0]) if node.op == "Identity" else node
 
-        self._lists: dict[str, Any] = {}
+        self._lists: dict[str, np.ndarray] = {}
         for node in nodes.values():
             if not (found := re.fullmatch(r"(\w+)Dataset(V\d)?", node.op)):
                 continue
@@ -84,12 +73,12 @@ class FileList:
 
     @property
     def digest(self) -> str:
-        """Of the names without their common folder, which each machine may mount elsewhere."""
+        """A hash of the file names without their common folder, which may differ by machine."""
         folder = os.fsencode(os.path.commonprefix(names := self._names)).rfind(b"/") + 1
         return hashlib.sha256(b"\0".join(name[folder:] for name in names)).hexdigest()
 
     def some_sizes(self) -> np.ndarray:
-        """Of a few files, with -1 for any that this worker cannot see."""
+        """The sizes of a few of the files, with -1 for any that this worker cannot see."""
         sizes = np.full(len(names := self._names[:: -(-self.count // _MOST_MEASURED)]), -1)
         for place, name in enumerate(names):
             with contextlib.suppress(tf.errors.OpError, ValueError):
@@ -97,6 +86,7 @@ class FileList:
         return sizes
 
     def on(self, files: slice) -> tf.data.Dataset:
+        """The same pipeline, reading only these files."""
         graph = tf.compat.v1.GraphDef()
         graph.CopyFrom(self._graph)
         for node in graph.node:
@@ -109,18 +99,18 @@ class FileList:
 
 
 def _starts_from_names(dataset: tf.data.Dataset) -> bool:
-    """Asked first, since copying a pipeline of arrays would copy the arrays."""
+    """Check this before copying a pipeline, since copying one of arrays would copy the arrays."""
     source = stages_of(dataset)[-1]
     kinds = [part.dtype for part in tf.nest.flatten(source.element_spec)]
     is_list = kinds[0] == tf.string and kinds.count(tf.string) == 1
     return is_list or "Csv" in type(source).__name__
 
 
-def _value(constant: Any) -> np.ndarray:
+def _value(constant: tf.compat.v1.NodeDef) -> np.ndarray:
     tensor = constant.attr["value"].tensor
     values = tf.io.parse_tensor(tensor.SerializeToString(), tensor.dtype)
     return np.asarray(values.numpy(), values.dtype.as_numpy_dtype)
 
 
-def _drops_remainder(node: Any) -> bool:
+def _drops_remainder(node: tf.compat.v1.NodeDef) -> bool:
     return node.attr["dtype"].type == tf.bool and bool(_value(node))

@@ -1,178 +1,190 @@
 """`Stream`: passes over a `tf.data.Dataset` or a `keras.utils.PyDataset`, as NumPy arrays."""
 
-import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.data.rows.files import stages_of
-from tfbayes.errors import ModelError, private_member
+from tfbayes.annotations import Nest
+from tfbayes.data.rows import limits
+from tfbayes.data.rows.nests import as_arrays, length, take
+from tfbayes.data.rows.stages import has_stage, is_endless
+from tfbayes.errors import ModelError
 
-_CHUNK_BYTES = 2**23
-_ROWS_A_BATCH = 1024
+_ROWS_A_BATCH, _ROWS_OF_UNKNOWN_SIZE = 1024, 256
 # Python code can yield for ever without saying so.
 _MOST_GENERATED_BATCHES = 200_000
-_MOST_BATCHES = 2**32
 EMPTY = "The dataset is empty. Check its filters, and drop_remainder."
 _ENDLESS = "Pass num_rows, the length of one pass, or leave out repeat()."
+_RAGGED = "If its rows differ in shape between batches, pad them to one shape."
+_as_written = tf.autograph.experimental.do_not_convert
 
 
-def is_stream(value: Any) -> bool:
+def is_dataset(value: Any) -> bool:
     is_keras = any(kind.__name__ == "PyDataset" for kind in type(value).__mro__)
     return is_keras or isinstance(value, tf.data.Dataset)
 
 
+@dataclass(frozen=True, eq=False)
 class Stream:
-    """Each pass starts the source afresh.
+    """A dataset whose rows come as tuples of arrays. Each pass starts it afresh.
 
-    Args:
+    Attributes:
         x_rank: The number of axes in a batch of the first input, to tell batches from single rows.
         num_rows: Ends each pass after so many rows.
         num_inputs: If given, whatever comes beside that many inputs is dropped.
-        keep: Maps a chunk to a mask of the rows to keep.
-
-    Attributes:
-        given: The source, as the user passed it.
-        num_dropped: The rows that `keep` left out of the last whole pass.
+        filters: Each in turn maps a tuple of arrays to a mask of the rows to keep.
     """
 
-    def __init__(
-        self,
-        source: Any,
-        x_rank: int,
-        num_rows: int | None = None,
-        num_inputs: int | None = None,
-        keep: Callable[[tuple], np.ndarray] | None = None,
-    ) -> None:
-        self.given, self.is_cut_short, self.num_dropped = source, num_rows is not None, 0
-        self._num_rows, self._num_inputs, self._keep = num_rows, num_inputs, keep
-        self._may_be_empty = False
-        self._is_tensorflow = isinstance(source, tf.data.Dataset)
-        stages = [type(each).__name__ for each in stages_of(source)] if self._is_tensorflow else []
-        self.mixes_rows = any("Shuffle" in name or "Interleave" in name for name in stages)
-        is_generated = any("FlatMap" in name or "Generator" in name for name in stages)
-        is_bounded = num_rows or not is_generated or source.cardinality() >= 0
-        self._most_batches = _MOST_BATCHES if is_bounded else _MOST_GENERATED_BATCHES
-        if num_rows is None and _is_endless(source):
-            raise ModelError(
-                f"The dataset repeats for ever, so its rows cannot be counted. {_ENDLESS}"
-            )
-        self._is_of_rows = self._is_tensorflow and not _is_batched(source.element_spec, x_rank)
-        self._source = source.batch(_ROWS_A_BATCH) if self._is_of_rows else source
+    source: tf.data.Dataset
+    x_rank: int
+    num_rows: int | None = None
+    num_inputs: int | None = None
+    filters: tuple[Callable[[tuple], np.ndarray], ...] = ()
+
+    @property
+    def mixes_rows(self) -> bool:
+        return has_stage(self.source, "Shuffle", "Interleave")
 
     @property
     def structure(self) -> tuple:
-        """That of a chunk of a `tf.data.Dataset`."""
-        spec = self.given.element_spec
-        return spec if isinstance(spec, tuple) else (spec,)
+        """The nesting of the tuples that a pass gives."""
+        return self._as_tuple(self._batched.element_spec)
 
-    def on_shard(self, dataset: tf.data.Dataset) -> "Stream":
-        """The same reading of a part of the source."""
-        other = copy.copy(self)
-        source = dataset.batch(_ROWS_A_BATCH) if self._is_of_rows else dataset
-        vars(other).update(_source=source, _may_be_empty=True)
-        return other
+    def where(self, keep: Callable[[tuple], np.ndarray]) -> "Stream":
+        return replace(self, filters=(*self.filters, keep))
 
     def chunks(self) -> Iterator[tuple]:
-        """One pass, as tuples like the source's elements, of several megabytes each."""
-        dropped = 0
-        for chunk in self._whole_chunks():
-            if self._keep and not (is_kept := self._keep(chunk)).all():
-                chunk, dropped = take(chunk, is_kept), dropped + int(np.sum(~is_kept))
-            if length(chunk):
-                yield chunk
-        self.num_dropped = dropped
+        """One pass, several megabytes at a time."""
+        return (chunk for chunk, _ in self.counted_chunks() if length(chunk))
 
-    def _whole_chunks(self) -> Iterator[tuple]:
-        held: list[tuple] = []
-        size, count, wanted = 0, 0, self._num_rows
-        for batch in self._batches():
-            if wanted is not None and count + length(batch) > wanted:
-                batch = take(batch, slice(wanted - count))
-            held.append(batch)
-            size, count = size + num_bytes(batch), count + length(batch)
-            if size >= _CHUNK_BYTES:
-                chunk, held, size = joined(held), [], 0
-                yield chunk
-            if count == wanted:
-                break
-        if not (count or self._may_be_empty):
-            raise ModelError(EMPTY)
-        if wanted is not None and count < wanted:
-            raise ModelError(
-                f"num_rows is {wanted:,}, but the dataset ends after {count:,} rows. Leave it out."
-            )
-        if held:
-            yield joined(held)
+    def counted_chunks(self) -> Iterator[tuple[tuple, int]]:
+        """The same pass, with the number of rows that the filters dropped from each chunk."""
 
-    def _batches(self) -> Iterator[tuple]:
-        elements = self._source.as_numpy_iterator() if self._is_tensorflow else self._items()
-        for count, element in enumerate(elements):
-            if count == self._most_batches:
-                raise ModelError(f"The dataset has not ended after {count:,} batches. {_ENDLESS}")
-            is_pair = isinstance(element, tuple)
-            if self._num_inputs is not None:
-                has_more = is_pair and len(tf.nest.flatten(element)) > self._num_inputs
-                yield (element[0] if has_more or (is_pair and len(element) == 1) else element,)
-            else:
-                yield element if is_pair else (element,)
+        @_as_written
+        def labelled(index: tf.Tensor, rows: Nest) -> tuple[tf.Tensor, Nest]:
+            """Mark each row with its batch's number and its shape, which `rebatch` forgets."""
+            shapes = [tf.shape(part, tf.int64) for part in tf.nest.flatten(rows)]
+            label = tf.concat([[index], *(shape[1:] for shape in shapes)], 0)
+            return tf.repeat(label[None], shapes[0][0], 0), rows
 
-    def _items(self) -> Iterator[Any]:
-        count = _num_batches(self._source)
+        is_unbounded = not self.num_rows and self.source.cardinality() < 0
+        may_not_end = is_unbounded and has_stage(self.source, "FlatMap")
+        most = _MOST_GENERATED_BATCHES if may_not_end else 2**62
+        batches, shapes = self._batched.take(most + 1).enumerate().map(labelled), None
+        for labels, element in _read(batches.rebatch(self._chunk_rows)):
+            if labels[-1, 0] == most:
+                raise ModelError(f"The dataset has not ended after {most:,} batches. {_ENDLESS}")
+            shapes = labels[0, 1:] if shapes is None else shapes
+            if not np.array_equiv(labels[:, 1:], shapes):
+                raise ModelError(f"The dataset cannot be read as one table. {_RAGGED}")
+            chunk = self._as_tuple(element)
+            for keep in self.filters:
+                chunk = take(chunk, keep(chunk))
+            yield chunk, len(labels) - length(chunk)
+
+    def parts(self, size: int) -> Iterator[tuple]:
+        """One pass, in parts of exactly `size` rows and then one of any that are left."""
+        return map(self._as_tuple, _read(self._kept.rebatch(size)))
+
+    def repeated(self, skipped: int, sizes: list[int]) -> Iterator[tuple]:
+        """Parts of the given `sizes` from the rows repeated without end, after `skipped` rows."""
+        whole, rest = divmod(skipped, self._chunk_rows)
+        before = [self._chunk_rows] * whole + [rest] * bool(rest)
+        dataset = self._kept.repeat().rebatch(before + sizes).skip(len(before))
+        return map(self._as_tuple, _read(dataset))
+
+    @cached_property
+    def _batched(self) -> tf.data.Dataset:
+        is_batched = _is_batched(self.source.element_spec, self.x_rank)
+        batches = self.source if is_batched else self.source.batch(_ROWS_A_BATCH)
+        if (count := self.num_rows) is None:
+            return batches
+
+        @_as_written
+        def cut(index: tf.Tensor, rows: Nest) -> Nest:
+            return take(rows, slice(count - index * _ROWS_A_BATCH))
+
+        return batches.rebatch(_ROWS_A_BATCH).take(-(-count // _ROWS_A_BATCH)).enumerate().map(cut)
+
+    @cached_property
+    def _kept(self) -> tf.data.Dataset:
+        return _generated(self.chunks, self.structure) if self.filters else self._batched
+
+    @property
+    def _chunk_rows(self) -> int:
+        specs = tf.nest.flatten(self._batched.element_spec)
+        if not all(spec.shape[1:].is_fully_defined() for spec in specs):
+            return _ROWS_OF_UNKNOWN_SIZE
+        row_bytes = sum(spec.shape[1:].num_elements() * spec.dtype.size for spec in specs)
+        return max(limits.CHUNK_BYTES // max(row_bytes, 1), 1)
+
+    def _as_tuple(self, element: Nest) -> tuple:
+        if not isinstance(element, tuple):
+            return (element,)
+        if self.num_inputs is None:
+            return element
+        has_targets = len(tf.nest.flatten(element)) > self.num_inputs
+        return (element[0] if has_targets or len(element) == 1 else element,)
+
+
+def stream_of(
+    dataset: Any, x_rank: int, num_rows: int | None = None, num_inputs: int | None = None
+) -> Stream:
+    """The user's dataset as a `Stream`. One that has no end needs `num_rows`."""
+    if isinstance(dataset, tf.data.Dataset):
+        has_no_end = is_endless(dataset)
+    else:
+        count = len(dataset) if hasattr(dataset, "__len__") else dataset.num_batches
+        dataset, has_no_end = _from_keras(dataset, count), count is None
+    if has_no_end and num_rows is None:
+        raise ModelError(f"The dataset repeats for ever, so its rows cannot be counted. {_ENDLESS}")
+    return Stream(dataset, x_rank, num_rows, num_inputs)
+
+
+def _from_keras(dataset: Any, num_batches: int | None) -> tf.data.Dataset:
+    def batch(index: int) -> Nest:
+        return as_arrays(_with_tuples(dataset[index]))
+
+    def batches() -> Iterator[Nest]:
         try:
-            for index in itertools.count() if count is None else range(count):
-                yield tf.nest.map_structure(np.asarray, self._source[index])
+            yield from map(batch, itertools.islice(itertools.count(), num_batches))
         finally:
-            self._source.on_epoch_end()
+            dataset.on_epoch_end()
+
+    if num_batches == 0:
+        raise ModelError(EMPTY)
+    return _generated(batches, tf.nest.map_structure(tf.constant, batch(0)))
 
 
-def length(rows: Any) -> int:
-    return tf.nest.flatten(rows)[0].shape[0]
+def _with_tuples(value: Any) -> Any:
+    """`tf.data` would take a list of arrays for one array."""
+    return tuple(map(_with_tuples, value)) if isinstance(value, list | tuple) else value
 
 
-def num_bytes(rows: Any) -> int:
-    return sum(part.nbytes for part in tf.nest.flatten(rows))
+def _generated(batches: Callable[[], Iterator[Nest]], like: Nest) -> tf.data.Dataset:
+    def spec(part: tf.Tensor | tf.TensorSpec) -> tf.TensorSpec:
+        return tf.TensorSpec(tf.TensorShape([None]).concatenate(part.shape[1:]), part.dtype)
+
+    specs = tf.nest.map_structure(spec, like)
+    return tf.data.Dataset.from_generator(batches, output_signature=specs)
 
 
-def take(rows: Any, which: Any) -> Any:
-    """Some rows of a nest of arrays or tensors, by a slice or by their numbers."""
-
-    def of_part(part: Any) -> Any:
-        is_gather = isinstance(part, tf.Tensor) and not isinstance(which, slice)
-        return tf.gather(part, which) if is_gather else part[which]
-
-    return tf.nest.map_structure(of_part, rows)
-
-
-def joined(parts: Iterable[Any]) -> Any:
+def _read(dataset: tf.data.Dataset) -> Iterator[Nest]:
     try:
-        return tf.nest.map_structure(lambda *each: np.concatenate(each), *parts)
-    except ValueError as error:
+        yield from dataset.as_numpy_iterator()
+    except tf.errors.OpError as error:
         raise ModelError(
-            f"The dataset's rows differ in shape between batches: {error}. Pad them to one shape."
+            f"Reading the dataset failed: {error.message}\nCheck its files and their parsing. "
+            + _RAGGED
         ) from error
 
 
-def _num_batches(source: Any) -> int | None:
-    return len(source) if hasattr(source, "__len__") else source.num_batches
-
-
-def _is_endless(source: Any) -> bool:
-    if not isinstance(source, tf.data.Dataset):
-        return _num_batches(source) is None
-    if source.cardinality() != tf.data.UNKNOWN_CARDINALITY:
-        return source.cardinality() == tf.data.INFINITE_CARDINALITY
-    # A filter hides the length of what it is given, and so does a repeat of an unknown length.
-    kind, inputs = type(source).__name__, private_member(source, "_inputs")()
-    if "Repeat" in kind and private_member(source, "_count") < 0:
-        return True
-    return bool(inputs) and "Take" not in kind and all(map(_is_endless, inputs))
-
-
-def _is_batched(spec: Any, x_rank: int) -> bool:
+def _is_batched(spec: Nest, x_rank: int) -> bool:
     shapes = [part.shape for part in tf.nest.flatten(spec)]
     if any(shape.rank == 0 for shape in shapes):
         return False

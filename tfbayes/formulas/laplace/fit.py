@@ -1,22 +1,26 @@
 """A Gaussian at the mode of the scales' marginal density, and one for the rest given the scales."""
 
+import contextlib
+import functools
 import itertools
 import math
 
 import numpy as np
+import scipy.optimize
 import tensorflow as tf
 
 from tfbayes.diagnostics.verdict import Doubt
 from tfbayes.errors import InferenceError
-from tfbayes.formulas.laplace.marginal import Conditional, Marginal
-from tfbayes.formulas.problem import RegressionProblem
+from tfbayes.formulas.laplace.marginal import ConditionalMode, Marginal
+from tfbayes.formulas.model import FormulaModel
 from tfbayes.inference.core.run import Run
 from tfbayes.results.approximation import Approximation
 from tfbayes.results.surrogates import FactorGaussian
 
-_MAX_ROUNDS, _HALVINGS = 30, 10
-# In sds of the scales: the width of a difference, the longest step, and one that ends the search.
-_NUDGE, _LONGEST_STEP, _LAST_STEP = 0.1, 5.0, 0.3
+_MAX_ITERATIONS = 30
+# In the pilot's coordinates, whose unit is about an sd: the step of a finite difference, the longest
+# step of the search, and the gradient at which it ends.
+_NUDGE, _LONGEST_STEP, _LEAST_GRADIENT = 0.05, 5.0, 0.05
 # Two sds out, a normal's log density has fallen by 2. These bounds are a factor of 1.4 in the sd.
 _LEAST_FALL, _MOST_FALL = 1.1, 3.8
 _NUM_DRAWS = 500
@@ -27,10 +31,10 @@ _UNCHECKED = (
 )
 
 
-def marginal_laplace(run: Run[RegressionProblem]) -> Approximation:
+def marginal_laplace(run: Run[FormulaModel]) -> Approximation:
     marginal = Marginal(run.problem, run.readers)
     run.progress.begin("finding the mode", None, "evaluation")
-    mode, axes = _climb(run, marginal)
+    mode, axes = _find_mode(run, marginal)
     outer = mode.point[marginal.outer]
     sides = [[marginal.given(outer + by * axis, mode) for by in (-2, 2)] for axis in axes.T]
     falls = mode.log_prob - np.array([[side.log_prob for side in pair] for pair in sides])
@@ -53,54 +57,56 @@ def marginal_laplace(run: Run[RegressionProblem]) -> Approximation:
         "mode": run.layout.schema.pack({name: value[0] for name, value in values.items()}),
         "num_evaluations": marginal.num_evaluations,
     }
-    is_exact = (
-        run.problem.spec.family in ("gaussian", "lognormal") and len(run.problem.spec.formulas) == 1
-    )
+    model = run.problem.structure
+    is_exact = (model.family.of_log_y or model.family).is_normal and len(model.predictors) == 1
     report = run.report(doubts, info, (evidence, math.nan), None, () if is_exact else _UNCHECKED)
     return Approximation(report, fit, run.layout)
 
 
-def _climb(run: Run, marginal: Marginal) -> tuple[Conditional, np.ndarray]:
-    """Newton's method by differences. Returns the mode, and columns that are one sd long."""
-    size = len(marginal.outer)
-    here, axes = marginal.given(marginal.start[marginal.outer]), np.eye(size)
-    for _ in range(_MAX_ROUNDS):
+def _find_mode(run: Run, marginal: Marginal) -> tuple[ConditionalMode, np.ndarray]:
+    """Trust-region Newton on finite differences. Also returns axes that are one sd long."""
+    start = marginal.start[marginal.outer]
+    nearest, steps = [marginal.given(start)], _NUDGE * np.eye(len(start))
 
-        def at(
-            white: np.ndarray, near: Conditional = here, frame: np.ndarray = axes
-        ) -> Conditional:
-            run.progress.advance(1)
-            return marginal.given(near.point[marginal.outer] + frame @ white, near)
+    @functools.cache
+    def cost(*outer: float) -> float:
+        run.progress.advance(1)
+        found = marginal.given(np.array(outer), nearest[0])
+        nearest[0] = max(nearest[0], found, key=lambda each: each.log_prob)
+        return -found.log_prob
 
-        units = _NUDGE * np.eye(size)
-        ahead, behind = (
-            np.array([at(by * k).log_prob for k in units]) - here.log_prob for by in (1, -1)
+    def gradient(x: np.ndarray) -> np.ndarray:
+        return np.array([cost(*x + k) - cost(*x - k) for k in steps]) / (2 * _NUDGE)
+
+    def hessian(x: np.ndarray) -> np.ndarray:
+        ahead = np.array([cost(*x + k) for k in steps]) - cost(*x)
+        second = np.diag(ahead + [cost(*x - k) for k in steps] - cost(*x))
+        for i, j in itertools.combinations(range(len(x)), 2):
+            both = cost(*x + steps[i] + steps[j]) - cost(*x)
+            second[i, j] = second[j, i] = both - ahead[i] - ahead[j]
+        return second / _NUDGE**2
+
+    options = {"maxiter": _MAX_ITERATIONS, "gtol": _LEAST_GRADIENT, "initial_trust_radius": 2.0}
+    with contextlib.suppress(ValueError, np.linalg.LinAlgError):  # The curvature is not finite.
+        found = scipy.optimize.minimize(
+            lambda x: cost(*x),
+            start,
+            (),
+            "trust-exact",
+            gradient,
+            hessian,
+            options=options | {"max_trust_radius": _LONGEST_STEP},
         )
-        bends = np.diag(ahead + behind)
-        for i, j in itertools.combinations(range(size), 2):
-            both = at(units[i] + units[j]).log_prob - here.log_prob
-            bends[i, j] = bends[j, i] = both - ahead[i] - ahead[j]
-        if not np.isfinite(bends).all():
-            break
-        values, vectors = np.linalg.eigh(-bends / _NUDGE**2)
-        stretch = vectors * np.clip(np.abs(values), 0.04, None) ** -0.5
-        step = stretch.T @ (ahead - behind) / (2 * _NUDGE)
-        length = np.linalg.norm(step)
-        step = stretch @ step * min(1, _LONGEST_STEP / (length + 1e-300))
-        trials = (at(share * step) for share in 0.5 ** np.arange(_HALVINGS))
-        here, axes = (
-            next((k for k in trials if k.log_prob >= here.log_prob - 1e-3), here),
-            axes @ stretch,
-        )
-        if length < _LAST_STEP and values.min() > 0.04:
-            return here, axes
+        values, vectors = np.linalg.eigh(found.hess)
+        if values.min() > 0 and np.linalg.norm(found.jac @ (axes := vectors / values**0.5)) < 0.3:
+            return marginal.given(found.x, nearest[0]), axes
     raise InferenceError(
         "No mode was found for the scales of the effects. Give them tighter priors, or use sample."
     )
 
 
 def _in_flat_coordinates(
-    run: Run, marginal: Marginal, mode: Conditional, axes: np.ndarray
+    run: Run, marginal: Marginal, mode: ConditionalMode, axes: np.ndarray
 ) -> FactorGaussian:
     """The scales, the coefficients and the smooths are the common factors.
 
@@ -116,22 +122,22 @@ def _in_flat_coordinates(
         points[:, marginal.latent] += latent_moves.T
         return (flat(points) - loc).T
 
-    loc, solver, is_common = flat(mode.point), mode.factors, marginal.is_common
+    loc, solver, is_shared = flat(mode.point), mode.factors, marginal.is_shared
     moved = [
         marginal.given(mode.point[marginal.outer] + _NUDGE * axis, mode).point for axis in axes.T
     ]
     by_scales = (flat(np.array(moved)) - loc).T / _NUDGE
-    units = np.zeros((len(is_common), is_common.sum()))
-    units[is_common] = np.eye(is_common.sum())
+    units = np.zeros((len(is_shared), is_shared.sum()))
+    units[is_shared] = np.eye(is_shared.sum())
     covariances = solver.solve(units)
-    root = np.linalg.cholesky(covariances[is_common])
+    root = np.linalg.cholesky(covariances[is_shared])
     by_common = np.linalg.solve(root, covariances.T).T
     # The curvature is P'LDL'P, so this is noise whose covariance is its inverse.
-    noise = np.random.default_rng(0).standard_normal((len(is_common), _NUM_DRAWS))
+    noise = np.random.default_rng(0).standard_normal((len(is_shared), _NUM_DRAWS))
     draws = solver.solve(
         (solver.L @ (np.sqrt(np.abs(solver.U.diagonal()))[:, None] * noise))[solver.perm_r]
     )
-    rest = flat_moves(draws - by_common @ np.linalg.solve(root, draws[is_common]))
+    rest = flat_moves(draws - by_common @ np.linalg.solve(root, draws[is_shared]))
     factors = np.concatenate([by_scales, flat_moves(by_common)], 1)
     own = np.sqrt(np.square(rest).mean(1) + 1e-8 * np.square(factors).sum(1))
     return FactorGaussian(loc, factors, own)

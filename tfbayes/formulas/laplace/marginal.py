@@ -5,19 +5,22 @@ of the scales, and the curvature there is factored as a sparse matrix.
 """
 
 import math
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
 import scipy.sparse.linalg
-import tensorflow as tf
 
-from tfbayes.data.rows.source import row_bytes, rows_of
+from tfbayes.annotations import Nest
+from tfbayes.data.rows.nests import as_arrays, batch_of, row_bytes
 from tfbayes.errors import ModelError
 from tfbayes.formulas import pilot
-from tfbayes.formulas.predictors import Predictor
-from tfbayes.formulas.problem import RegressionProblem
+from tfbayes.formulas.coordinates.layout import unstacked
+from tfbayes.formulas.linear_predictor import LinearPredictor
+from tfbayes.formulas.model import FormulaModel
 from tfbayes.models.densities.density import Density, with_gradient
+from tfbayes.models.problem import Problem
 from tfbayes.runtime.compiled.program import to_numpy
 from tfbayes.runtime.memory import require_memory
 from tfbayes.runtime.replicas import Replicas
@@ -27,11 +30,11 @@ _MAX_STEPS, _HALVINGS = 50, 20
 _NEGLIGIBLE_GAIN = 1e-9
 
 
-class Conditional(NamedTuple):
+class ConditionalMode(NamedTuple):
     """Given the scales: the whole point at the mode, the factored curvature, and the marginal."""
 
     point: np.ndarray
-    factors: Any
+    factors: Nest
     log_prob: float
 
 
@@ -40,61 +43,49 @@ class Marginal:
 
     Attributes:
         latent: The places of those in a point, and `outer` the places of the rest.
-        is_common: For each latent value, whether it is a coefficient or a smooth's effect.
+        is_shared: For each latent value, whether all rows share it, as they do a coefficient.
     """
 
-    def __init__(self, problem: RegressionProblem, replicas: Replicas) -> None:
+    def __init__(self, problem: Problem[FormulaModel], replicas: Replicas) -> None:
         """Each of the `replicas`' workers holds its own rows, and all make the same calls."""
-        self._replicas = replicas
-        self._problem, self.layout = problem, problem.layout.as_natural()
-        layout = self.layout
-        self._places = layout.unpacked(layout.free.from_columns(np.arange(layout.size)))
-        self._channels = [at for at, each in enumerate(problem.predictors) if each]
-        self._predictors = [each for each in problem.predictors if each]
-        self._effects = [effects for each in self._predictors for effects in each.effects]
-        if any(each.fixed and each.fixed.is_bounded for each in self._predictors):
+        self._problem, self._model, self._replicas = problem, problem.structure, replicas
+        self.layout = layout = self._model.layout(problem.learned["pilot"], is_natural=True)
+        if any(each.fixed and each.fixed.bounds for each in self._model.predictors):
             raise ModelError(
                 "fit_laplace integrates the coefficients out with the effects, so their priors "
                 "must allow every value. Use such priors, or use sample."
             )
-        self._find_latent()
-        self._parts = replicas.everywhere(self._read_parts)
+        places = unstacked(self._model.stacks, layout.free.from_columns(np.arange(layout.size)))
+        shared: dict[str, bool] = {}
+        for each in self._model.predictors:
+            shared |= dict.fromkeys(each.fixed.shapes if each.fixed else (), True)
+            shared |= {effects.name: term.is_shared for term, effects in each.effects.items()}
+        self.latent = np.concatenate([np.ravel(places[name]) for name in shared])
+        self.is_shared = np.repeat([*shared.values()], [np.size(places[name]) for name in shared])
         self.outer = np.setdiff1d(np.arange(layout.size), self.latent)
+        self._parts = replicas.everywhere(self._read_parts)
         self.start = layout.unconstrain(problem.layout.constrain(problem.start)).numpy()
         density = Density(problem.log_prob, layout, self.start, problem.data)
         self._density = problem.cache.program("natural", with_gradient(density.value), False)
-        self._lowers = problem.cache.program("prior factors", self._prior_factors, False)
-        self._channels_at = problem.cache.program(
-            "channels", lambda point, x: problem.channels(layout.constrain(point), x), False
-        )
+        self._constrain = problem.cache.program("natural values", layout.constrain, False)
         self.num_evaluations = 0
 
-    def _find_latent(self) -> None:
-        places, common = [], []
-        for predictor in self._predictors:
-            shapes = predictor.fixed.shapes if predictor.fixed else {}
-            kinds = dict.fromkeys(shapes, True) | {k.name: k.is_smooth for k in predictor.effects}
-            for name, is_common in kinds.items():
-                places.append(np.ravel(self._places[name]))
-                common += [is_common] * places[-1].size
-        self.latent, self.is_common = np.concatenate(places), np.array(common)
-
-    def _read_parts(self) -> list[tuple[dict[str, Any], Any]]:
+    def _read_parts(self) -> list[tuple[Nest, scipy.sparse.sparray]]:
         """This worker's rows, each part with the sparse matrix from the latent values to them."""
-        problem = self._problem
+        observed, replicas = self._problem.observed, self._replicas
         require_memory(
-            3.0 * row_bytes(rows_of(problem.data)) * problem.rows.own_count(self._replicas),
+            3.0 * row_bytes(batch_of(observed.data)) * observed.rows.own_count(replicas),
             "Integrating out the effects, on this worker's rows,",
             "Add workers, or use fit_vi.",
         )
         parts = []
-        for rows in problem.rows.own_parts(self._replicas):
-            blocks = [_matrix(each, to_numpy(rows["x"])) for each in self._predictors]
-            parts.append((problem.standing_for_all(rows), scipy.sparse.block_diag(blocks, "csr")))
+        for rows in observed.rows.parts(replicas):
+            blocks = [_matrix(each, as_arrays(rows["x"])) for each in self._model.predictors]
+            parts.append((observed.standing_for_all(rows), scipy.sparse.block_diag(blocks, "csr")))
         return parts
 
-    def _joint(self, point: np.ndarray) -> tuple[Any, np.ndarray]:
-        def own_sum() -> tuple[Any, np.ndarray]:
+    def _joint(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        def own_sum() -> tuple[np.ndarray, np.ndarray]:
             value, gradient = np.zeros(()), np.zeros(len(point))
             for rows, _ in self._parts:  # Each stands for all, so the density is their average.
                 found, weight = to_numpy(self._density(point, rows)), float(rows["weight"])
@@ -103,46 +94,36 @@ class Marginal:
 
         return self._replicas.sum(self._replicas.everywhere(own_sum))
 
-    def _prior_factors(self, point: tf.Tensor) -> list:
-        values = self.layout.unpacked(self.layout.constrain(point))
-        return [
-            tf.stack([tf.pad(tf.concat(row, 0), [[0, len(k) - len(row)]]) for row in k])
-            for k in (each.factor(values) for each in self._effects)
-        ]
-
-    def _information(self, point: np.ndarray, rows: Any, matrix: Any) -> Any:
-        channels, cutpoints = to_numpy(self._channels_at(point, rows["x"]))
-        slopes = self._problem.slopes_at(cutpoints, rows)
-        pairs = zip(self._channels, self._predictors, strict=True)
-        bends = np.array(
-            [pilot.curvature(slopes, channels, at, k.role.unit)[self._channels] for at, k in pairs]
+    def _information(self, point: Nest, rows: Nest, matrix: Nest) -> scipy.sparse.sparray:
+        """The curvature of the log likelihood in the latent values, at a constrained point."""
+        model, channels = self._model, self._model.channels(point, rows["x"])
+        slopes = partial(model.slopes, cutpoints=point.get("cutpoints", np.zeros(0)), rows=rows)
+        sources = enumerate([*model.main, *model.auxiliary.values()])
+        units = {at: each.role.unit for at, each in sources if isinstance(each, LinearPredictor)}
+        hessians = np.array(
+            [pilot.curvature(slopes, channels, *k)[[*units]] for k in units.items()]
         )
         # Only the positive part of each row's curvature, so that the whole can be factored.
-        values, vectors = np.linalg.eigh(np.nan_to_num(bends.T))
-        bends = np.einsum("nik,nk,njk->ijn", vectors, np.maximum(values, 0), vectors)
+        values, vectors = np.linalg.eigh(np.nan_to_num(hessians.T))
+        hessians = np.einsum("nik,nk,njk->ijn", vectors, np.maximum(values, 0), vectors)
         by_row = scipy.sparse.block_array(
-            [[scipy.sparse.diags_array(k) for k in row] for row in bends]
+            [[scipy.sparse.diags_array(k) for k in row] for row in hessians]
         )
         return matrix.T @ (by_row @ matrix)
 
-    def _factor(self, point: np.ndarray) -> Any:
-        shape = (len(self.latent),) * 2
+    def _factor(self, point: np.ndarray) -> scipy.sparse.linalg.SuperLU:
+        shape, values = (len(self.latent),) * 2, self._constrain(point)
 
         def own_entries() -> list[np.ndarray]:
-            terms = (self._information(point, *each) for each in self._parts)
+            terms = (self._information(values, *each) for each in self._parts)
             own = scipy.sparse.csr_array(sum(terms, scipy.sparse.csr_array(shape)))
             return [own.data, own.indices, own.indptr]
 
-        entries = self._replicas.from_each(own_entries)
-        lowers = iter(to_numpy(self._lowers(point)))
+        entries = self._replicas.all_gather(own_entries)
         priors = []
-        for predictor in self._predictors:
-            priors += [np.diag(predictor.fixed.rough_prior()[1])] if predictor.fixed else []
-            for effects in predictor.effects:
-                inverse = np.linalg.inv(next(lowers))
-                priors.append(
-                    scipy.sparse.kron(scipy.sparse.eye(effects.num_levels), inverse.T @ inverse)
-                )
+        for each in self._model.predictors:
+            priors += [np.diag(each.fixed.rough_prior()[1])] if each.fixed else []
+            priors += [effects.precision(to_numpy(values)) for effects in each.effects.values()]
         whole = sum(
             (scipy.sparse.csr_array(tuple(k), shape) for k in entries),
             scipy.sparse.block_diag(priors),
@@ -150,14 +131,14 @@ class Marginal:
         symmetric = {"diag_pivot_thresh": 0, "options": {"SymmetricMode": True}}
         return scipy.sparse.linalg.splu(scipy.sparse.csc_array(whole), "MMD_AT_PLUS_A", **symmetric)
 
-    def given(self, outer: np.ndarray, near: Conditional | None = None) -> Conditional:
+    def given(self, outer: np.ndarray, near: ConditionalMode | None = None) -> ConditionalMode:
         """Newton's method from `near`, whose curvature serves for as long as it converges fast."""
         self.num_evaluations += 1
         point = (self.start if near is None else near.point).copy()
         point[self.outer] = outer
         value, gradient = self._joint(point)
         if not np.isfinite(value):
-            return Conditional(point, None, -np.inf)
+            return ConditionalMode(point, None, -np.inf)
         factors, promised = near.factors if near else self._factor(point), np.inf
         for _ in range(_MAX_STEPS):
             step = factors.solve(gradient[self.latent])
@@ -176,22 +157,13 @@ class Marginal:
                 break
         factors = self._factor(point)
         log_det = np.log(np.abs(factors.U.diagonal())).sum()
-        return Conditional(
+        return ConditionalMode(
             point,
             factors,
             float(value + 0.5 * (len(self.latent) * math.log(2 * math.pi) - log_det)),
         )
 
 
-def _matrix(predictor: Predictor, x: dict[str, np.ndarray]) -> Any:
-    blocks = [scipy.sparse.csr_array(predictor.fixed_matrix(x))]
-    count = blocks[0].shape[0]
-    for effects in predictor.effects:
-        if effects.is_smooth:
-            blocks.append(scipy.sparse.csr_array(predictor.array_of(effects, "basis", x)))
-            continue
-        terms, width = predictor.array_of(effects, "terms", x), effects.num_terms
-        columns = width * predictor.array_of(effects, "codes", x)[:, None] + np.arange(width)
-        entries = terms.ravel(), (np.arange(count).repeat(width), columns.ravel())
-        blocks.append(scipy.sparse.csr_array(entries, (count, effects.num_levels * width)))
-    return scipy.sparse.hstack(blocks)
+def _matrix(predictor: LinearPredictor, x: dict[str, np.ndarray]) -> scipy.sparse.sparray:
+    terms = (term.matrix(predictor.own(term, x)) for term in predictor.effects)
+    return scipy.sparse.hstack([*map(scipy.sparse.csr_array, (predictor.fixed_matrix(x), *terms))])

@@ -1,146 +1,122 @@
-"""Normal effects: those of a group's levels, or of a smooth's columns.
-
-Their coordinates are standardised by their own posterior, given their scales and the coefficients,
-as a pilot fit's quadratic log likelihood has it. A level with few rows is then non-centred, one
-with many is centred, and the scales move without a funnel. The change is exact whatever the pilot.
-"""
+"""Random effects: normal, with a scale that is learned. They belong to a group, or to a basis."""
 
 import math
-from typing import Any, NamedTuple
+from abc import abstractmethod
 
 import numpy as np
+import scipy.sparse
 import tensorflow as tf
+import tensorflow_probability as tfp
 
-from tfbayes.formulas.parameters import small
-from tfbayes.formulas.parameters.correlation import Correlation
-from tfbayes.formulas.parameters.fixed import Fixed
-from tfbayes.formulas.parameters.part import Part, Positive
-from tfbayes.models.layout import Values
+from tfbayes.annotations import Values
+from tfbayes.formulas.coordinates import small
+from tfbayes.formulas.coordinates.blocks import Block, Elementwise
+from tfbayes.formulas.coordinates.effects import Rotated, Standardised, covariance_factor
+from tfbayes.formulas.parameters.component import Component, CorrelationMatrix, Estimates, Positive
+from tfbayes.formulas.parameters.fixed import Coefficients
 from tfbayes.ops import random
 
+_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
-class Evidence(NamedTuple):
-    """A level's log likelihood is about u'(pull + slope d) - u' precision u / 2.
 
-    Here u are its effects, and d is how far the fixed vector is from the pilot's.
+class Effects(Component):
+    """Flattened, they fall into equal blocks, which are independent and never share a row.
 
     Attributes:
-        precision: Of shape [level, term, term].
-        pull: Of shape [level, term].
-        slope: Of shape [level, term, fixed].
-        rotation: For a smooth, maps such independent "levels" to its effects.
+        penalty: The prior precision of one block, with scales of 1 and no correlation.
+        rough_scale: A guess at each entry of `scale`, for the pilot fit to start from.
+        fixed: The coefficients of its predictor, if that has any.
     """
 
-    precision: np.ndarray
-    pull: np.ndarray
-    slope: np.ndarray
-    rotation: np.ndarray | None = None
+    scale: Positive
+    correlation: CorrelationMatrix | None = None
+    penalty: np.ndarray
+    rough_scale: np.ndarray
+    fixed: Coefficients | None = None
+
+    @property
+    def components(self) -> list[Component]:
+        """Itself, after those that its prior depends on."""
+        return [each for each in (self.scale, self.correlation, self) if each]
+
+    @abstractmethod
+    def precision(self, values: dict[str, np.ndarray]) -> scipy.sparse.sparray:
+        """The prior precision of all the flattened effects."""
+
+    def describe(self) -> dict[str, str]:
+        return {self.name: f"Normal(0, {', '.join(each.name for each in self.components[:-1])})"}
+
+    def block(self, estimates: Estimates) -> Block:
+        own, fixed = dict(estimates[self.name]), self.fixed
+        origin = fixed.uncentring() @ estimates[fixed.name]["mean"] if fixed else np.zeros(0)
+        own["slope"] = own["slope"] @ fixed.uncentring(-1) if fixed else own["slope"]
+        names = self.scale.name, self.correlation.name if self.correlation else None
+        kind = Rotated if "rotation" in own else Standardised
+        return kind(self.name, *names, fixed.names if fixed else (None, None), origin, **own)
+
+    def natural_block(self, estimates: Estimates) -> Block:
+        ones = np.ones(self.shapes[self.name])
+        return Elementwise(self.name, tfp.bijectors.Identity(), 0 * ones, ones)
 
 
-class Effects(Part):
-    """Of shape [level, term] or, for a smooth, a vector.
-
-    Args:
-        key: Starts the names of its arrays in `x`.
-        axes: The labels of the levels and terms, or a smooth's number of columns.
-    """
-
-    evidence: Evidence
+class GroupEffects(Effects):
+    """Of shape [level, term]. The levels are independent draws from one multivariate normal."""
 
     def __init__(
-        self,
-        name: str,
-        key: str,
-        axes: list[list[str]] | int,
-        scale: Positive,
-        correlation: Correlation | None,
-        fixed: Fixed | None,
+        self, name: str, levels: list[str], scale: Positive, correlation: CorrelationMatrix | None
     ) -> None:
-        self.name, self.key, self.scale, self._correlation = name, key, scale, correlation
-        self._fixed, self.is_smooth = fixed, isinstance(axes, int)
-        shape = (axes,) if isinstance(axes, int) else tuple(map(len, axes))
-        self.shapes = self.free_shapes = {name: shape}
-        self.axes = {} if isinstance(axes, int) else {name: axes}
-        self.num_levels, self.num_terms = (*shape, 1)[:2]
+        self.name, self.scale, self.correlation = name, scale, correlation
+        self._shape = (len(levels), *scale.shapes[scale.name])
+        self.shapes, self.axes = {name: self._shape}, {name: [levels, *scale.axes[scale.name]]}
+        self.penalty = np.eye(self._shape[1])
 
-    def predictor(self, values: Values, x: dict[str, tf.Tensor]) -> tf.Tensor:
-        if self.is_smooth:
-            return tf.linalg.matvec(x[f"{self.key} basis"], values[self.name])
-        own = [tf.gather(each, x[f"{self.key} codes"]) for each in self._columns(values[self.name])]
-        if f"{self.key} terms" not in x:
-            return own[0]
-        return small.times([own], tf.unstack(x[f"{self.key} terms"], axis=1))[0]
-
-    def factor(self, values: Values) -> small.Matrix:
-        """The Cholesky factor of a level's prior covariance. Its entries broadcast over levels."""
-        scales = (
-            [values[self.scale.name]] if self.is_smooth else self._columns(values[self.scale.name])
+    def _factor(self, values: Values) -> small.Matrix:
+        return covariance_factor(
+            values[self.scale.name], self.correlation and values[self.correlation.name]
         )
-        unit = [[0.0] * i + [1.0] for i in range(self.num_terms)]
-        lower = self._correlation.factor(values) if self._correlation else unit
-        return [
-            [(scale * k)[..., None] for k in row] for scale, row in zip(scales, lower, strict=True)
-        ]
 
-    def _columns(self, value: tf.Tensor) -> small.Vector:
-        return [value] if self.is_smooth else tf.unstack(value, axis=-1)
+    def log_prior(self, values: Values) -> tf.Tensor:
+        lower, (levels, terms) = self._factor(values), self._shape
+        squares = sum(map(tf.square, small.solve(lower, tf.unstack(values[self.name], axis=-1))))
+        constant = small.log_det(lower)[0] + terms * _LOG_ROOT_TWO_PI
+        return -0.5 * tf.reduce_sum(squares) - levels * constant
 
-    def _from_columns(self, columns: small.Vector) -> tf.Tensor:
-        return columns[0] if self.is_smooth else tf.stack(columns, -1)
-
-    def _posterior(self, values: Values) -> tuple[small.Matrix, small.Matrix, small.Vector]:
-        """L, U and m, such that U' L^-1 u - m is about standard normal."""
-        lower, (precision, pull, slope, _), size = (
-            self.factor(values),
-            self.evidence,
-            self.num_terms,
-        )
-        columns = [small.transposed_times(lower, list(row)) for row in precision.transpose(1, 2, 0)]
-        inner = [small.transposed_times(lower, [each[i] for each in columns]) for i in range(size)]
-        root = small.cholesky(
-            [[k + (i == j) for j, k in enumerate(row)] for i, row in enumerate(inner)]
-        )
-        pulls = list(pull.T)
-        if self._fixed:
-            moved = self._fixed.vector(values) - self._fixed.vector_at_origin
-            pulls = [pull[:, i] + tf.tensordot(moved, slope[:, i].T, 1) for i in range(size)]
-        return lower, root, small.solve(root, small.transposed_times(lower, pulls))
-
-    def constrain(self, free: Values, earlier: Values, natural: bool) -> tuple[Values, Any]:
-        if natural:
-            return {self.name: free[self.name]}, 0.0
-        lower, root, mean = self._posterior(earlier)
-        shifted = [a + b for a, b in zip(mean, self._columns(free[self.name]), strict=True)]
-        effects = self._from_columns(small.times(lower, small.solve_transposed(root, shifted)))
-        if (rotation := self.evidence.rotation) is not None:
-            effects = tf.tensordot(effects, rotation.T, 1)
-        log_det = self.num_levels * small.log_det(lower)[..., 0]
-        return {self.name: effects}, log_det - tf.reduce_sum(small.log_det(root), -1)
-
-    def unconstrain(self, values: Values, natural: bool) -> Values:
-        effects = values[self.name]
-        if natural:
-            return {self.name: effects}
-        if (rotation := self.evidence.rotation) is not None:
-            effects = tf.tensordot(effects, rotation, 1)
-        lower, root, mean = self._posterior(values)
-        shifted = small.transposed_times(root, small.solve(lower, self._columns(effects)))
-        return {self.name: self._from_columns([a - b for a, b in zip(shifted, mean, strict=True)])}
-
-    def log_prior(self, values: Values) -> Any:
-        lower = self.factor(values)
-        squares = sum(map(tf.square, small.solve(lower, self._columns(values[self.name]))))
-        constant = small.log_det(lower)[0] + 0.5 * self.num_terms * math.log(2 * math.pi)
-        return -0.5 * tf.reduce_sum(squares) - self.num_levels * constant
-
-    def sample_prior(self, count: int, seed: Any, earlier: Values) -> Values:
-        noise = random.normal([self.num_terms, count, self.num_levels], seed, tf.float64)
+    def sample_prior(self, count: int, seed: tf.Tensor, earlier: Values) -> Values:
+        noise = random.normal([self._shape[1], count, self._shape[0]], seed, tf.float64)
         return {self.name: self.from_noise(earlier, noise)}
 
     def from_noise(self, values: Values, noise: tf.Tensor) -> tf.Tensor:
         """Effects from the population, for standard normal noise of shape [term, draw, level]."""
-        return self._from_columns(small.times(self.factor(values), tf.unstack(noise)))
+        return tf.stack(small.times(self._factor(values), tf.unstack(noise)), -1)
 
-    def describe(self) -> dict[str, str]:
-        spread = [each.name for each in (self.scale, self._correlation) if each]
-        return {self.name: f"Normal(0, {', '.join(spread)})"}
+    def precision(self, values: dict[str, np.ndarray]) -> scipy.sparse.sparray:
+        correlation = values[self.correlation.name] if self.correlation else self.penalty
+        scales = values[self.scale.name]
+        block = np.linalg.inv(correlation) / np.outer(scales, scales)
+        return scipy.sparse.kron(scipy.sparse.eye_array(self._shape[0]), block)
+
+
+class BasisEffects(Effects):
+    """A vector whose entries may depend on one another: its precision is `penalty / scale**2`."""
+
+    def __init__(self, name: str, penalty: scipy.sparse.sparray, scale: Positive) -> None:
+        self.name, self.scale, self.penalty = name, scale, penalty.toarray()
+        self.shapes, self.axes = {name: penalty.shape[:1]}, {}
+        self._entries, self._root = (
+            scipy.sparse.coo_array(penalty),
+            np.linalg.cholesky(self.penalty),
+        )
+
+    def log_prior(self, values: Values) -> tf.Tensor:
+        entries, scale = self._entries, values[self.scale.name]
+        effects = values[self.name] / scale
+        products = tf.gather(effects, entries.row) * tf.gather(effects, entries.col) * entries.data
+        constant = len(self._root) * (tf.math.log(scale) + _LOG_ROOT_TWO_PI)
+        return np.log(np.diag(self._root)).sum() - 0.5 * tf.reduce_sum(products) - constant
+
+    def sample_prior(self, count: int, seed: tf.Tensor, earlier: Values) -> Values:
+        noise = random.normal([count, len(self._root)], seed, tf.float64)
+        return {self.name: earlier[self.scale.name][:, None] * noise @ np.linalg.inv(self._root)}
+
+    def precision(self, values: dict[str, np.ndarray]) -> scipy.sparse.sparray:
+        return self._entries / values[self.scale.name] ** 2

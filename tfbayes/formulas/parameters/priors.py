@@ -1,4 +1,4 @@
-"""The user's priors, by the names of parameters, and how any prior is described."""
+"""A regression's priors by name: the user's, and the defaults, which files store."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from tfbayes.annotations import Bijector, Distribution, Nest, Stored
 from tfbayes.errors import ModelError
 from tfbayes.models.supports import support
 
@@ -14,34 +15,58 @@ tfb, tfd = tfp.bijectors, tfp.distributions
 
 
 class Priors:
-    """Notes the names that it is asked for, so that any other can be refused."""
+    """Notes the names that it is asked for, so that any other can be refused.
 
-    def __init__(self, given: Any) -> None:
+    Attributes:
+        defaults: By parameter, the class name and the numbers of its default prior. Any that are
+            passed in, from a file, replace today's.
+    """
+
+    def __init__(self, given: Any, defaults: Stored = None) -> None:
         if not isinstance(given, Mapping | None):
             raise ModelError("priors must be a dict from the names of parameters to distributions.")
         self._given = {name: _in_float64(name, each) for name, each in (given or {}).items()}
         self._asked: dict[str, None] = {}
+        self.defaults: dict[str, Stored] = dict(defaults or {})
 
-    def get(self, name: str, shape: tuple[int, ...] = (), default: Any = None) -> Any:
-        """A distribution that broadcasts to `shape`."""
+    def given(self, name: str, shape: tuple[int, ...] = ()) -> Distribution | None:
+        """The user's prior, which broadcasts to `shape`, if there is one."""
         self._asked[name] = None
-        if name not in self._given:
-            return default
-        prior = self._given[name]
-        own = (*prior.batch_shape, *prior.event_shape)
-        if own not in ((), shape):
+        prior = self._given.get(name)
+        if prior is not None and (own := (*prior.batch_shape, *prior.event_shape)) not in (
+            (),
+            shape,
+        ):
             raise ModelError(
                 f"The prior of '{name}' has shape {own}, and the parameter has {shape}. Give one "
                 "distribution for all its entries, or one for each."
             )
         return prior
 
+    def default(self, name: str, todays: Distribution) -> Distribution:
+        stored: Stored = self.defaults.setdefault(name, as_numbers(todays))
+        if not issubclass(kind := getattr(tfd, stored["kind"]), tfd.Distribution):
+            raise ValueError(f"{stored['kind']} is not a distribution")
+        return kind(**stored["numbers"])
+
     def refuse_unknown(self) -> None:
         if unknown := [name for name in self._given if name not in self._asked]:
             raise ModelError(f"priors names {unknown}, but this model takes {list(self._asked)}.")
 
 
-def _in_float64(name: str, prior: Any) -> Any:
+def as_numbers(prior: Distribution) -> Stored:
+    numbers = {
+        key: value if key == "dimension" else np.asarray(value, np.float64)
+        for key, value in _arguments(prior).items()
+    }
+    return {"kind": type(prior).__name__, "numbers": numbers}
+
+
+def _arguments(prior: Distribution) -> dict[str, Nest]:
+    return {k: v for k, v in prior.parameters.items() if not isinstance(v, bool | str | None)}
+
+
+def _in_float64(name: str, prior: Any) -> Distribution:
     def widened(value: Any) -> Any:
         if isinstance(value, tfd.Distribution):
             counts = ("dimension", "reinterpreted_batch_ndims", "sample_shape", "name")
@@ -61,18 +86,18 @@ def _in_float64(name: str, prior: Any) -> Any:
     return wide
 
 
-def constraint(prior: Any) -> Any:
-    """The bijector onto its support, or None if that is everything."""
+def constraint(prior: Distribution) -> Bijector | None:
+    """The bijector onto a prior's support, or None if that is the whole line."""
     bijector = support(prior)
     return None if isinstance(bijector, tfb.Identity) else bijector
 
 
-def positive_constraint(name: str, prior: Any, is_share: bool = False) -> Any:
+def positive_constraint(name: str, prior: Distribution, is_share: bool) -> Bijector:
     bijector = constraint(prior)
     shape = (2, *prior.batch_shape, *prior.event_shape)
     far = np.reshape([-30.0, 30.0], (2, *[1] * (len(shape) - 1))) * np.ones(shape)
     ends = far if bijector is None else bijector.forward(far).numpy()
-    if ends.min() < 0 or (is_share and ends.max() > 1):
+    if bijector is None or ends.min() < 0 or (is_share and ends.max() > 1):
         example = "tfd.Beta(2, 2)" if is_share else "tfd.HalfNormal(1)"
         raise ModelError(
             f"The prior of '{name}' allows values that it cannot take. Use one such as {example}."
@@ -83,24 +108,24 @@ def positive_constraint(name: str, prior: Any, is_share: bool = False) -> Any:
     return tfb.Exp() if is_unbounded else bijector
 
 
-def inside(bijector: Any, value: Any) -> np.ndarray:
+def inside(bijector: Bijector, value: Nest) -> np.ndarray:
     """The unconstrained form of `value`, or 0 where it is outside the support."""
     with np.errstate(all="ignore"):
         free = np.asarray(bijector.inverse(np.asarray(value, np.float64)))
     return np.where(np.isfinite(free), free, 0.0)
 
 
-def draw(prior: Any, count: int, shape: tuple[int, ...], seed: Any) -> tf.Tensor:
+def draw(prior: Distribution, count: int, shape: tuple[int, ...], seed: tf.Tensor) -> tf.Tensor:
     own = (*prior.batch_shape, *prior.event_shape)
     return prior.sample((count, *shape[: len(shape) - len(own)]), seed=seed)
 
 
-def describe(prior: Any) -> str:
-    def text(value: Any) -> str:
+def describe(prior: Distribution) -> str:
+    def text(value: Nest) -> str:
         if isinstance(value, tfd.Distribution):
             return describe(value)
         numbers = [f"{each:.3g}" for each in np.ravel(value)]
         return numbers[0] if len(numbers) == 1 else f"[{', '.join(numbers)}]"
 
-    shown = {k: v for k, v in prior.parameters.items() if not isinstance(v, bool | str | None)}
-    return f"{type(prior).__name__}({', '.join(f'{k}={text(v)}' for k, v in shown.items())})"
+    shown = ", ".join(f"{key}={text(value)}" for key, value in _arguments(prior).items())
+    return f"{type(prior).__name__}({shown})"

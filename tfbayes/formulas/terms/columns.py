@@ -1,50 +1,54 @@
 """`Columns`: the matrix of some terms, made alike for the training rows and for new ones."""
 
+import contextlib
 import re
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from formulaic import Formula, ModelSpec
+from formulaic import Formula, ModelMatrix, ModelSpec, SimpleFormula
 from formulaic.errors import DataMismatchWarning, FormulaicError
+from formulaic.transforms import TRANSFORMS
+from formulaic.utils.variables import get_required_variables
 
+from tfbayes.annotations import Stored
 from tfbayes.data import columns
+from tfbayes.data.table import require_columns
 from tfbayes.errors import ModelError
-from tfbayes.formulas.terms.smooths import smooth
-
-_FUNCTIONS = {"s": smooth, "offset": lambda value: value, "sqrt": np.sqrt}
 
 
-def require_columns(frame: pd.DataFrame, names: Any) -> None:
-    present = list(frame.columns)
-    for name in names:
-        if name not in present:
-            raise ModelError(f"The formula needs a column '{name}', and the table has {present}.")
-        if present.count(name) > 1:
-            raise ModelError(f"There are several columns named '{name}'. Rename or drop the rest.")
+class Training(NamedTuple):
+    """What terms are learned from.
+
+    Attributes:
+        scope: The caller's variables and functions that the formulas name.
+        encodings: What transforms have learned, by their text. Any that are here at first, from a
+            file, are used as they are. The others are added.
+    """
+
+    frame: pd.DataFrame
+    weights: np.ndarray
+    scope: Mapping[str, Any]
+    encodings: dict[str, Stored]
 
 
-def columns_used(formula: Any, frame: pd.DataFrame) -> list[str]:
+def columns_used(formula: SimpleFormula, frame: pd.DataFrame) -> list[str]:
     """A bare name must be a column. Inside a call, a name may also be a variable of the caller."""
     names = []
     for factor in (factor for term in formula for factor in term.factors):
         if factor.eval_method.name == "LOOKUP":
             names.append(factor.expr)
         elif factor.eval_method.name == "PYTHON":
-            names += [each for each in _names_in(factor.expr) if each in frame.columns]
-    return list(dict.fromkeys(names))
+            # `Factor.required_variables` misses the arguments of transforms such as bs(x, df=5).
+            found = get_required_variables(factor.expr, {"Q": TRANSFORMS["Q"]})
+            roots = {name for each in found if "value" in each.roles for name in (each, each.root)}
+            names += sorted(roots.intersection(frame.columns), key=factor.expr.find)
+    return [str(name) for name in dict.fromkeys(names)]
 
 
-def _names_in(code: str) -> list[str]:
-    """Those that are quoted, or are neither called, attributes nor keywords."""
-    quoted, text = r"`([^`]+)`|Q\(['\"](.+?)['\"]\)", r"['\"][^'\"]*['\"]"
-    bare = r"(?<![\w.])([^\W\d]\w*)\b(?!\s*\(|\s*=[^=])"
-    return ["".join(groups) for groups in re.findall(f"{quoted}|{text}|{bare}", code)]
-
-
-def one_term(code: str) -> Any:
+def one_term(code: str) -> SimpleFormula:
     return Formula(f"0 + {code}")
 
 
@@ -56,8 +60,9 @@ class Columns:
         labels: Those of the matrix, without any intercept.
     """
 
-    def __init__(self, formula: Any, frame: pd.DataFrame, context: Mapping[str, Any]) -> None:
-        self._context, self._text = {**context, **_FUNCTIONS}, " + ".join(map(str, formula))
+    def __init__(self, formula: SimpleFormula, training: Training) -> None:
+        frame, self._scope = training.frame, {**training.scope, "sqrt": np.sqrt}
+        self._text = " + ".join(map(str, formula))
         self.names = columns_used(formula, frame)
         require_columns(frame, self.names)
         self._dates = [
@@ -67,8 +72,11 @@ class Columns:
             k: columns.find_levels(frame[k]) for k in self.names if k not in self._dates
         }
         self.has_intercept = any(str(term) == "1" for term in formula)
-        self._spec = ModelSpec(formula=formula, na_action="ignore", output="numpy")
+        state = _from_stored(training.encodings.get(self._text, {"items": []}))
+        self._spec = ModelSpec(formula, na_action="ignore", output="numpy", transform_state=state)
         self._spec = self._evaluate(frame).model_spec
+        with contextlib.suppress(TypeError):  # The user's own transform is learned again instead.
+            training.encodings[self._text] = _as_stored(self._spec.transform_state)
         self.labels = [self._label(name) for name in self._spec.column_names[self.has_intercept :]]
 
     def read(self, frame: pd.DataFrame) -> np.ndarray:
@@ -80,7 +88,7 @@ class Columns:
             columns.reject_rows(column, ~np.isfinite(column), "no finite value", remedy)
         return matrix
 
-    def _evaluate(self, frame: pd.DataFrame) -> Any:
+    def _evaluate(self, frame: pd.DataFrame) -> ModelMatrix:
         checked = {name: frame[name].array for name in self._dates}
         for name, levels in self._levels.items():
             if levels is None:
@@ -94,7 +102,7 @@ class Columns:
             with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
                 warnings.simplefilter("error", DataMismatchWarning)
                 table = pd.DataFrame(checked, pd.RangeIndex(len(frame)))
-                return self._spec.get_model_matrix(table, context=self._context)
+                return self._spec.get_model_matrix(table, context=self._scope)
         except DataMismatchWarning as error:
             unseen = re.search(r"\{.*\}", str(error))
             raise ModelError(
@@ -105,13 +113,31 @@ class Columns:
             if isinstance(error.__cause__, ModelError):
                 raise ModelError(f"In {self._text}: {error.__cause__}") from error
             raise ModelError(
-                f"The terms {self._text} cannot be worked out: {error} The table has the columns "
-                f"{list(frame.columns)}."
+                f"The terms {self._text} cannot be worked out: {error} Each name must be a column "
+                "of the table, or be defined where regression is called."
             ) from error
 
     def _label(self, name: str) -> str:
-        """With categories as `linear_regression` writes them: "g=b" for "g[T.b]"."""
+        """A column's label, with categories as `linear_regression` has them: "g=b" for "g[T.b]"."""
         categories = [re.escape(name) for name, levels in self._levels.items() if levels]
         factors = "|".join([*categories, "C[(][^:]*[)]"])
         whole = rf"(?:^|(?<=:))({factors})\[(?:T\.)?(.*?)\](?=:|$)"
         return re.sub(whole, r"\1=\2", name)
+
+
+def _as_stored(state: Any) -> Stored:
+    """A dict is stored as its items, since JSON would turn its keys into text."""
+    if isinstance(state, dict):
+        return {"items": [[_as_stored(key), _as_stored(part)] for key, part in state.items()]}
+    if isinstance(state, list):
+        return [*map(_as_stored, state)]
+    is_numbers = isinstance(state, np.ndarray | np.generic) and state.dtype.kind in "biuf"
+    if not (is_numbers or isinstance(state, str | int | float | None)):
+        raise TypeError(f"A file cannot hold a {type(state).__name__}.")
+    return state
+
+
+def _from_stored(stored: Stored) -> Any:
+    if isinstance(stored, dict):
+        return {key: _from_stored(part) for key, part in stored["items"]}
+    return [*map(_from_stored, stored)] if isinstance(stored, list) else stored

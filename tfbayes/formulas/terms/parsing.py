@@ -1,34 +1,27 @@
 """Splitting a formula in lme4's notation into parts that formulaic can parse."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from formulaic import Formula
+from formulaic import Formula, SimpleFormula
 from formulaic.errors import FormulaicError
-from formulaic.formula import SimpleFormula
 from formulaic.parser.algos.tokenize import tokenize
+from formulaic.parser.types import Token
 
 from tfbayes.errors import ModelError
+from tfbayes.formulas.terms import TERMS
+from tfbayes.formulas.terms.group import GroupSyntax
 
 _PLACEHOLDER = "_group_term_"
 
 
-class GroupTerm(NamedTuple):
-    """`(terms | factor)`, where the factor is one or more columns."""
-
-    terms: Any
-    factor: tuple[str, ...]
-    is_correlated: bool
-
-
 class Parsed(NamedTuple):
-    """`fixed` is a formulaic formula. The `offsets` and `smooths` are calls, as text."""
+    """A formula's parts. `calls` are the terms from `TERMS`, as text."""
 
     response: str
-    fixed: Any
-    offsets: list[str]
-    smooths: list[str]
-    groups: list[GroupTerm]
+    fixed: SimpleFormula
+    calls: list[str]
+    groups: list[GroupSyntax]
 
 
 def parse(text: str) -> Parsed:
@@ -45,27 +38,26 @@ def _parse(text: str) -> Parsed:
     if len(tildes) != 1 or not text[: tildes[0]].strip():
         raise ModelError(f'The formula {text!r} needs a response and one ~, as in "y ~ x".')
     response, rest = text[: tildes[0]].strip(), text[tildes[0] + 1 :]
-    groups: list[GroupTerm] = []
+    groups: list[GroupSyntax] = []
     for start, bar, stop in reversed(_group_spans(rest)):
         groups[:0] = _group_terms(rest[start + 1 : bar], rest[bar + 1 : stop])
         rest = f"{rest[:start]} {_PLACEHOLDER} {rest[stop + 1 :]}"
-    fixed, calls = [], {"offset": [], "s": []}  # type: ignore[var-annotated]
+    fixed, calls = [], []
     for term in Formula(rest):
         exprs = [factor.expr for factor in term.factors]
-        special = [k for k in exprs if k == _PLACEHOLDER or re.match(r"(s|offset)\(", k)]
-        if special and len(exprs) > 1:
+        own = [k for k in exprs if k.startswith(tuple(f"{name}(" for name in TERMS))]
+        if (own or _PLACEHOLDER in exprs) and len(exprs) > 1:
             raise ModelError(
-                f"In {text!r}, a group term, s() or offset() is part of an interaction. Add each "
-                "by itself, with +. For slopes that vary by group, write (x | group)."
+                f"In {text!r}, a group term, {', '.join(f'{name}()' for name in TERMS)} or the like "
+                "is part of an interaction. Add each by itself, with +. For slopes that vary by "
+                "group, write (x | group)."
             )
-        if not special:
-            fixed.append(term)
-        elif special[0] != _PLACEHOLDER:
-            calls[special[0].partition("(")[0]].append(special[0])
-    return Parsed(response, SimpleFormula(fixed), calls["offset"], calls["s"], groups)
+        calls += own
+        fixed += [] if own or _PLACEHOLDER in exprs else [term]
+    return Parsed(response, SimpleFormula(fixed), calls, groups)
 
 
-def _is_operator(token: Any, symbol: str) -> bool:
+def _is_operator(token: Token, symbol: str) -> bool:
     """The tokeniser joins neighbouring operators, as in `~ -1`."""
     return token.kind.name == "OPERATOR" and token.token.startswith(symbol)
 
@@ -89,7 +81,7 @@ def _group_spans(text: str) -> list[tuple[int, int, int]]:
     return spans
 
 
-def _group_terms(terms: str, factors: str) -> list[GroupTerm]:
+def _group_terms(terms: str, factors: str) -> list[GroupSyntax]:
     """One for each factor that `a/b` or `a + b` stands for."""
     found = [term.factors for term in Formula(f"0 + {factors.removeprefix('|')}")]
     if not found or any(k.eval_method.name != "LOOKUP" for each in found for k in each):
@@ -98,4 +90,6 @@ def _group_terms(terms: str, factors: str) -> list[GroupTerm]:
             "Any column will do as it is, also one of integers."
         )
     is_correlated = not factors.startswith("|")
-    return [GroupTerm(Formula(terms), tuple(k.expr for k in each), is_correlated) for each in found]
+    return [
+        GroupSyntax(Formula(terms), tuple(k.expr for k in each), is_correlated) for each in found
+    ]

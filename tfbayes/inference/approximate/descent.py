@@ -11,17 +11,16 @@ from tfbayes.annotations import Stored
 from tfbayes.diagnostics.remedies import sentence
 from tfbayes.errors import InferenceError
 from tfbayes.inference.approximate.vi_step import vi_stepper
-from tfbayes.inference.core import format_1
-from tfbayes.inference.core.batches import window_data
+from tfbayes.inference.core.batches import Windows
 from tfbayes.inference.core.run import Run
 from tfbayes.ops.keras_backend import keras_for
-from tfbayes.ops.vi.families import Family, FullRank, MeanField, Mixture
+from tfbayes.ops.vi.families import FullRank, MeanField, Mixture, VariationalFamily
 from tfbayes.ops.vi.flow import Flow
 from tfbayes.results.surrogates import FlowSurrogate, Gaussian, GaussianMixture, Surrogate
 from tfbayes.runtime.block import Records, State, join_records, num_rows
 from tfbayes.runtime.checkpoints.snapshot import Snapshot, StageProgress
 
-FAMILIES: dict[str, Callable[[int], Family]] = {
+VARIATIONAL_FAMILIES: dict[str, Callable[[int], VariationalFamily]] = {
     "mean_field": MeanField,
     "full_rank": FullRank,
     "mixture": Mixture,
@@ -63,10 +62,10 @@ class Descent:
 
     def __init__(self, run: Run, options: VIOptions, path_only: bool) -> None:
         self.run, self._options = run, options
-        self.family = FAMILIES[options.family](run.dim)
+        self.family = VARIATIONAL_FAMILIES[options.family](run.dim)
         self._is_gaussian = gaussian = isinstance(self.family, MeanField | FullRank)
         # A user's learning rate is meant for fixed coordinates.
-        self._rewhitens = gaussian and options.optimizer is None
+        self.rewhitens = gaussian and options.optimizer is None
         optimizer = options.optimizer or keras_for("fit_vi").optimizers.Adam(
             0.05 if gaussian else 0.03, 0.9, 0.99
         )
@@ -88,7 +87,7 @@ class Descent:
         if batch is not None:
             # From the run's seed alone, so that a snapshot need not hold it.
             rng = np.random.default_rng(run.runner.seed)
-            self._windows = run.problem.rows.windows(batch * replicas, run.readers)
+            self._windows = Windows(run.problem, batch * replicas, run.readers)
             self._shared["order"] = tf.constant(rng.permutation(self._windows.size))
             self.stage_steps = int(np.clip(2 * run.problem.num_rows // batch, _LEAST_BATCHES, 2000))
         # On a stream, a batch's noise would swamp the posterior's width without a control variate.
@@ -130,14 +129,6 @@ class Descent:
             self.average = self._state["parameters"][0].astype(np.float64)
             self._add_stage(stage.records)
 
-    def import_format_1(self, stages: list[StageProgress]) -> None:
-        """After `begin`, which gives the first stage's frame."""
-        if stages[-1].state["parameters"].shape != self._state["parameters"].shape:
-            return  # It was still training a network.
-        first = self.frame.loc, self.frame.scale
-        frames = format_1.variational_frames(stages, first) if self._rewhitens else []
-        self.take_over(stages, [Gaussian(*frame) for frame in frames])
-
     @property
     def num_steps(self) -> int:
         return num_rows(self._kept)
@@ -145,7 +136,7 @@ class Descent:
     def stage(self, steps: int, damping: float, schedule: str, plan: dict[str, Stored]) -> None:
         """Checkpoint `schedule` and `plan`, then step at `damping` times the learning rate."""
         run = self.run
-        if self._rewhitens and self._stages:
+        if self.rewhitens and self._stages:
             self.frame = self._gaussian(self._state["parameters"][0])
             self._state["parameters"] = np.zeros_like(self._state["parameters"])
             self.average = np.zeros_like(self.average)
@@ -185,7 +176,7 @@ class Descent:
         assert self._batch is not None
         steps_a_window = self._windows.size // (self._batch * self._stepper.replicas)
         index, used = divmod(step, steps_a_window)
-        self._shared["data"] = window_data(self.run.problem, self._windows, index)
+        self._shared["data"] = self._windows.at(index)
         return min(wanted, steps_a_window - used)
 
     def _add_stage(self, blocks: list[Records]) -> None:

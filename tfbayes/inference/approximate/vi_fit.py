@@ -12,7 +12,6 @@ from tfbayes.diagnostics.remedies import sentence
 from tfbayes.diagnostics.verdict import Doubt
 from tfbayes.inference.approximate.descent import FITTING, Descent, VIOptions
 from tfbayes.inference.approximate.vi_step import MAX_TRACKED
-from tfbayes.inference.core import format_1
 from tfbayes.inference.core.run import Run
 from tfbayes.results.surrogates import Gaussian, Surrogate
 from tfbayes.runtime.memory import require_memory
@@ -98,15 +97,15 @@ def _begin(descent: Descent, find_start: Callable[[], Gaussian]) -> dict[str, St
     first_plan = {"rung": 0}  # The index of the damping in use.
     is_same = snapshot is not None and snapshot.schedule == repr(SCHEDULE)
     if snapshot and is_same:
-        run.go_on_from(snapshot)
+        run.resume_from(snapshot)
     if snapshot and "frame" in snapshot.content:
         descent.restore(snapshot)
         if is_same:
             return snapshot.content["plan"]
         descent.take_over(list(snapshot.since))
-    elif snapshot and snapshot.schedule == format_1.SCHEDULE:
+    elif snapshot and snapshot.content:  # It is from an earlier format.
         descent.begin(find_start())
-        descent.import_format_1(snapshot.content["stages"])
+        run.checkpoint.take_up(descent)
     else:
         run.mark(FITTING, repr(SCHEDULE), {}, {})
         descent.begin(find_start())

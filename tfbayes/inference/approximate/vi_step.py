@@ -14,7 +14,7 @@ from tfbayes.annotations import Nest
 from tfbayes.inference.core.batches import anchored, mini_batch
 from tfbayes.inference.core.run import Run
 from tfbayes.ops import random
-from tfbayes.ops.vi.families import Family, FullRank, MeanField
+from tfbayes.ops.vi.families import FullRank, MeanField, VariationalFamily
 from tfbayes.ops.vi.optimizer import PureOptimizer
 from tfbayes.ops.vi.variational import loss_and_gradient
 from tfbayes.runtime.block import Records, State, Stepper, capacity_for
@@ -29,7 +29,7 @@ def describe_optimizer(optimizer: Any) -> str:
 
 def vi_stepper(
     run: Run,
-    family: Family,
+    family: VariationalFamily,
     optimizer: Any,
     size: int,
     num_draws: int,
@@ -92,7 +92,9 @@ def whiten_gradients(gradients: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
     return gradients * scale if scale.shape.rank == 1 else tf.matmul(gradients, scale)
 
 
-def _tracked(family: Family, parameters: tf.Tensor, loc: tf.Tensor, scale: tf.Tensor) -> list:
+def _tracked(
+    family: VariationalFamily, parameters: tf.Tensor, loc: tf.Tensor, scale: tf.Tensor
+) -> list:
     """What the history shows: a Gaussian's first means and sds, or else the first parameters."""
     if not isinstance(family, MeanField | FullRank):
         return [parameters[:MAX_TRACKED]]

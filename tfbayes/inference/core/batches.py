@@ -1,34 +1,59 @@
 """Mini-batches of a problem's rows."""
 
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
-from tfbayes.data.rows.source import rows_of
-from tfbayes.data.rows.streams import length, take
-from tfbayes.data.rows.windows import Windows
-from tfbayes.models.row_problem import RowProblem
+from tfbayes.annotations import Nest
+from tfbayes.data.rows.nests import Batch, batch_of, length, take
+from tfbayes.models.problem import Problem
+from tfbayes.runtime.replicas import Replicas
 
 
-def mini_batch(data: Any, order: tf.Tensor, cursor: tf.Tensor, size: int) -> Any:
+class Windows:
+    """The rows, repeated without end and cut into windows of `size`, to take mini-batches from.
+
+    If the rows are held, every window has them all.
+    """
+
+    def __init__(self, problem: Problem, batch_size: int, replicas: Replicas) -> None:
+        self._observed, self._replicas = problem.observed, replicas
+        self.size = self._observed.rows.window_size(batch_size)
+        self._index = -2
+        self._data: Nest = None
+        self._following: Iterator[Batch] = iter(())
+
+    def at(self, index: int) -> Nest:
+        """A window as data that stand for all rows. Nest but the next is found by reading up to it."""
+        observed = self._observed
+        if observed.rows.source is None:
+            return observed.data
+        if index not in (self._index, self._index + 1):
+            self._following = observed.rows.windows(self.size, index, self._replicas)
+        if index != self._index:
+            self._data = None  # So that two are not held at once.
+            self._index, self._data = index, observed.standing_for_all(next(self._following))
+        return self._data
+
+
+def mini_batch(data: Nest, order: tf.Tensor, cursor: tf.Tensor, size: int) -> Nest:
     """Graph code for the next rows in `order`, which is repeated without end.
 
     An epoch's ragged last batch is filled from the next epoch, so every row counts equally and
     one weight is right for every batch.
     """
-    rows = rows_of(data)
+    rows = batch_of(data)
     chosen = tf.gather(order, (cursor + tf.range(size, dtype=tf.int64)) % order.shape[0])
     weight = data.get("weight", 1) * tf.constant(length(rows) / size, data["y"].dtype)
     return {**data, **take(rows, chosen), "weight": weight}
 
 
-def window_data(problem: RowProblem, windows: Windows, index: int) -> Any:
-    """The data to take mini-batches from. If the rows are resident, every window has them all."""
-    return problem.standing_for_all(windows.at(index)) if problem.is_streamed else problem.data
-
-
 def anchored(
-    values_and_gradients: Any, anchor: tf.Tensor, slope: tf.Tensor, points: tf.Tensor, batch: Any
+    values_and_gradients: Callable,
+    anchor: tf.Tensor,
+    slope: tf.Tensor,
+    points: tf.Tensor,
+    batch: Nest,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Graph code for a batch's estimates, less its errors at a point where `slope` is the truth.
 

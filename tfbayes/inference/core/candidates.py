@@ -1,12 +1,13 @@
 """Weighing draws from a proposal, for importance and rejection sampling and their kin."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.special
 import tensorflow as tf
 
+from tfbayes.annotations import Nest
 from tfbayes.diagnostics.verdict import Doubt
 from tfbayes.inference.core.proposals import Proposal
 from tfbayes.inference.core.run import Run
@@ -18,17 +19,17 @@ _MAX_UNCOVERED = 0.005
 
 
 class Weighed(NamedTuple):
-    points: Any
-    log_target: Any
-    log_weights: Any
-    num_invalid: Any
+    points: Nest
+    log_target: Nest
+    log_weights: Nest
+    num_invalid: Nest
 
 
-def weigh(run: Run, proposal: Proposal) -> Callable[[tf.Tensor, Any], Weighed]:
+def weigh(run: Run, proposal: Proposal) -> Callable[[tf.Tensor, Nest], Weighed]:
     """Graph code on `(points, shared)`, where `shared` holds `data` and `proposal`."""
     density = run.density  # Programs outlive the run, and must not keep it alive.
 
-    def weighed(points: tf.Tensor, shared: Any) -> Weighed:
+    def weighed(points: tf.Tensor, shared: Nest) -> Weighed:
         inside = tf.reduce_all(tf.math.is_finite(points), -1)
         safe = tf.where(inside[:, None], points, tf.zeros_like(points))
         impossible = tf.constant(-np.inf, points.dtype)
@@ -39,7 +40,7 @@ def weigh(run: Run, proposal: Proposal) -> Callable[[tf.Tensor, Any], Weighed]:
     return weighed
 
 
-def shared_inputs(run: Run, proposal: Proposal) -> dict[str, Any]:
+def shared_inputs(run: Run, proposal: Proposal) -> dict[str, Nest]:
     return {"data": run.data, "proposal": proposal.params}
 
 
@@ -48,19 +49,19 @@ def candidate_stepper(
     name: str,
     proposal: Proposal,
     most: int,
-    record: Callable[[Weighed, tf.Tensor, Any], Records],
+    record: Callable[[Weighed, tf.Tensor, Nest], Records],
     replicas: int = 1,
 ) -> tuple[Stepper, int]:
     """A stepper whose step weighs a batch and records `record(weighed, uniform, shared)` of it."""
     size, dtype = run.batch_size(capacity_for(run.dim, most)), run.dtype
     weighed = weigh(run, proposal)
 
-    def noise(seed: tf.Tensor, shared: Any, _: tf.Tensor) -> tuple:
+    def noise(seed: tf.Tensor, shared: Nest, _: tf.Tensor) -> tuple:
         first, second = random.split(seed)
         points = proposal.sample(size, first, shared["proposal"])
         return points[None], random.uniform([1, size], second, dtype)
 
-    def step(state: State, shared: Any, noise: tuple) -> tuple[State, Records]:
+    def step(state: State, shared: Nest, noise: tuple) -> tuple[State, Records]:
         return state, record(weighed(noise[0], shared), noise[1], shared)
 
     return Stepper(
@@ -71,7 +72,7 @@ def candidate_stepper(
 def draw_weighed(run: Run, proposal: Proposal, count: int) -> Weighed:
     """`count` weighed draws, on the host."""
 
-    def record(weighed: Weighed, *_: Any) -> Records:
+    def record(weighed: Weighed, *_: Nest) -> Records:
         return {name: getattr(weighed, name) for name in Weighed._fields[:3]}
 
     stepper, size = candidate_stepper(run, "importance", proposal, 2**13, record)
@@ -89,7 +90,7 @@ def log_densities(run: Run, proposal: Proposal, points: np.ndarray) -> np.ndarra
     """The target's and the proposal's log densities at any points, as two float64 rows."""
     density = run.density
 
-    def both(points: tf.Tensor, shared: Any) -> tuple:
+    def both(points: tf.Tensor, shared: Nest) -> tuple:
         return density.values(points, shared["data"]), proposal.log_prob(points, shared["proposal"])
 
     program = run.cache.program(("densities", proposal.key), both, run.jit_compile)

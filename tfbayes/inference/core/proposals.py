@@ -9,11 +9,11 @@ import numpy as np
 import scipy.special
 import tensorflow as tf
 
+from tfbayes.annotations import Distribution, Nest, Values
 from tfbayes.errors import ModelError
 from tfbayes.models.distributions import Named, as_named, is_distribution, value_key
-from tfbayes.models.layout import Layout, Values
+from tfbayes.models.layout import Layout
 from tfbayes.models.problem import Problem
-from tfbayes.models.row_problem import RowProblem
 from tfbayes.models.target import as_problem
 from tfbayes.ops import random
 from tfbayes.results.approximation import Approximation, flat_fit
@@ -34,14 +34,14 @@ class Proposal:
     """
 
     key: Hashable
-    sample: Callable[[int, tf.Tensor, Any], tf.Tensor]
-    log_prob_one: Callable[[tf.Tensor, Any], tf.Tensor]
-    params: Any = ()
+    sample: Callable[[int, tf.Tensor, Nest], tf.Tensor]
+    log_prob_one: Callable[[tf.Tensor, Nest], tf.Tensor]
+    params: Nest = ()
     is_bounded: bool = False
     witnesses: np.ndarray | None = None
 
     @cached_property
-    def log_prob(self) -> Callable[[tf.Tensor, Any], tf.Tensor]:
+    def log_prob(self) -> Callable[[tf.Tensor, Nest], tf.Tensor]:
         return PointFunction(self.log_prob_one)
 
 
@@ -83,7 +83,7 @@ def _same_coordinates(first: Layout, second: Layout) -> bool:
     return one.shape == other.shape and np.allclose(one, other)
 
 
-def _from_flat(distribution: Any) -> Proposal:
+def _from_flat(distribution: Distribution) -> Proposal:
     return Proposal(
         value_key(distribution),
         lambda count, seed, _: distribution.sample(count, seed=seed),
@@ -113,11 +113,11 @@ def _from_named(key: Hashable, named: Named, layout: Layout) -> Proposal:
         support = None
     is_bounded = support is not None and support.is_constrained()
 
-    def sample(count: int, seed: tf.Tensor, _: Any) -> tf.Tensor:
+    def sample(count: int, seed: tf.Tensor, _: Nest) -> tf.Tensor:
         draws = named.sample(count, seed)
         return layout.unconstrain({k: tf.cast(draws[v], layout.dtype) for k, v in names.items()})
 
-    def log_prob(point: tf.Tensor, _: Any) -> tf.Tensor:
+    def log_prob(point: tf.Tensor, _: Nest) -> tf.Tensor:
         ours = layout.constrain(point)
         values: Values = {v: tf.cast(ours[k], named.dtypes[v]) for k, v in names.items()}
         result = tf.cast(named.log_prob(values), layout.dtype) + layout.log_det(point)
@@ -130,17 +130,20 @@ def _from_named(key: Hashable, named: Named, layout: Layout) -> Proposal:
     return Proposal(key, sample, log_prob, is_bounded=is_bounded)
 
 
-def from_prior(problem: RowProblem) -> Proposal:
-    layout = problem.layout
-
-    def log_prob(point: tf.Tensor, data: Any) -> tf.Tensor:
-        return problem.log_prior(layout.constrain(point), data) + layout.log_det(point)
-
+def from_prior(problem: Problem) -> Proposal:
+    layout, log_prior, sample = (
+        problem.layout,
+        problem.parameters.log_prior,
+        problem.parameters.sample_prior,
+    )
+    assert log_prior and sample
     return Proposal(
         "prior",
-        lambda count, seed, data: layout.unconstrain(problem.sample_prior(count, seed, data)),
-        log_prob,
-        problem.data,
+        lambda count, seed, constants: layout.unconstrain(sample(count, seed, constants)),
+        lambda point, constants: (
+            log_prior(layout.constrain(point), constants) + layout.log_det(point)
+        ),
+        problem.data["constants"],
     )
 
 
@@ -158,7 +161,7 @@ def student_t(shape: Gaussian, degrees: float, dtype: tf.DType) -> Proposal:
     return Proposal("student_t", _sample_t, _log_prob_t, params)
 
 
-def _sample_t(count: int, seed: tf.Tensor, params: Any) -> tf.Tensor:
+def _sample_t(count: int, seed: tf.Tensor, params: Nest) -> tf.Tensor:
     loc, factor, _, degrees, _ = params
     first, second = random.split(seed)
     precision = tf.random.stateless_gamma([count, 1], second, degrees / 2, degrees / 2, loc.dtype)
@@ -166,7 +169,7 @@ def _sample_t(count: int, seed: tf.Tensor, params: Any) -> tf.Tensor:
     return loc + tf.matmul(noise, factor, transpose_b=True)
 
 
-def _log_prob_t(point: tf.Tensor, params: Any) -> tf.Tensor:
+def _log_prob_t(point: tf.Tensor, params: Nest) -> tf.Tensor:
     loc, _, inverse, degrees, log_norm = params
     distance = tf.reduce_sum(tf.square(tf.linalg.matvec(inverse, point - loc)))
     return log_norm - 0.5 * (degrees + loc.shape[0]) * tf.math.log1p(distance / degrees)

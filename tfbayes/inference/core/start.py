@@ -1,38 +1,36 @@
 """The starting point: checking it, spreading chains around it, and measuring scales at it."""
 
-from typing import TYPE_CHECKING, Any
-
 import numpy as np
+import tensorflow as tf
 
+from tfbayes.annotations import Nest
 from tfbayes.diagnostics.remedies import sentence
 from tfbayes.errors import ModelError
-from tfbayes.inference.core.resumption import probe_points
-
-if TYPE_CHECKING:
-    from tfbayes.inference.core.run import Run
+from tfbayes.inference.core.evaluation import Evaluator
+from tfbayes.models.probe import Probe, probe_points
 
 
-def check_start(run: "Run", needs_gradient: bool) -> dict[str, np.ndarray]:
-    """Settle `run.start` where the density is finite, with a gradient if one is needed.
+def check_start(run: Evaluator, needed_by: str | None) -> tuple[np.ndarray, Probe]:
+    """Find a start with a finite density, and a gradient if the method `needed_by` names needs one.
 
-    Returns the problem's probe: two flat points, and the log density at them.
+    Also returns the problem's probe. If there is no usable gradient, `run` is told so.
     """
-    problem, wants_gradient = run.problem, run.has_gradient
-    run.start = run.cast(problem.found.get(("start", wants_gradient), problem.start))
-    probe, gradient = _probe(run, needs_gradient)
+    problem, key = run.problem, ("start", run.has_gradient)
+    start = run.cast(problem.memo.entries.get(key, problem.start))
+    probe, gradient = _probe(run, start, needed_by)
     if not _is_usable(probe["log_prob"][0], gradient) and (found := _search(run)) is not None:
-        run.start = problem.found["start", wants_gradient] = found
-        probe, gradient = _probe(run, needs_gradient)
+        start = problem.memo.get(key, lambda: found)
+        probe, gradient = _probe(run, start, needed_by)
     if not np.isfinite(log_prob := probe["log_prob"][0]):
         raise _no_start(
             run,
-            f"The log density is {log_prob} at the starting point, where {_culprits(run)}.",
+            f"The log density is {log_prob} at the starting point, where {_culprits(run, start)}.",
             f"If that is outside the support, {run.remedies.support}. If it is inside, a term "
             "underflows or overflows there.",
         )
     if not _is_usable(log_prob, gradient):
         names = [run.layout.free.label(i) for i in np.flatnonzero(~np.isfinite(gradient))[:5]]
-        if needs_gradient:
+        if needed_by:
             raise _no_start(
                 run,
                 "The gradient of the log density is not finite at the starting point, for "
@@ -40,12 +38,12 @@ def check_start(run: "Run", needs_gradient: bool) -> dict[str, np.ndarray]:
                 "Look for a kink or a boundary there, and check both branches of any tf.where.",
             )
         run.has_gradient = False
-    return probe
+    return start, probe
 
 
-def _probe(run: "Run", needs_gradient: bool) -> tuple[dict[str, np.ndarray], Any]:
+def _probe(run: Evaluator, start: np.ndarray, needed_by: str | None) -> tuple[Probe, Nest]:
     """The probe, and the gradient at the start, which is 0 if the run goes without."""
-    points = probe_points(run.start)
+    points = probe_points(start)
     missing = "it runs NumPy or SciPy code" if run.density.in_python else None
     if run.has_gradient and not missing:
         try:
@@ -53,20 +51,20 @@ def _probe(run: "Run", needs_gradient: bool) -> tuple[dict[str, np.ndarray], Any
             return {"points": points, "log_prob": log_prob}, gradients[0]
         except LookupError as error:
             missing = f"TensorFlow cannot differentiate it ({error})"
-    if missing and needs_gradient:
+    if missing and needed_by:
         raise ModelError(
-            f"{run.method} needs the gradient of the log density, but {missing}. Write it in "
+            f"{needed_by} needs the gradient of the log density, but {missing}. Write it in "
             "TensorFlow ops, or use metropolis_hastings or smc_sample, which need no gradient."
         )
     run.has_gradient = False
     return {"points": points, "log_prob": run.evaluate(points)}, 0.0
 
 
-def _is_usable(log_prob: Any, gradient: Any) -> Any:
+def _is_usable(log_prob: Nest, gradient: Nest) -> Nest:
     return np.isfinite(log_prob) & np.isfinite(np.atleast_1d(gradient)).all(axis=-1)
 
 
-def _search(run: "Run") -> np.ndarray | None:
+def _search(run: Evaluator) -> np.ndarray | None:
     """The most probable usable point, in the first batch of the problem's others that has one."""
     for points in filter(len, run.problem.other_starts()):
         state = state_at(run, points)
@@ -76,19 +74,22 @@ def _search(run: "Run") -> np.ndarray | None:
     return None
 
 
-def _no_start(run: "Run", fault: str, advice: str) -> ModelError:
+def _no_start(run: Evaluator, fault: str, advice: str) -> ModelError:
     searched = next(run.problem.other_starts(), None) is not None
     tried = " No draw of the prior is any better." if searched else ""
-    cause = run.problem.explain_start() or f"{advice} {sentence(run.remedies.start)}."
+    values = run.layout.constrain(tf.constant(run.cast(run.problem.start)))
+    cause = (
+        run.problem.parameters.explain_start(values) or f"{advice} {sentence(run.remedies.start)}."
+    )
     return ModelError(f"{fault}{tried} {cause}")
 
 
-def _culprits(run: "Run") -> str:
+def _culprits(run: Evaluator, start: np.ndarray) -> str:
     """The parameters that can each mend the density by moving alone, or else all of them."""
-    free, values = run.layout.free, run.constrain(run.start[None])
+    free, values = run.layout.free, run.constrain(start[None])
     blamed = []
     for name in list(free.shapes)[:20]:
-        trials = np.tile(run.start, (6, 1))
+        trials = np.tile(start, (6, 1))
         part = free.from_columns(trials)[name]
         part[:] = [
             np.abs(part[0]) + 1,
@@ -104,12 +105,14 @@ def _culprits(run: "Run") -> str:
     )
 
 
-def spread_starts(run: "Run", count: int, radius: Any) -> dict[str, np.ndarray]:
+def spread_starts(
+    run: Evaluator, start: np.ndarray, rng: np.random.Generator, count: int, radius: Nest
+) -> dict[str, np.ndarray]:
     """A chain state with `count` points around the start. The first is the start itself."""
-    offsets = run.rng.uniform(-1, 1, (count, run.dim)) * radius
+    offsets = rng.uniform(-1, 1, (count, run.dim)) * radius
     offsets[0] = 0
     for attempt in range(12):
-        state = state_at(run, run.start + offsets)
+        state = state_at(run, start + offsets)
         floor = state["log_prob"][0] - 50 - 2 * run.dim
         bad = ~(np.isfinite(state["log_prob"]) & (state["log_prob"] >= floor))
         if run.has_gradient:
@@ -120,7 +123,7 @@ def spread_starts(run: "Run", count: int, radius: Any) -> dict[str, np.ndarray]:
     return state
 
 
-def state_at(run: "Run", points: np.ndarray) -> dict[str, np.ndarray]:
+def state_at(run: Evaluator, points: np.ndarray) -> dict[str, np.ndarray]:
     points = run.cast(points)
     if not run.has_gradient:
         return {"position": points, "log_prob": run.evaluate(points)}
@@ -128,12 +131,12 @@ def state_at(run: "Run", points: np.ndarray) -> dict[str, np.ndarray]:
     return {"position": points, "log_prob": log_prob, "gradient": gradient}
 
 
-def axis_scales(run: "Run", point: np.ndarray) -> np.ndarray:
+def axis_scales(run: Evaluator, point: np.ndarray) -> np.ndarray:
     """For each axis, about the distance over which the log density bends by one unit."""
     scales, centre = np.ones(run.dim), float(run.evaluate(point[None])[0])
     if run.dim > 2000:
         return scales
-    unit = max(1.0, 100 * np.finfo(run.start.dtype).eps * abs(centre))
+    unit = max(1.0, 100 * np.finfo(run.dtype.name).eps * abs(centre))
     for attempt in range(12):
         steps = np.diag(scales)
         changes = run.evaluate(np.concatenate([point + steps, point - steps])).reshape(2, -1)

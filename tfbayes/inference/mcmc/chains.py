@@ -49,7 +49,7 @@ class Chains(ABC):
     def set_tuning(self, tuning: dict[str, Stored]) -> None:  # noqa: B027 (some have none)
         """Restore what `tuning` returned."""
 
-    def snapshot(self) -> dict[str, Stored]:
+    def content(self) -> dict[str, Stored]:
         counters = {k: getattr(self, k) for k in ("num_steps", "counted_steps", "replicas")}
         return {"state": self.state, "tuning": self.tuning(), **counters}
 

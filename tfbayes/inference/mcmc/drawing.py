@@ -73,7 +73,7 @@ def draw(
     chains: Chains,
     goal: Goal,
     should_stop: Callable[[float, Draws | None], bool],
-    mark: Callable[[Records, int], None],
+    mark: Callable[[Records, int], object],
     kept: Records,
     wanted: int | None,
 ) -> Draws:

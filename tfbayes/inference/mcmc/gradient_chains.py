@@ -6,8 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes.annotations import Nest, Stored
+from tfbayes.errors import ModelError
 from tfbayes.inference.core.run import Run
-from tfbayes.inference.core.splitting import density_over_rows
 from tfbayes.inference.core.start import state_at
 from tfbayes.inference.mcmc.chains import Chains, count_events
 from tfbayes.inference.mcmc.geometry.metric_fit import MetricFit, MetricFitter
@@ -17,7 +17,7 @@ from tfbayes.models.densities.for_chains import ChainDensity
 from tfbayes.ops import random
 from tfbayes.ops.batch import select
 from tfbayes.ops.mcmc import chees
-from tfbayes.ops.mcmc.curve import Bends, Curve
+from tfbayes.ops.mcmc.curve import Curve, Reparameterisation
 from tfbayes.ops.mcmc.hamiltonian import Point, ValueAndGradient
 from tfbayes.ops.mcmc.metric import Metric, metric_from
 from tfbayes.ops.mcmc.shear import Shear
@@ -50,7 +50,7 @@ class GradientChains(Chains):
         density: ChainDensity | None = None,
     ) -> None:
         if run.split == "rows":
-            density = density_over_rows(run, num_chains)
+            density = _density_over_rows(run, num_chains)
         self._density = density or ChainDensity.plain(run.problem)
         replicas = replicas or run.num_replicas(num_chains, 4 * self._density.cost)
         super().__init__(run, num_chains, replicas)
@@ -78,11 +78,11 @@ class GradientChains(Chains):
         return changes
 
     @property
-    def reparameterisation(self) -> Bends | None:
+    def reparameterisation(self) -> Reparameterisation | None:
         """The learned non-centring, if any. The mass matrix and centre are in its coordinates."""
         return self.shared.get("reparameterisation")
 
-    def set_reparameterisation(self, change: Bends | None) -> None:
+    def set_reparameterisation(self, change: Reparameterisation | None) -> None:
         self.shared.pop("reparameterisation", None)
         if change is not None:
             self.shared["reparameterisation"] = tf.nest.map_structure(self.run.cast, change)
@@ -104,7 +104,9 @@ class GradientChains(Chains):
         self.use(tuning["move"])
         self.set_metric(metric_from(tuning["metric"]))
         parts = tuning.get("bends")
-        self.set_reparameterisation(parts and Bends(Curve(**parts[0]), Shear(**parts[1])))
+        self.set_reparameterisation(
+            parts and Reparameterisation(Curve(**parts[0]), Shear(**parts[1]))
+        )
         self.scale, self.shared["centre"] = tuning["scale"], tuning["centre"]
         self.max_steps, self.target_accept = tuning["max_steps"], tuning["target_accept"]
         self.extra_warm_ups = tuning.get("extra_warm_ups", 0)
@@ -163,7 +165,7 @@ def _stepper(chains: GradientChains, density: ChainDensity) -> Stepper:
     dim, dtype = chains.run.dim, chains.run.dtype
     width = chains.num_chains // chains.replicas
     capacity, move = capacity_for(width * dim, 128), MOVES[chains.move]
-    with_value, gradient_only = density.values_and_gradients, density.on_the_way
+    with_value, gradient_only = density.values_and_gradients, density.gradient_only
     is_summed = density.is_summed
 
     def noise(seed: tf.Tensor, *_: Nest) -> dict[str, tf.Tensor]:
@@ -200,7 +202,7 @@ def _stepper(chains: GradientChains, density: ChainDensity) -> Stepper:
             state["log_step"],
             state["length"],
             **noise,
-            on_the_way=gradient_only and on_data(gradient_only),
+            gradient_only=gradient_only and on_data(gradient_only),
         )
         point, report, length, extras, step_size, count = move.transition(given)
         if change:  # A chain that stays must not drift by rounding.
@@ -239,3 +241,16 @@ def _tuned_log_step(
     # A step much longer than the whole trajectory is never taken, so nothing would limit it.
     tuned = tf.clip_by_value(tuned, -40.0, log_length + 0.2)
     return tf.where(settings.step_rate > 0, tuned, log_step)
+
+
+def _density_over_rows(run: Run, num_chains: int) -> ChainDensity:
+    """For a run that is split by rows, whose start may have been checked on only a sample."""
+    assert run.sums
+    density = run.sums.for_chains(num_chains, run.probe["points"])
+    log_prob = run.evaluate(run.start[None])
+    if not np.isfinite(log_prob).all():
+        raise ModelError(
+            f"Over all rows, the log density is {log_prob[0]} at the starting point. Check that "
+            f"every y lies in the likelihood's support, or {run.remedies.start}."
+        )
+    return density

@@ -53,10 +53,8 @@ class RetryBudget:
     max_thinning: int = 8
     ample_ess: int = 1500
 
-    def open(self, chains: GradientChains, options: ChainOptions, retries: int) -> Ledger:
-        if retries:
-            chains.set_step_size(self.step_shrinkage**retries * chains.step_size)
-        return {"retries": retries}
+    def open(self, chains: GradientChains, options: ChainOptions) -> Ledger:
+        return {"retries": 0}
 
     def goal(self, chains: GradientChains, options: ChainOptions, ledger: Ledger) -> Goal:
         ess, count = max(options.target_ess, checks.MIN_ESS), chains.num_chains
@@ -124,7 +122,7 @@ class RetryBudget:
             return False
         energy = draws.records["energy"].T
         is_slow = draws.count >= self.first_draws_of_many and (
-            bool(checks.energy(energy)) or np.median(checks.energy_mixing(energy)) < self.low_bfmi
+            bool(checks.energy(energy)) or np.median(checks.e_bfmi(energy)) < self.low_bfmi
         )
         return (is_slow or _diverges(chains)) and self._may_retune(chains, options, ledger)
 

@@ -48,8 +48,8 @@ class Schedule(Protocol[C]):
 class Budget(Protocol[C]):
     """How long to draw, and whether to drop the draws and try again."""
 
-    def open(self, chains: C, options: ChainOptions, retries: int) -> Ledger:
-        """Start a ledger for newly tuned chains that have already used `retries` retries."""
+    def open(self, chains: C, options: ChainOptions) -> Ledger:
+        """Start a ledger for newly tuned chains."""
 
     def goal(self, chains: C, options: ChainOptions, ledger: Ledger) -> Goal: ...
 

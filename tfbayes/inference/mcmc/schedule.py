@@ -125,7 +125,7 @@ class WindowedSchedule:
             # Nested R-hat compares groups of chains that began together.
             many = convergence.suits_superchains(count)
             groups = convergence.NUM_SUPERCHAINS if many else count
-            starts = spread_starts(run, groups, self.start_radius)
+            starts = spread_starts(run, run.start, run.rng, groups, self.start_radius)
             chains.state |= {k: part[np.arange(count) % groups] for k, part in starts.items()}
         else:
             chains.place(positions)

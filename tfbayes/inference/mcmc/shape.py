@@ -13,7 +13,7 @@ from tfbayes.inference.mcmc.geometry.curve_fit import CurveFitter
 from tfbayes.inference.mcmc.geometry.metric_fit import MetricFit
 from tfbayes.inference.mcmc.geometry.points import straighten
 from tfbayes.inference.mcmc.gradient_chains import GradientChains
-from tfbayes.ops.mcmc.curve import Bends
+from tfbayes.ops.mcmc.curve import Reparameterisation
 from tfbayes.ops.mcmc.hamiltonian import Point
 
 # Few enough points to go through the program that checked the start, so that none is compiled.
@@ -21,7 +21,7 @@ _POINTS_PER_CALL = 15
 
 
 class _Candidate(NamedTuple):
-    reparameterisation: Bends | None
+    reparameterisation: Reparameterisation | None
     fit: MetricFit
     centre: np.ndarray
 
@@ -47,7 +47,7 @@ class Shaping:
         count, dim = points.position.shape
         old = chains.reparameterisation
 
-        def fit_under(change: Bends | None) -> _Candidate:
+        def fit_under(change: Reparameterisation | None) -> _Candidate:
             moved = straighten(change, points) if change else points
             draws, gradients = (each - each.mean(0) for each in (moved.position, moved.gradient))
             previous = chains.scale

@@ -20,11 +20,11 @@ from tfbayes.inference.core.run import Run
 from tfbayes.inference.mcmc.chains import default_num_chains, require_even_split
 from tfbayes.inference.mcmc.drawing import require_room
 from tfbayes.inference.mcmc.policy import ChainOptions, Findings
-from tfbayes.inference.stochastic.course import (
+from tfbayes.inference.stochastic.batch_schedule import (
     BATCH_SIZE,
     BatchOptions,
     BatchPhase,
-    Course,
+    BatchSchedule,
     first_state,
 )
 from tfbayes.ops import random
@@ -53,11 +53,11 @@ def sample_anchored(run: Run, options: ChainOptions, batches: BatchOptions) -> P
     count = options.num_chains or default_num_chains(run, _NUM_CHAINS)
     require_room(run, count, options.num_draws)
     require_even_split(count, replicas := run.num_parts)
-    course = Course(run, _stepper(run, count, replicas, batch), batch)
-    phase = course.resumed_leg() or _trial_phase(run, count, replicas, options)
+    schedule = BatchSchedule(run, _stepper(run, count, replicas, batch), batch)
+    phase = schedule.resumed_phase() or _trial_phase(run, count, replicas, options)
     if phase.name == "trial":
         run.progress.begin("warm-up", phase.steps)
-        phase = _sampling_phase(run, phase, course.follow(phase)[0], options, batches, batch)
+        phase = _sampling_phase(run, phase, schedule.follow(phase)[0], options, batches, batch)
     frame = Gaussian(phase.numbers["loc"], phase.numbers["scale"])
 
     def posterior(white: np.ndarray, doubts: list[Doubt], info: dict[str, Stored]) -> Posterior:
@@ -65,10 +65,10 @@ def sample_anchored(run: Run, options: ChainOptions, batches: BatchOptions) -> P
         return Posterior(run.report(doubts, info, unchecked=_UNCHECKED), values, None, {}, "markov")
 
     run.recover = lambda: (
-        (k := course.so_far()) and posterior(k["position"], [checks.INTERRUPTED], {})
+        (k := schedule.so_far()) and posterior(k["position"], [checks.INTERRUPTED], {})
     )
     run.progress.begin("sampling", phase.steps)
-    state, white = course.follow(phase)
+    state, white = schedule.follow(phase)
     points = frame.loc + frame.stretch(white.swapaxes(0, 1).astype(np.float64))
     doubts, info = _judge(run, state, points)
     info |= {

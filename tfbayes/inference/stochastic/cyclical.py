@@ -14,7 +14,7 @@ import tensorflow as tf
 from tfbayes.annotations import Nest
 from tfbayes.inference.core.batches import mini_batch
 from tfbayes.inference.core.run import Run
-from tfbayes.inference.stochastic.course import BatchPhase, first_state
+from tfbayes.inference.stochastic.batch_schedule import BatchPhase, first_state
 from tfbayes.ops import random
 from tfbayes.ops.mcmc import langevin
 from tfbayes.runtime.block import Records, State, Stepper, capacity_for
@@ -37,7 +37,7 @@ class Cycles:
     diagonal_memory: int = 1000
     stiffest_memory: int = 100
 
-    def leg(
+    def phase(
         self, run: Run, starts: np.ndarray, replicas: int, batch: int, prior_sd: Nest, size: tuple
     ) -> BatchPhase:
         """The run's one phase. `size` is the number of cycles, and of the steps in each."""

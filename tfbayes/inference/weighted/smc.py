@@ -16,7 +16,6 @@ from tfbayes.inference.core.proposals import Proposal, from_prior
 from tfbayes.inference.core.run import Run
 from tfbayes.inference.weighted.fitted_proposal import fit_proposal, missed_mass, weighted_gaussian
 from tfbayes.inference.weighted.smc_moves import move_stepper
-from tfbayes.models.row_problem import RowProblem
 from tfbayes.ops.mcmc.metric import DenseMetric
 from tfbayes.results.posterior import Posterior
 
@@ -29,7 +28,7 @@ _MAX_DIVERGENCE_RATE = 0.002
 
 
 def default_base(run: Run) -> Proposal:
-    if isinstance(run.problem, RowProblem):
+    if run.problem.observations:
         return from_prior(run.problem)
     return fit_proposal(run, widened=True)
 

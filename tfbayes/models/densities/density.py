@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.errors import ModelError
+from tfbayes.annotations import Nest, Values
+from tfbayes.data.rows.nests import length, take
+from tfbayes.errors import ModelError, PrivateAPIError
 from tfbayes.models.layout import Layout
+from tfbayes.runtime.compiled import graphs
 from tfbayes.runtime.compiled.batching import PointFunction, UserFunction
 
 
@@ -23,10 +26,10 @@ class Density:
 
     def __init__(
         self,
-        log_prob: Callable[[Any, Any], Any],
+        log_prob: Callable[[Any, Nest], Any],
         layout: Layout,
         start: np.ndarray,
-        data: Any,
+        data: Nest,
         batched: bool = False,
         is_term: bool = False,
     ) -> None:
@@ -47,22 +50,30 @@ class Density:
                 "points, pass batched=True."
             )
 
-    def rehearse(self, start: np.ndarray, data: Any) -> None:
+    def rehearse(self, start: np.ndarray, data: Nest) -> None:
         layout = self._layout
         point = layout.schema.pack(layout.constrain(tf.constant(start, layout.dtype)))
         self._user.rehearse(point, data)
 
+    def constrained(self, values: Values, data: Nest) -> np.ndarray:
+        """The user's own log density at a few constrained points, without compiling."""
+        schema, count = self._layout.schema, length(values)
+        points = [take(values, slice(k, k + 1) if self.is_batched else k) for k in range(count)]
+        function = graphs.trace(self._user.fn, schema.pack(points[0]), data)
+        found = [function(schema.pack(point), data) for point in points]
+        return np.ravel(found).astype(self._layout.dtype.name)
+
     @cached_property
-    def values(self) -> Callable[[tf.Tensor, Any], tf.Tensor]:
+    def values(self) -> Callable[[tf.Tensor, Nest], tf.Tensor]:
         return self.value if self._user.batched else PointFunction(self.value)
 
     @cached_property
-    def values_and_gradients(self) -> Callable[[tf.Tensor, Any], tuple[tf.Tensor, tf.Tensor]]:
+    def values_and_gradients(self) -> Callable[[tf.Tensor, Nest], tuple[tf.Tensor, tf.Tensor]]:
         # The tape goes inside the map. Around it, XLA compiles again at every call.
         both = with_gradient(self.value)
         return both if self._user.batched else PointFunction(both)
 
-    def value(self, flat: tf.Tensor, data: Any) -> tf.Tensor:
+    def value(self, flat: tf.Tensor, data: Nest) -> tf.Tensor:
         layout = self._layout
         values, log_det = layout.constrain_with_log_det(flat)
         value = self._user.fn(layout.schema.pack(values), data)
@@ -71,7 +82,7 @@ class Density:
         value = tf.reshape(tf.cast(value, layout.dtype), flat.shape[:-1])
         return value + log_det if layout.is_constrained() else value
 
-    def _check_batched(self, start: np.ndarray, data: Any) -> None:
+    def _check_batched(self, start: np.ndarray, data: Nest) -> None:
         """Rows must not mix. The batch size matches no other axis, so that none can pass for it."""
         layout = self._layout
         shapes = [*layout.schema.shapes.values(), *(part.shape for part in tf.nest.flatten(data))]
@@ -87,6 +98,8 @@ class Density:
         try:
             together = call(points)
             shifted = call(np.concatenate([points[:1], points[1:] + 0.3]))
+        except PrivateAPIError:
+            raise
         except Exception as error:
             raise ModelError(
                 f"With batched=True, log_prob failed on a batch of {count} points: {error}\n"
@@ -105,7 +118,7 @@ class Density:
 
 
 def with_gradient(fn: Callable[..., tf.Tensor]) -> Callable[..., tuple[tf.Tensor, tf.Tensor]]:
-    def value_and_gradient(point: tf.Tensor, *shared: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    def value_and_gradient(point: tf.Tensor, *shared: Nest) -> tuple[tf.Tensor, tf.Tensor]:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(point)
             value = fn(point, *shared)

@@ -15,7 +15,7 @@ class ChainDensity(NamedTuple):
         values_and_gradients: Graph code on `(points, data)`.
         cost: About how many numbers a point takes.
         key: Equal for two of one problem if they have the same code.
-        on_the_way: The same for where the values go unused, if the gradient alone costs much less.
+        gradient_only: The same for where the values go unused, if the gradient alone costs much less.
         is_summed: Whether it is a float64 sum over parts of the rows, which XLA cannot compile.
     """
 
@@ -23,7 +23,7 @@ class ChainDensity(NamedTuple):
     data: Any
     cost: int
     key: tuple = ()
-    on_the_way: Any = None
+    gradient_only: Any = None
     is_summed: bool = False
 
     @classmethod
@@ -36,13 +36,13 @@ class ChainDensity(NamedTuple):
         density = problem.density()
         if density.is_batched or density.cost < LEAST_ROWS:
             return cls.plain(problem)
-        if "chain density" not in problem.found:
+
+        def pooled_if_possible() -> ChainDensity:
             pooling = Pooling.of(density, problem.cache, probe["points"][0], problem.data)
             pooled = pooling.over([problem.data], probe["points"], probe["log_prob"])
             found = cls(*pooled) if pooled else cls.plain(problem)
-            is_dear = pooling.value_is_dear(found.cost)
-            problem.found["chain density"] = found._replace(
-                key=(*found.key, is_dear),
-                on_the_way=found.values_and_gradients if is_dear else None,
-            )
-        return problem.found["chain density"]
+            is_expensive = pooling.value_is_expensive(found.cost)
+            gradient_only = found.values_and_gradients if is_expensive else None
+            return found._replace(key=(*found.key, is_expensive), gradient_only=gradient_only)
+
+        return problem.memo.get("chain density", pooled_if_possible)

@@ -51,7 +51,7 @@ class Pooling:
         self._columns = graphs.trace(columns, point, data)
         graphs.trace(look, point, data)
 
-    def value_is_dear(self, cost: float) -> bool:
+    def value_is_expensive(self, cost: float) -> bool:
         """Whether the gradient alone costs much less than `cost`, which is that of both."""
         # Pooling shrinks what the value takes about as much as the rest.
         saved = self._value_cost * cost / self._density.cost

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.data.rows import source, survey
-from tfbayes.data.rows.source import Rows, rows_of
-from tfbayes.data.rows.streams import length, take
+from tfbayes.annotations import Nest
+from tfbayes.data.rows import limits
+from tfbayes.data.rows.nests import Batch, batch_of, length, row_bytes, take
 from tfbayes.models.densities.density import Density
 from tfbayes.models.densities.for_chains import ChainDensity
 from tfbayes.models.densities.pooled import Pooling
-from tfbayes.models.row_problem import RowProblem
+from tfbayes.models.problem import Problem
 from tfbayes.runtime.compiled.program import map_rows
 from tfbayes.runtime.memory import require_memory
 from tfbayes.runtime.replicas import Replicas
@@ -40,36 +40,39 @@ class SummedDensity:
     """
 
     def __init__(
-        self, problem: RowProblem, replicas: Replicas, jit_compile: bool | None, must_hold: bool
+        self, problem: Problem, replicas: Replicas, jit_compile: bool | None, must_hold: bool
     ) -> None:
         self._problem, self._replicas, self._jit_compile = problem, replicas, jit_compile
         self._constants = {"constants": problem.data["constants"]}
-        count, row_bytes = problem.rows.own_count(replicas), source.row_bytes(rows_of(problem.data))
-        holds = must_hold or not problem.is_streamed or count * row_bytes <= survey.RESIDENT_BYTES
+        count, size = problem.observed.rows.own_count(replicas), row_bytes(batch_of(problem.data))
+        holds = must_hold or not problem.is_streamed or count * size <= limits.RESIDENT_BYTES
         row_cost = problem.cost / problem.num_rows
-        self._size = _part_size(count, row_cost, replicas, None if holds else row_bytes)
+        self._size = _part_size(count, row_cost, replicas, None if holds else size)
         self.part_cost = math.ceil(self._size * row_cost)
         self._key = ("parts", self._size, replicas.num_workers, *replicas.devices)
-        self._held_bytes = count * row_bytes * problem.is_streamed if holds else None
+        self._held_bytes = count * size * problem.is_streamed if holds else None
         prior = partial(Density, partial(_log_prior, problem), problem.layout, problem.start)
         self._prior = problem.cache.get("prior", partial(prior, self._constants))
 
-    def _parts(self) -> Iterable[Rows]:
+    def _parts(self) -> Iterable[Batch]:
         if self._held_bytes is None:
             return self._read_parts()
-        if self._key not in (found := self._problem.found):
+        size = self._held_bytes
+
+        def hold() -> list[Batch]:
             require_memory(
-                1.2 * self._held_bytes,
+                1.2 * size,
                 "This method needs all rows at every step, and holding this worker's",
                 'Add workers, or use method="stochastic", fit_vi or fit_laplace.',
                 on_device=True,
             )
-            found[self._key] = list(self._read_parts())
-        return found[self._key]
+            return list(self._read_parts())
 
-    def _read_parts(self) -> Iterator[Rows]:
+        return self._problem.memo.get(self._key, hold)
+
+    def _read_parts(self) -> Iterator[Batch]:
         """All of one size, so that one program serves them. A short one repeats its last row."""
-        size, parts = self._size, self._problem.rows.own_parts(self._replicas, self._size)
+        size, parts = self._size, self._problem.observed.rows.parts(self._replicas, self._size)
         for rows, device in zip(parts, itertools.cycle(self._replicas.devices), strict=False):
             if (count := length(rows)) < size:
                 rows = take(rows, np.minimum(np.arange(size), count - 1))
@@ -77,22 +80,22 @@ class SummedDensity:
                 part = tf.nest.map_structure(tf.identity, rows | self._constants)
             yield part | {"count": tf.constant(count, tf.int64)}
 
-    def _term(self, part: Rows) -> Density:
+    def _term(self, part: Batch) -> Density:
         shapes = ((tuple(each.shape), each.dtype) for each in tf.nest.flatten(part))
         problem, key = self._problem, ("row terms", *sorted(part), *shapes)
         arguments = partial(_log_likelihood, problem), problem.layout, problem.start, part
         return problem.cache.get(key, lambda: Density(*arguments, is_term=True))
 
-    def evaluate(self, name: str, points: np.ndarray, size: int) -> Any:
+    def evaluate(self, name: str, points: np.ndarray, size: int) -> Nest:
         """What the `Density`'s member of that name gives, `size` points at a time."""
         cache, replicas = self._problem.cache, self._replicas
 
-        def of_part(part: Rows) -> Any:
+        def of_part(part: Batch) -> Nest:
             term = self._term(part)
             program = cache.program((name, term), getattr(term, name), self._jit_compile)
             return map_rows(program, points, size, part)
 
-        def own_sum() -> Any:
+        def own_sum() -> Nest:
             total = tf.nest.map_structure(lambda each: np.zeros(each.shape), prior)
             for found in replicas.on_devices(of_part, self._parts()):
                 total = tf.nest.map_structure(np.add, total, found)
@@ -109,29 +112,28 @@ class SummedDensity:
         points = np.resize(probe_points, (num_chains, probe_points.shape[1]))
 
         def compile_parts() -> tuple[list, list[list[Callable]], bool]:
-            if key not in problem.found:
-                problem.found[key] = self._cheapest(probe_points)
-            parts, codes, is_dear = problem.found[key]
+            parts, codes, is_expensive = problem.memo.get(key, lambda: self._cheapest(probe_points))
             pairs = [
                 (self._prior.values_and_gradients, self._constants),
                 *zip(codes, parts, strict=True),
             ]
             calls = [
-                [self._compiled(*pair, points, by) for pair in pairs] for by in (True, not is_dear)
+                [self._compiled(*pair, points, by) for pair in pairs]
+                for by in (True, not is_expensive)
             ]
-            return [self._constants, *parts], calls, is_dear
+            return [self._constants, *parts], calls, is_expensive
 
-        data, calls, is_dear = replicas.everywhere(compile_parts)
-        whole, on_the_way = (partial(_graph_sum, replicas, each) for each in calls)
+        data, calls, is_expensive = replicas.everywhere(compile_parts)
+        whole, gradient_only = (partial(_graph_sum, replicas, each) for each in calls)
         # Workers whose rows pool differently must still take the same sums.
-        is_dear = any(replicas.from_each(lambda: is_dear))
-        code_key = (self._key, replicas.strategy, is_dear, *calls[0])
+        is_expensive = any(replicas.all_gather(lambda: is_expensive))
+        code_key = (self._key, replicas.strategy, is_expensive, *calls[0])
         return ChainDensity(
-            whole, data, problem.cost, code_key, on_the_way if is_dear else None, True
+            whole, data, problem.cost, code_key, gradient_only if is_expensive else None, True
         )
 
     def _cheapest(self, points: np.ndarray) -> tuple[list, list[Callable], bool]:
-        """This worker's parts, pooled if they can be, the code for each, and if values are dear."""
+        """This worker's parts, pooled if they can be, the code for each, and if values are expensive."""
         if not (parts := list(self._parts())):
             return [], [], False
         terms, cache = [self._term(part) for part in parts], self._problem.cache
@@ -140,12 +142,16 @@ class SummedDensity:
             program = cache.program(("plain", terms[0]), terms[0].values, False)
             expected = np.sum([map_rows(program, points, 1, part) for part in parts], 0)
             if pooled := pooling.over(parts, points, expected):
-                is_dear = pooling.value_is_dear(pooled.cost)
-                return [pooled.data], [pooled.values_and_gradients], is_dear
-        return parts, [k.values_and_gradients for k in terms], pooling.value_is_dear(terms[0].cost)
+                is_expensive = pooling.value_is_expensive(pooled.cost)
+                return [pooled.data], [pooled.values_and_gradients], is_expensive
+        return (
+            parts,
+            [k.values_and_gradients for k in terms],
+            pooling.value_is_expensive(terms[0].cost),
+        )
 
-    def _compiled(self, code: Callable, data: Any, points: np.ndarray, with_values: bool) -> Any:
-        def joined(points: tf.Tensor, data: Any) -> tf.Tensor:
+    def _compiled(self, code: Callable, data: Nest, points: np.ndarray, with_values: bool) -> Nest:
+        def joined(points: tf.Tensor, data: Nest) -> tf.Tensor:
             values, gradients = (tf.cast(each, tf.float64) for each in code(points, data))
             values = values if with_values else tf.zeros(values.shape, tf.float64)
             return tf.concat([values[:, None], gradients], 1)
@@ -178,15 +184,16 @@ def _part_size(
     if streamed_bytes is None:
         each = min(each, _MOST_PARTS_A_DEVICE)
     else:
-        each = max(each, math.ceil(count * streamed_bytes / source.WINDOW_BYTES))
+        each = max(each, math.ceil(count * streamed_bytes / limits.WINDOW_BYTES))
     return max(math.ceil(count / min(each * num_devices, max(count, 1))), 2)
 
 
-def _log_prior(problem: RowProblem, params: Any, data: Any) -> tf.Tensor:
-    return problem.log_prior(problem.layout.schema.unpack(params), data)
+def _log_prior(problem: Problem, params: Any, data: Nest) -> tf.Tensor:
+    assert problem.parameters.log_prior
+    return problem.parameters.log_prior(problem.layout.schema.unpack(params), data["constants"])
 
 
-def _log_likelihood(problem: RowProblem, params: Any, part: Rows) -> tf.Tensor:
-    terms = problem.likelihood.log_prob(problem.layout.schema.unpack(params), part)
+def _log_likelihood(problem: Problem, params: Any, part: Batch) -> tf.Tensor:
+    terms = problem.observed.likelihood.log_prob(problem.layout.schema.unpack(params), part)
     is_real = tf.range(terms.shape[0], dtype=tf.int64) < part["count"]
     return tf.reduce_sum(tf.where(is_real, tf.cast(terms, tf.float64), np.float64(0)))

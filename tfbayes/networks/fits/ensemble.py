@@ -4,13 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from tfbayes.data.rows.source import rows_of
+from tfbayes.annotations import Values
+from tfbayes.data.rows.nests import (
+    batch_of,
+    some_rows,
+    unweighted,
+)
 from tfbayes.diagnostics.verdict import Doubt
 from tfbayes.errors import ModelError
 from tfbayes.inference.core.run import Run
-from tfbayes.models.layout import Values
-from tfbayes.models.row_problem import some_rows, unweighted
-from tfbayes.networks.problem import NOISE, NetworkProblem
+from tfbayes.networks.fits.training import estimate_auxiliaries
+from tfbayes.networks.network import BayesianNetwork
 from tfbayes.networks.validation.calibrate import calibrated
 from tfbayes.ops.networks import keras_call
 from tfbayes.results.posterior import Posterior
@@ -29,45 +33,45 @@ def differ_in_state(networks: list[Any]) -> bool:
     return not all(np.array_equal(one.numpy(), other.numpy()) for one, other in pairs)
 
 
-def as_draws(run: Run[NetworkProblem], networks: list[Any]) -> Posterior:
-    problem = run.problem
-    rows = some_rows(unweighted(rows_of(problem.data)), _JUDGED_ROWS)
-    members = [_values(problem, network, place) for place, network in enumerate(networks)]
-    y, constants = rows.get("soft_labels", rows["y"]).numpy(), problem.data["constants"]
-    outputs = [problem.all_outputs(member, rows["x"], constants) for member in members]
+def as_draws(run: Run[BayesianNetwork], networks: list[Any]) -> Posterior:
+    network = run.problem.structure
+    rows = some_rows(unweighted(batch_of(network.data)), _JUDGED_ROWS)
+    members = [_values(network, each, place) for place, each in enumerate(networks)]
+    y = rows.get("soft_labels", rows["y"]).numpy()
+    outputs = [network.all_outputs(member, rows["x"]) for member in members]
+    for member in members if network.learned_auxiliaries else ():
+        own = network.auxiliaries(estimate_auxiliaries(network, member)[0])
+        member |= {name: own[name].numpy() for name in network.learned_auxiliaries}
     draws = {name: np.stack([member[name] for member in members])[None] for name in members[0]}
-    if problem.learns_noise:
-        shape = run.layout.schema.shapes[NOISE]
-        errors = (np.array(outputs) - y.reshape(len(y), -1)).reshape(len(members), -1, *shape)
-        floor = 1e-5 * constants["y_scale"].numpy()
-        draws[NOISE] = run.cast(np.maximum(np.sqrt(np.nanmean(np.square(errors), 1)), floor))[None]
     doubts = []
-    if poor := [at for at, each in enumerate(outputs) if problem.head.explained(each, y) <= 0]:
+    if poor := [at for at, each in enumerate(outputs) if network.head.explained(each, y) <= 0]:
         sentence = f"The networks at {poor} fit the rows no better than a constant."
         doubts.append(Doubt("untrained", f"{sentence} Train them first, on this x and y."))
     if all(np.array_equal(each, outputs[0]) for each in outputs):
         sentence = "The networks all give the same outputs, so they show no uncertainty."
         doubts.append(Doubt("stuck", f"{sentence} Train each from its own initial weights."))
-    report = run.report(doubts, problem.facts | {"num_members": len(members)}, unchecked=_UNCHECKED)
-    return calibrated(Posterior(report, draws), problem)
+    report = run.report(doubts, network.facts | {"num_members": len(members)}, unchecked=_UNCHECKED)
+    return calibrated(Posterior(report, draws), network)
 
 
-def _values(problem: NetworkProblem, network: Any, place: int) -> Values:
+def _values(network: BayesianNetwork, member: Any, place: int) -> Values:
     """A member's weights, once it is known to compute what the first would with them."""
-    shapes, wanted = ([tuple(v.shape) for v in each.weights] for each in (network, problem.network))
+    shapes, wanted = (
+        [tuple(v.shape) for v in each.weights] for each in (member, network.weights.network)
+    )
     remedy = "Build them all with one function, or with keras.models.clone_model."
     if shapes != wanted:
         raise ModelError(
             f"The network at {place} has weights of shapes {shapes}, and the first has {wanted}. "
             f"{remedy}"
         )
-    weights = [variable.numpy() for variable in network.weights]
+    weights = [variable.numpy() for variable in member.weights]
     if not all(np.isfinite(each).all() for each in weights):
         raise ModelError(f"The network at {place} has diverged in training. Leave it out.")
-    values = {name: weights[at] for name, at in problem.weights.places.items()}
-    x = some_rows(problem.data["x"], _COMPARED_ROWS)
-    own = problem.head.joining.join(keras_call.plain_call(network, x)).numpy().ravel()
-    as_first = problem.outputs(values, x, problem.data["constants"]).numpy().ravel()
+    values = {name: weights[at] for name, at in network.weights.places.items()}
+    x = some_rows(network.data["x"], _COMPARED_ROWS)
+    own = network.head.joining.join(keras_call.plain_call(member, x)).numpy().ravel()
+    as_first = network.outputs(values, x, network.constants).numpy().ravel()
     if not np.allclose(own, as_first, 1e-3, 1e-3 * own.std()):
         raise ModelError(
             f"The network at {place} computes something else than the first would with its "

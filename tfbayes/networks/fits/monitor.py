@@ -1,15 +1,14 @@
 """Judging chains over a network's weights by their predictions."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
+from tfbayes.annotations import Nest
+from tfbayes.data.rows.nests import some_rows
 from tfbayes.diagnostics import checks, convergence
 from tfbayes.diagnostics.verdict import Doubt
 from tfbayes.inference.mcmc.policy import Findings
-from tfbayes.models.row_problem import some_rows
-from tfbayes.networks.problem import NetworkProblem
+from tfbayes.networks.network import BayesianNetwork
 from tfbayes.runtime.compiled.batching import PointFunction
 from tfbayes.runtime.compiled.program import map_rows
 
@@ -19,19 +18,19 @@ _MONITORED = 128
 MAX_R_HAT, MIN_ESS = 1.1, 40
 
 
-class Monitor:
+class PredictionMonitor:
     """The outputs at some training rows. Chains can disagree on weights and agree on those."""
 
-    def __init__(self, problem: NetworkProblem) -> None:
-        def outputs(values: Any, x: Any, constants: Any) -> tf.Tensor:
-            found = problem.outputs(values, x, constants)
-            found = tf.nn.log_softmax(found) if problem.head.num_classes else found
+    def __init__(self, network: BayesianNetwork) -> None:
+        def outputs(values: Nest, x: Nest, constants: Nest) -> tf.Tensor:
+            found = network.outputs(values, x, constants)
+            found = tf.nn.log_softmax(found) if network.head.num_classes else found
             return some_rows(tf.reshape(found, [-1]), 2 * _MONITORED)
 
-        x = some_rows(problem.data["x"], max(_MONITORED // problem.head.width, 16))
-        self._shared = x, problem.data["constants"]
-        self._program = problem.cache.program("monitor", PointFunction(outputs), False)
-        self._size = int(np.clip(2**18 // problem.weights.row_cost, 1, 64))
+        x = some_rows(network.data["x"], max(_MONITORED // network.head.width, 16))
+        self._shared = x, network.constants
+        self._program = network.cache.program("monitor", PointFunction(outputs), False)
+        self._size = int(np.clip(2**18 // network.weights.row_cost, 1, 64))
 
     def __call__(self, values: dict[str, np.ndarray]) -> tuple[np.ndarray, checks.Label]:
         shape = next(iter(values.values())).shape[:2]

@@ -13,9 +13,9 @@ from tfbayes.inference.mcmc.driver import run_chains
 from tfbayes.inference.mcmc.gradient_chains import GradientChains
 from tfbayes.inference.mcmc.moves.move import MAX_STEPS
 from tfbayes.inference.mcmc.policy import ChainOptions, Findings, Ledger, Policy
-from tfbayes.networks.fits.monitor import LEAST_DRAWS, Monitor, median_convergence
+from tfbayes.networks.fits.monitor import LEAST_DRAWS, PredictionMonitor, median_convergence
 from tfbayes.networks.fits.warm_up import NetworkSchedule, TensorScales
-from tfbayes.networks.problem import NetworkProblem
+from tfbayes.networks.network import BayesianNetwork
 from tfbayes.networks.validation.calibrate import calibrated
 from tfbayes.results.posterior import Posterior
 
@@ -51,7 +51,7 @@ class GradientBudget:
         most = MAX_STEPS / NetworkSchedule.longest_over_mean
         return float(np.clip(steps, self.least_affordable_steps, most))
 
-    def open(self, chains: GradientChains, options: ChainOptions, retries: int) -> Ledger:
+    def open(self, chains: GradientChains, options: ChainOptions) -> Ledger:
         """In draws a chain: the `usual` number, and what is `left` before the limit."""
         affordable = self.affordable_steps(chains.run)
         steps = max(chains.length / chains.step_size, self.least_counted_steps) * options.thin
@@ -61,7 +61,10 @@ class GradientBudget:
         return {"usual": usual, "left": max(usual, int(limit / steps))}
 
     def goal(self, chains: GradientChains, options: ChainOptions, ledger: Ledger) -> Goal:
-        first, monitor = min(ledger["usual"], self.max_first_draws), Monitor(chains.run.problem)
+        first, monitor = (
+            min(ledger["usual"], self.max_first_draws),
+            PredictionMonitor(chains.run.problem.structure),
+        )
         return Goal(
             options.num_draws, options.thin, options.target_ess, first, ledger["left"], monitor
         )
@@ -97,7 +100,7 @@ class GradientBudget:
         return chains.counts("acceptance") / chains.counted_steps < self.stuck_rate
 
 
-def network_sample(run: Run[NetworkProblem], options: ChainOptions) -> Posterior:
+def network_sample(run: Run[BayesianNetwork], options: ChainOptions) -> Posterior:
     budget, count = GradientBudget(), options.num_chains or default_num_chains(run, _NUM_CHAINS)
     require_room(run, count, options.num_draws or budget.usual_draws)
     metric = TensorScales(tuple(map(math.prod, run.layout.free.shapes.values())))
@@ -106,16 +109,16 @@ def network_sample(run: Run[NetworkProblem], options: ChainOptions) -> Posterior
     threaded = run.num_replicas(count, 4 * run.problem.cost) > run.num_parts and count <= 8
     replicas = count if threaded else None
     chains = GradientChains(run, options.method, count, metric, options.target_accept, replicas)
-    return calibrated(run_chains(chains, policy, options), run.problem)
+    return calibrated(run_chains(chains, policy, options), run.problem.structure)
 
 
 def _judge(chains: GradientChains, draws: Draws, goal: Goal) -> Findings:
-    problem = chains.run.problem
+    network = chains.run.problem.structure
     problems, info = median_convergence(draws.found if draws.count >= LEAST_DRAWS else None)
     squares = np.mean(np.square(draws.records["position"]), (0, 1))
     info |= (
-        problem.facts
+        network.facts
         | chains.facts(draws.records)
-        | {"prior_scale": problem.learned_scales(squares)}
+        | {"prior_scale": network.learned_scales(squares)}
     )
     return problems + checks.invalid_density(chains.total("invalid"), chains.run.remedies), info

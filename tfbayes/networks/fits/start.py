@@ -9,11 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.data.rows.source import rows_of
+from tfbayes.data.rows.nests import (
+    batch_of,
+    some_rows,
+    unweighted,
+)
 from tfbayes.inference.approximate.vi_step import vi_stepper
 from tfbayes.inference.core.run import Run
-from tfbayes.models.row_problem import some_rows, unweighted
-from tfbayes.networks.problem import NetworkProblem
+from tfbayes.networks.network import BayesianNetwork
 from tfbayes.ops.keras_backend import keras_for
 
 BATCH_SIZE = 128
@@ -23,13 +26,13 @@ _STEPS_A_STAGE = 1000
 _JUDGED_ROWS = 1000
 
 
-def explained(problem: NetworkProblem, points: np.ndarray) -> float:
+def explained(network: BayesianNetwork, points: np.ndarray) -> float:
     """The share of the variance of `y` that the mean outputs of flat `points` explain."""
-    rows = some_rows(unweighted(rows_of(problem.data)), _JUDGED_ROWS)
+    rows = some_rows(unweighted(batch_of(network.data)), _JUDGED_ROWS)
     x, y = rows["x"], rows.get("soft_labels", rows["y"])
-    values = map(problem.layout.free.from_columns, points)
-    outputs = np.mean([problem.all_outputs(v, x, problem.data["constants"]) for v in values], 0)
-    return problem.head.explained(outputs, y.numpy())
+    values = map(network.layout.free.from_columns, points)
+    outputs = np.mean([network.all_outputs(v, x) for v in values], 0)
+    return network.head.explained(outputs, y.numpy())
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,11 @@ class _Point:
         return tf.zeros(1, parameters.dtype)
 
 
-def trained_start(run: Run[NetworkProblem]) -> np.ndarray:
+def trained_start(run: Run[BayesianNetwork]) -> np.ndarray:
     """The given flat point if it fits the data, else where Adam takes it on the log density."""
-    problem = run.problem
-    before = explained(problem, run.start[None])
-    if before > TRAINED or problem.is_linear():
+    network = run.problem.structure
+    before = explained(network, run.start[None])
+    if before > TRAINED or network.is_linear:
         return run.start
     optimizer = keras_for("Training").optimizers.Adam(0.05, 0.9, 0.99)
     batch = min(BATCH_SIZE, num_rows := run.data["y"].shape[0])
@@ -62,13 +65,13 @@ def trained_start(run: Run[NetworkProblem]) -> np.ndarray:
     one["parameters"] = run.cast(family.initial(run.rng))
     one |= {"total": np.zeros(run.dim), "cursor": np.zeros((), int)}
     state = {name: np.stack([value] * stepper.replicas) for name, value in one.items()}
-    scale, order = run.cast(problem.flat_scales()), run.rng.permutation(num_rows)
+    scale, order = run.cast(network.flat_scales()), run.rng.permutation(num_rows)
     shared = {"data": run.data, "order": order, "loc": run.start, "scale": scale}
     run.progress.begin("training", 3 * _STEPS_A_STAGE)
     for damping in (1.0, 0.3, 0.05):
-        shared |= {"log_det": run.cast(0), "damping": run.cast(damping)}
+        shared |= {"damping": run.cast(damping)}
         state, _ = run.runner.run(stepper, state, shared, _STEPS_A_STAGE, omit=("row",))
     run.num_gradients += 3 * _STEPS_A_STAGE
     point = run.start + scale * state["parameters"][0]
     # With little signal, the prior pulls all weights to zero, where no gradient leads away.
-    return point if explained(problem, point[None]) > max(before, 0.01) else run.start
+    return point if explained(network, point[None]) > max(before, 0.01) else run.start

@@ -1,10 +1,10 @@
 """Mini-batch chains over a network's weights: their budget, and a verdict on their predictions."""
 
 import math
-from typing import Any
 
 import numpy as np
 
+from tfbayes.annotations import Nest
 from tfbayes.diagnostics import checks, convergence
 from tfbayes.diagnostics.verdict import Doubt
 from tfbayes.inference.core.run import Run
@@ -12,17 +12,17 @@ from tfbayes.inference.mcmc.chains import default_num_chains, require_even_split
 from tfbayes.inference.mcmc.drawing import require_room
 from tfbayes.inference.mcmc.policy import ChainOptions, Findings
 from tfbayes.inference.stochastic.anchored import sample_anchored
-from tfbayes.inference.stochastic.course import BATCH_SIZE, BatchOptions, Course
+from tfbayes.inference.stochastic.batch_schedule import BATCH_SIZE, BatchOptions, BatchSchedule
 from tfbayes.inference.stochastic.cyclical import Cycles, cyclical_stepper
-from tfbayes.networks.fits.monitor import LEAST_DRAWS, Monitor, median_convergence
+from tfbayes.networks.fits.monitor import LEAST_DRAWS, PredictionMonitor, median_convergence
 from tfbayes.networks.fits.start import explained, trained_start
 from tfbayes.networks.fits.temperature import notes_on, temperature_for
-from tfbayes.networks.problem import NetworkProblem
+from tfbayes.networks.network import BayesianNetwork
 from tfbayes.networks.validation.calibrate import calibrated
 from tfbayes.results.posterior import Posterior
 
 # Past this many numbers in a pass over the rows, HMC could afford only a few thousand gradients.
-_TOO_DEAR_FOR_ALL_ROWS = 2**24
+_TOO_EXPENSIVE_FOR_ALL_ROWS = 2**24
 # A chain takes this many epochs, or as many more as this many numbers pay for, up to so many steps.
 _LEAST_EPOCHS, _NUMBERS_A_CHAIN, _MOST_STEPS = 22, 1e10, 200_000
 # Kept networks: the fewest and the most for a chain, and the fewest steps between two of them.
@@ -37,62 +37,64 @@ _UNCHECKED = (
 )
 
 
-def prefers_batches(problem: NetworkProblem) -> bool:
-    cost = problem.weights.row_cost * problem.num_rows
-    return problem.is_streamed or (cost > _TOO_DEAR_FOR_ALL_ROWS and not problem.is_linear())
+def prefers_batches(network: BayesianNetwork) -> bool:
+    cost = network.weights.row_cost * network.rows.count
+    return bool(network.rows.source) or (
+        cost > _TOO_EXPENSIVE_FOR_ALL_ROWS and not network.is_linear
+    )
 
 
 def network_stochastic(
-    run: Run[NetworkProblem], options: ChainOptions, batches: BatchOptions
+    run: Run[BayesianNetwork], options: ChainOptions, batches: BatchOptions
 ) -> Posterior:
-    problem = run.problem
-    if problem.is_linear():
-        return calibrated(sample_anchored(run, options, batches), problem)
-    batch = min(batches.batch_size or BATCH_SIZE, problem.num_rows)
-    count = options.num_chains or default_num_chains(run, 2 if problem.weights.is_dear else 4)
+    network = run.problem.structure
+    if network.is_linear:
+        return calibrated(sample_anchored(run, options, batches), network)
+    batch = min(batches.batch_size or BATCH_SIZE, network.rows.count)
+    count = options.num_chains or default_num_chains(run, 2 if network.weights.is_expensive else 4)
     # XLA's batched matrix products are slow on a CPU, so give each of a few chains a thread.
     is_threaded = run.replicas.on_cpu and run.num_parts == 1 and count <= 8
     replicas = count if is_threaded else run.num_parts
     require_even_split(count, replicas)
     stepper = cyclical_stepper(run, count, replicas, batch)
     kept, dropped, cycle = _plan(
-        problem, options, batches, batch, stepper.cost * replicas / count, count
+        network, options, batches, batch, stepper.cost * replicas / count, count
     )
     require_room(run, count, kept + dropped)
-    temperature = temperature_for(problem, batches.temperature)
+    temperature = temperature_for(network, batches.temperature)
     unchecked = _UNCHECKED + notes_on(temperature)
-    course = Course(run, stepper, batch)
-    if (leg := course.resumed_leg()) is None:
+    schedule = BatchSchedule(run, stepper, batch)
+    if (phase := schedule.resumed_phase()) is None:
         starts, size = np.tile(trained_start(run), (count, 1)), (kept + dropped, cycle)
         cycles = Cycles(temperature=temperature)
-        leg = cycles.leg(run, starts, replicas, batch, problem.flat_scales(), size)
+        phase = cycles.phase(run, starts, replicas, batch, network.flat_scales(), size)
 
-    def posterior(positions: np.ndarray, doubts: list[Doubt], info: dict[str, Any]) -> Posterior:
+    def posterior(positions: np.ndarray, doubts: list[Doubt], info: dict[str, Nest]) -> Posterior:
         values = run.constrain(positions.swapaxes(0, 1))
         return Posterior(run.report(doubts, info, unchecked=unchecked), values, None, {}, "markov")
 
     run.recover = lambda: (
-        (k := course.so_far()) and posterior(k["position"], [checks.INTERRUPTED], {})
+        (k := schedule.so_far()) and posterior(k["position"], [checks.INTERRUPTED], {})
     )
-    run.progress.begin("sampling", leg.steps)
-    state, positions = course.follow(leg)
+    run.progress.begin("sampling", phase.steps)
+    state, positions = schedule.follow(phase)
     positions = positions[-kept:]
     doubts, info = _judge(run, positions)
-    info |= problem.facts | {
+    info |= network.facts | {
         "method": "stochastic",
         **run.split_facts,
         "batch_size": batch,
         "likelihood_temperature": temperature,
-        "num_epochs": leg.steps * batch / problem.num_rows,
-        "num_gradients": run.num_gradients + count * leg.steps,
-        "prior_scale": problem.learned_scales(np.mean(np.square(positions), (0, 1))),
+        "num_epochs": phase.steps * batch / network.rows.count,
+        "num_gradients": run.num_gradients + count * phase.steps,
+        "prior_scale": network.learned_scales(np.mean(np.square(positions), (0, 1))),
     }
     doubts += checks.invalid_density(state["invalid"].sum(), run.remedies)
-    return calibrated(posterior(positions, doubts, info), problem)
+    return calibrated(posterior(positions, doubts, info), network)
 
 
 def _plan(
-    problem: NetworkProblem,
+    network: BayesianNetwork,
     options: ChainOptions,
     batches: BatchOptions,
     batch: int,
@@ -100,12 +102,12 @@ def _plan(
     num_chains: int,
 ) -> tuple[int, int, int]:
     """For each chain: the cycles to keep and to drop before them, and the steps in a cycle."""
-    epoch = problem.num_rows / batch
+    epoch = network.rows.count / batch
     steps = max(_LEAST_EPOCHS * epoch, min(_NUMBERS_A_CHAIN / step_cost, _MOST_STEPS))
     steps = batches.num_epochs * epoch if batches.num_epochs else steps
     most = (
-        max(problem.affordable_draws // num_chains, _LEAST_KEPT)
-        if problem.affordable_draws
+        max(network.affordable_draws // num_chains, _LEAST_KEPT)
+        if network.affordable_draws
         else _MOST_KEPT
     )
     kept = options.num_draws or int(
@@ -118,10 +120,10 @@ def _plan(
     return kept, dropped, cycle * options.thin
 
 
-def _judge(run: Run[NetworkProblem], positions: np.ndarray) -> Findings:
+def _judge(run: Run[BayesianNetwork], positions: np.ndarray) -> Findings:
     """`positions` are [draw, chain, dim]."""
-    problem, remedy = run.problem, "Raise num_epochs"
-    before, after = explained(problem, run.start[None]), explained(problem, positions[-1])
+    network, remedy = run.problem.structure, "Raise num_epochs"
+    before, after = explained(network, run.start[None]), explained(network, positions[-1])
     if not after >= max(0.01, 0.5 * before):
         sentence = (
             f"The chains have lost the fit: they explain {max(after, 0):.0%} of the variance of y, "
@@ -132,7 +134,9 @@ def _judge(run: Run[NetworkProblem], positions: np.ndarray) -> Findings:
     if len(positions) < convergence.MIN_DRAWS:
         sentence = f"{len(positions)} networks a chain are too few to judge. {remedy}."
         return [Doubt("too_few_draws", sentence)], {}
-    found = convergence.measure(Monitor(problem)(run.constrain(positions.swapaxes(0, 1)))[0])
+    found = convergence.measure(
+        PredictionMonitor(network)(run.constrain(positions.swapaxes(0, 1)))[0]
+    )
     doubts, info = median_convergence(found, remedy)
     if len(positions) >= LEAST_DRAWS:
         return doubts, info

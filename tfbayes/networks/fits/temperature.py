@@ -1,23 +1,14 @@
 """Tempering a network's likelihood."""
 
-from tfbayes.errors import ModelError
-from tfbayes.models.problem import Problem
-from tfbayes.networks.problem import NetworkProblem
+from tfbayes.networks.network import BayesianNetwork
 
 # At 1, a large classifier fits its rows worse than the network did, and predicts worse too (Wenzel
 # et al., 2020, "How good is the Bayes posterior in deep neural networks really?").
 _COLD = 0.1
 
 
-def check_temperature(problem: Problem, wanted: float | None) -> None:
-    if wanted not in (None, 1) and (not isinstance(problem, NetworkProblem) or problem.is_linear()):
-        raise ModelError(
-            "temperature is for a nonlinear network. Leave it out, or use row_weights."
-        )
-
-
-def temperature_for(problem: NetworkProblem, wanted: float | None) -> float:
-    is_cold = problem.weights.is_dear and problem.head.is_classifier and not problem.is_linear()
+def temperature_for(network: BayesianNetwork, wanted: float | None) -> float:
+    is_cold = network.weights.is_expensive and network.head.is_classifier and not network.is_linear
     return wanted or (_COLD if is_cold else 1.0)
 
 

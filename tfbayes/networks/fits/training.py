@@ -1,20 +1,27 @@
 """Whether a network's weights are those that training on this likelihood would give."""
 
 import math
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.data.rows.source import Rows
-from tfbayes.data.rows.streams import joined, take
+from tfbayes.annotations import Values
+from tfbayes.data.rows.nests import (
+    Batch,
+    batch_of,
+    joined,
+    length,
+    row_weights,
+    some_rows,
+    take,
+    unweighted,
+)
 from tfbayes.diagnostics.verdict import Doubt
-from tfbayes.likelihoods.observations import observed_log_prob
-from tfbayes.models.layout import Values
-from tfbayes.models.row_problem import unweighted
-from tfbayes.networks.heads import Head
+from tfbayes.likelihoods.observed import observed_log_prob
+from tfbayes.networks import auxiliary
+from tfbayes.networks.heads import NOISE, Head
 from tfbayes.networks.linearised.jacobian import Chunk
-from tfbayes.networks.problem import NOISE, NetworkProblem
+from tfbayes.networks.network import BayesianNetwork
 from tfbayes.runtime.replicas import Replicas
 
 _SHIFT_STEPS = 30
@@ -25,6 +32,15 @@ _LEAST_GAIN, _LEAST_ROWS_GAINED, _LEAST_EXPLAINED = 0.05, 10, 0.05
 _NO_BETTER = "The network fits its training rows no better than a constant"
 
 
+def estimate_auxiliaries(network: BayesianNetwork, values: Values) -> tuple[Values, Values]:
+    """Given these weights, the modes and sds of the family's own parameters, unconstrained."""
+    rows = some_rows(unweighted(batch_of(network.data)), _JUDGED_ROWS)
+    outputs, names = network.all_outputs(values, rows["x"]), network.learned_auxiliaries
+    total = row_weights(batch_of(network.data)).sum() * float(network.data.get("weight", 1))
+    y, copies = rows["y"].numpy().astype(float), total / length(rows)
+    return auxiliary.estimate(network.head, names, outputs, y, network.constants, copies)
+
+
 class Misfit:
     """How the outputs at the flat `values` fit about `num_rows` weighted rows, chunk by chunk.
 
@@ -33,32 +49,31 @@ class Misfit:
         squares: Their squared errors, in units of any noise scale in `values`.
     """
 
-    def __init__(self, problem: NetworkProblem, values: Values, num_rows: int) -> None:
-        self._problem, self._every = problem, math.ceil(num_rows / _JUDGED_ROWS)
-        self._noise: Any = np.exp(values[NOISE]) if NOISE in values else problem.noise_scale
+    def __init__(self, network: BayesianNetwork, values: Values, num_rows: int) -> None:
+        self._network, self._every = network, math.ceil(num_rows / _JUDGED_ROWS)
+        self._own = network.auxiliaries(values)
         self.count = self.squares = self._log_likelihood = 0.0
-        self._kept: list[Rows] = []
+        self._kept: list[Batch] = []
 
     def add(self, chunk: Chunk) -> None:
-        problem, head = self._problem, self._problem.head
+        network, head = self._network, self._network.head
         rows = take(chunk.rows | {"outputs": chunk.outputs.numpy()}, slice(chunk.size))
         weights, y = rows["row_weights"], rows["y"].reshape(chunk.size, -1)
-        noise = None if self._noise is None else tf.constant(self._noise, problem.dtype)
-        distribution = head.distribution(tf.constant(rows["outputs"]), noise, problem.row_shape)
+        distribution = head.distribution(tf.constant(rows["outputs"]), self._own, network.row_shape)
         log_prob = observed_log_prob(
             distribution, tf.nest.map_structure(tf.constant, rows), head.is_masked
         ).numpy()
         self._log_likelihood += weights @ (log_prob - head.on_log_scale * np.nansum(y, 1))
         self.count += weights @ np.sum(~np.isnan(y), 1)
-        if problem.learns_noise:
-            errors = (y - rows["outputs"]) / np.resize(self._noise, y.shape[1])
+        if network.learns_noise:
+            errors = (y - rows["outputs"]) / np.resize(self._own[NOISE], y.shape[1])
             self.squares += weights @ np.nansum(np.square(errors, dtype=float), 1)
         self._kept.append(joined([take(rows, slice(None, None, self._every))]))
 
     def pool(self, replicas: Replicas) -> None:
         """Take in the other workers' rows."""
         own = [self.count, self.squares, self._log_likelihood], joined(self._kept)
-        sums, self._kept = map(list, zip(*replicas.from_each(lambda: own), strict=True))
+        sums, self._kept = map(list, zip(*replicas.all_gather(lambda: own), strict=True))
         self.count, self.squares, self._log_likelihood = np.sum(sums, 0)
 
     def log_likelihood(self, noise_factor: float) -> float:
@@ -69,7 +84,7 @@ class Misfit:
         rows = joined(self._kept)
         rows = unweighted(rows | {"row_weights": rows["row_weights"] / rows["row_weights"].mean()})
         return training_doubts(
-            self._problem.head,
+            self._network.head,
             rows["outputs"],
             rows["soft_labels" if "soft_labels" in rows else "y"],
         )
@@ -105,11 +120,10 @@ def training_doubts(head: Head, outputs: np.ndarray, y: np.ndarray) -> list[Doub
 
 def _matching_shares(head: Head, outputs: np.ndarray, y: np.ndarray) -> np.ndarray:
     """The logits, shifted until the mean probability of each class is its share in `y`."""
-    assert head.family is not None
     logits = outputs.reshape(-1, *head.shape).astype(np.float64)
     targets = head.as_means(y).reshape(logits.shape)
     for _ in range(_SHIFT_STEPS):
-        means = np.ma.masked_array(head.family.mean(tf.constant(logits)).numpy(), targets.mask)
+        means = np.ma.masked_array(head.mean(logits).reshape(logits.shape), targets.mask)
         wanted, found = (
             np.clip(np.ma.filled(each.mean(0), 0), 1e-6, 1) for each in (targets, means)
         )

@@ -10,7 +10,7 @@ from tfbayes.inference.approximate.vi_fit import SCHEDULE, optimise
 from tfbayes.inference.core.run import Run
 from tfbayes.networks.fits.start import BATCH_SIZE, TRAINED, explained, trained_start
 from tfbayes.networks.fits.temperature import notes_on, temperature_for
-from tfbayes.networks.problem import NetworkProblem
+from tfbayes.networks.network import BayesianNetwork
 from tfbayes.networks.validation.calibrate import calibrated
 from tfbayes.results.approximation import Approximation
 from tfbayes.results.surrogates import Gaussian
@@ -20,23 +20,22 @@ _JUDGED_DRAWS = 16
 _PLATEAU = 0.02  # Nats a row.
 
 
-def network_vi(run: Run[NetworkProblem], options: VIOptions) -> Approximation:
-    problem = run.problem
-    temperature = temperature_for(problem, options.temperature)
+def network_vi(run: Run[BayesianNetwork], options: VIOptions) -> Approximation:
+    network = run.problem.structure
+    temperature = temperature_for(network, options.temperature)
     options = replace(
         options,
         temperature=temperature,
-        batch_size=options.batch_size or usual_batch_size(problem),
         num_draws=options.num_draws or (16 if run.dim <= 20 else 2 if run.dim < 10_000 else 1),
     )
-    linear = problem.is_linear()
+    linear = network.is_linear
     if options.num_steps is None and not linear:
         options = replace(options, num_steps=_budget(run, options))
     fit = optimise(run, options, lambda: _start(run, options))
-    before = explained(problem, fit.start[None])
-    after = explained(problem, fit.surrogate.sample(_JUDGED_DRAWS, run.rng))
+    before = explained(network, fit.start[None])
+    after = explained(network, fit.surrogate.sample(_JUDGED_DRAWS, run.rng))
     problems = list(fit.problems)
-    if not linear and _has_plateaued(fit.history["loss"] * temperature, problem.num_rows):
+    if not linear and _has_plateaued(fit.history["loss"] * temperature, network.rows.count):
         problems = [each for each in problems if each.code != "not_converged"]
     # Importance weights over many dimensions always degenerate, so they cannot judge this fit.
     if after < max(0.01, 0.5 * before) and not linear:
@@ -50,24 +49,26 @@ def network_vi(run: Run[NetworkProblem], options: VIOptions) -> Approximation:
             )
         )
     moments = fit.surrogate.moments()
-    info = problem.facts | fit.info | {"batch_size": options.batch_size or problem.num_rows}
+    info = network.facts | fit.info | {"batch_size": options.batch_size or network.rows.count}
     if moments is not None:
-        info["prior_scale"] = problem.learned_scales(np.square(moments[0]) + moments[1])
-    info["num_epochs"] = info["num_steps"] * info["batch_size"] / problem.num_rows
+        info["prior_scale"] = network.learned_scales(np.square(moments[0]) + moments[1])
+    info["num_epochs"] = info["num_steps"] * info["batch_size"] / network.rows.count
     info["likelihood_temperature"] = temperature
     report = run.report(problems, info, None, fit.history, notes_on(temperature))
-    return calibrated(Approximation(report, fit.surrogate, run.layout), problem)
+    return calibrated(Approximation(report, fit.surrogate, run.layout), network)
 
 
-def usual_batch_size(problem: NetworkProblem) -> int | None:
-    return BATCH_SIZE if problem.num_rows > BATCH_SIZE or problem.is_streamed else None
+def usual_batch_size(network: BayesianNetwork) -> int | None:
+    return BATCH_SIZE if network.rows.count > BATCH_SIZE or network.rows.source else None
 
 
-def _start(run: Run[NetworkProblem], options: VIOptions) -> Gaussian:
+def _start(run: Run[BayesianNetwork], options: VIOptions) -> Gaussian:
     loc = trained_start(run)
-    is_trained = explained(run.problem, loc[None]) > TRAINED
+    is_trained = explained(run.problem.structure, loc[None]) > TRAINED
     # Steps are measured in these sds. Narrow ones keep what a trained network has learned.
-    scale = options.init_scale or run.problem.flat_scales() * (0.01 if is_trained else 0.1)
+    scale = options.init_scale or run.problem.structure.flat_scales() * (
+        0.01 if is_trained else 0.1
+    )
     return Gaussian(loc.astype(np.float64), np.zeros(run.dim) + scale)
 
 
@@ -79,11 +80,14 @@ def _has_plateaued(losses: np.ndarray, num_rows: int) -> bool:
     return bool(np.nanmean(before) - np.nanmean(after) < _PLATEAU * num_rows)
 
 
-def _budget(run: Run[NetworkProblem], options: VIOptions) -> int:
+def _budget(run: Run[BayesianNetwork], options: VIOptions) -> int:
     """A fixed number of steps, since a network's loss keeps falling slowly as units are pruned."""
-    batch_size = options.batch_size or run.problem.num_rows
-    batches, share = run.problem.num_rows / batch_size, batch_size / run.data["y"].shape[0]
+    batch_size = options.batch_size or run.problem.structure.rows.count
+    batches, share = (
+        run.problem.structure.rows.count / batch_size,
+        batch_size / run.data["y"].shape[0],
+    )
     step_cost = (options.num_draws or 1) * run.density.cost * share + 20 * run.dim
     affordable = np.clip(_MAX_NUMBERS / step_cost, _LEAST_STEPS, _USUAL_STEPS)
-    affordable = _LEAST_STEPS if run.problem.weights.is_dear else affordable
+    affordable = _LEAST_STEPS if run.problem.structure.weights.is_expensive else affordable
     return int(min(max(affordable, _LEAST_EPOCHS * batches), SCHEDULE.max_steps))

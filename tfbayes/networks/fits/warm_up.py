@@ -81,7 +81,7 @@ class NetworkSchedule:
             positions = np.tile(trained_start(run), (chains.num_chains, 1))
         chains.place(positions)
         chains.shared["centre"] = run.cast(positions[0])
-        chains.scale = self.first_scale * run.problem.flat_scales()
+        chains.scale = self.first_scale * run.problem.structure.flat_scales()
         chains.set_metric(chains.fitter.diagonal(chains.scale))
         chains.set_step_size(self.first_step)
         chains.set_length(self.first_length)

@@ -4,16 +4,17 @@ import math
 import operator
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
 import tensorflow as tf
 
 from tfbayes import options
+from tfbayes.annotations import Nest
 from tfbayes.errors import InferenceError
 from tfbayes.networks.linearised.jacobian import Chunk, Linearisation
-from tfbayes.networks.problem import NOISE, NetworkProblem
+from tfbayes.networks.network import BayesianNetwork
 from tfbayes.ops.networks import gauss_newton
 from tfbayes.ops.networks.gauss_newton import Block
 from tfbayes.runtime.compiled.program import to_numpy
@@ -43,9 +44,9 @@ class Solution(NamedTuple):
 Solver = Callable[[np.ndarray, float], Solution]
 
 
-def choose(curvature: Any, problem: NetworkProblem, num_rows: int) -> str:
+def choose(curvature: str, network: BayesianNetwork, num_rows: int) -> str:
     kind = options.choice("curvature", curvature, ("auto", "full", "kronecker", "diagonal"))
-    size = problem.facts["num_weights"]
+    size = network.facts["num_weights"]
     if kind == "full":
         require_memory(
             5 * 8.0 * size**2,
@@ -54,7 +55,7 @@ def choose(curvature: Any, problem: NetworkProblem, num_rows: int) -> str:
             'Use curvature="kronecker" or "diagonal", or weights="last_layer".',
             on_device=True,
         )
-    products = num_rows * (problem.head.num_classes or 0) * size**2
+    products = num_rows * (network.head.num_classes or 0) * size**2
     is_affordable = size <= _MOST_FOR_FULL and products <= _MOST_PRODUCTS_FOR_CLASSES
     return ("full" if is_affordable else "kronecker") if kind == "auto" else kind
 
@@ -64,11 +65,14 @@ def num_passes(kind: str) -> int:
 
 
 def accumulate(
-    network: Linearisation, kind: str, chunks: Callable[[], Iterable[Chunk]], replicas: Replicas
+    linearisation: Linearisation,
+    kind: str,
+    chunks: Callable[[], Iterable[Chunk]],
+    replicas: Replicas,
 ) -> Solver:
     """`chunks` gives this worker's for each pass, at least one, and its rows have "row_weights"."""
-    total = partial(_total, network, replicas)
-    shapes = [gauss_newton.matrix_shape(s) for s in network.problem.weights.shapes.values()]
+    total = partial(_total, linearisation, replicas)
+    shapes = [gauss_newton.matrix_shape(s) for s in linearisation.network.weights.shapes.values()]
     if kind == "full":
         return _full_solver(total(_gram, chunks()), [math.prod(s) for s in shapes])
     bases: list[Block] = [{} for _ in shapes]
@@ -76,9 +80,11 @@ def accumulate(
         traces = total(_partial_traces, chunks())
         # Each is found once, since two machines could choose different eigenvectors.
         bases = tf.nest.pack_sequence_as(
-            traces, replicas.shared_out(_eigenvectors, tf.nest.flatten(traces))
+            traces, replicas.map_over_workers(_eigenvectors, tf.nest.flatten(traces))
         )
-    bases = tf.nest.map_structure(lambda b: b.astype(network.problem.dtype.as_numpy_dtype), bases)
+    bases = tf.nest.map_structure(
+        lambda b: b.astype(linearisation.network.dtype.as_numpy_dtype), bases
+    )
     name = f"{kind} diagonals"
     diagonals = total(_diagonals, chunks(), tf.nest.map_structure(tf.constant, bases), name=name)
 
@@ -112,31 +118,33 @@ def _full_solver(curvature: np.ndarray, sizes: list[int]) -> Solver:
 
 
 def _total(
-    network: Linearisation,
+    linearisation: Linearisation,
     replicas: Replicas,
-    fn: Callable[..., Any],
+    fn: Callable[..., Nest],
     chunks: Iterable[Chunk],
-    *shared: Any,
+    *shared: Nest,
     name: str = "",
-) -> Any:
+) -> Nest:
     """The sum over all rows of `fn`, given the Jacobians weighed by the likelihood's curvature."""
-    problem, data = network.problem, network.problem.data
-    head, noise = problem.head, data["constants"].get(NOISE, ())
-    if NOISE in network.values:
-        noise = tf.constant(np.exp(network.values[NOISE]), problem.dtype)
+    network = linearisation.network
+    head, own = network.head, network.auxiliaries(linearisation.values)
 
-    def of_chunk(outputs: Any, pieces: list, y: Any, weights: Any, noise: Any, *rest: Any) -> Any:
-        roots = head.curvature_root(outputs, y, noise) * tf.sqrt(weights)[:, None, None]
+    def of_chunk(
+        outputs: Nest, pieces: list, y: Nest, weights: Nest, own: Nest, *rest: Nest
+    ) -> Nest:
+        roots = head.curvature_root(outputs, y, own) * tf.sqrt(weights)[:, None, None]
         return fn([gauss_newton.weigh(piece, roots) for piece in pieces], *rest)
 
-    program = network.program(name or fn.__name__, of_chunk)
+    program = linearisation.program(name or fn.__name__, of_chunk)
 
-    def of_rows(chunk: Chunk) -> Any:
+    def of_rows(chunk: Chunk) -> Nest:
         outputs, pieces, rows, count = chunk
-        weights = tf.cast(rows["row_weights"] * (np.arange(network.rows) < count), problem.dtype)
-        return to_numpy(program(outputs, pieces, rows["y"], weights, noise, *shared))
+        weights = tf.cast(
+            rows["row_weights"] * (np.arange(linearisation.rows) < count), network.dtype
+        )
+        return to_numpy(program(outputs, pieces, rows["y"], weights, own, *shared))
 
-    def own_total() -> Any:
+    def own_total() -> Nest:
         sums = replicas.on_devices(of_rows, chunks)
         total = tf.nest.map_structure(lambda part: part.astype(np.float64), next(sums))
         for each in sums:

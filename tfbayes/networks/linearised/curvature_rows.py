@@ -5,10 +5,19 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.data.rows.source import WINDOW_BYTES, Resident, Rows, row_weights, rows_of
-from tfbayes.data.rows.streams import joined, length, num_bytes, take
+from tfbayes.data.rows import limits
+from tfbayes.data.rows.nests import (
+    Batch,
+    batch_of,
+    joined,
+    length,
+    num_bytes,
+    row_weights,
+    take,
+)
+from tfbayes.data.rows.rows import Rows
 from tfbayes.diagnostics import statistics
-from tfbayes.networks.problem import NetworkProblem
+from tfbayes.networks.network import BayesianNetwork
 from tfbayes.runtime.compiled.rehearsal import INDEXING_OPS
 from tfbayes.runtime.replicas import Replicas
 
@@ -17,17 +26,17 @@ _AFFORDABLE_NUMBERS, _ENOUGH_ROWS = 2**28, 1024
 _LEAST_NONZERO = 10
 
 
-def usual_count(problem: NetworkProblem) -> int:
-    weights, total = problem.weights, problem.num_rows
-    backward_passes = 0 if len(weights.last) == len(weights.places) else problem.head.width
+def usual_count(network: BayesianNetwork) -> int:
+    weights, total = network.weights, network.rows.count
+    backward_passes = 0 if len(weights.last) == len(weights.places) else network.head.width
     count = max(_AFFORDABLE_NUMBERS // (weights.row_cost * (1 + backward_passes)), _ENOUGH_ROWS)
     # A weight that only a few rows use, such as an embedding's, needs every one of them.
     is_sparse = backward_passes and weights.anatomy.ops & INDEXING_OPS
-    return total if total <= 2 * count or is_sparse or _has_rare_column(problem, count) else count
+    return total if total <= 2 * count or is_sparse or _has_rare_column(network, count) else count
 
 
-def _has_rare_column(problem: NetworkProblem, count: int) -> bool:
-    for part in tf.nest.flatten(problem.data["x"]):
+def _has_rare_column(network: BayesianNetwork, count: int) -> bool:
+    for part in tf.nest.flatten(network.data["x"]):
         if part.shape.rank == 2 and part.dtype.is_floating:
             shares = np.count_nonzero(np.asarray(part), 0) / part.shape[0]
             if np.any((shares > 0) & (shares * count < _LEAST_NONZERO)):
@@ -35,33 +44,33 @@ def _has_rare_column(problem: NetworkProblem, count: int) -> bool:
     return False
 
 
-def weighted_parts(problem: NetworkProblem, count: int, replicas: Replicas) -> Iterator[Rows]:
+def weighted_parts(network: BayesianNetwork, count: int, replicas: Replicas) -> Iterator[Batch]:
     """This worker's share of about `count` rows, with "row_weights" that make them stand for all.
 
     It is never empty: a worker without rows gets one that has no weight.
     """
-    share, at_hand = min(count / problem.num_rows, 1.0), rows_of(problem.data)
-    if problem.is_streamed and count > length(at_hand) // 2:
-        parts = _thinned(problem.rows.own_parts(replicas), share)
+    share, at_hand = min(count / network.rows.count, 1.0), batch_of(network.data)
+    if network.rows.source and count > length(at_hand) // 2:
+        parts = _thinned(network.rows.parts(replicas), share)
     else:  # Chosen from rows that all workers have, so that their number makes no difference.
         chosen = (
-            _from_sample(problem, count)
-            if problem.is_streamed
+            _from_sample(network, count)
+            if network.rows.source
             else next(_thinned([at_hand], share))
         )
-        parts = Resident(chosen).own_parts(replicas)
+        parts = Rows(chosen).parts(replicas)
     yield next(parts, _as_arrays(take(at_hand, slice(1)), np.zeros(1)))
     yield from parts
 
 
-def _from_sample(problem: NetworkProblem, count: int) -> Rows:
-    weights = row_weights(sample := rows_of(problem.data))
-    each = weights.sum() * float(problem.data["weight"]) / count
+def _from_sample(network: BayesianNetwork, count: int) -> Batch:
+    weights = row_weights(sample := batch_of(network.data))
+    each = weights.sum() * float(network.data["weight"]) / count
     return _as_arrays(take(sample, statistics.resample(weights, count)), np.full(count, each))
 
 
-def _thinned(parts: Iterable[Rows], share: float) -> Iterator[Rows]:
-    held: list[Rows] = []
+def _thinned(parts: Iterable[Batch], share: float) -> Iterator[Batch]:
+    held: list[Batch] = []
     rng = np.random.default_rng(0)
     for part in parts:
         part = _as_arrays(part, row_weights(part) / share)
@@ -69,12 +78,12 @@ def _thinned(parts: Iterable[Rows], share: float) -> Iterator[Rows]:
             size = int(share * length(part) + rng.random())
             part = take(part, np.sort(rng.choice(length(part), size, replace=False)))
         held += [part] if length(part) else []
-        if num_bytes(held) >= WINDOW_BYTES // 2:
+        if num_bytes(held) >= limits.WINDOW_BYTES // 2:
             yield joined(held) if len(held) > 1 else part
             held = []
     if held:
         yield joined(held)
 
 
-def _as_arrays(rows: Rows, weights: np.ndarray) -> Rows:
+def _as_arrays(rows: Batch, weights: np.ndarray) -> Batch:
     return tf.nest.map_structure(np.asarray, rows | {"row_weights": weights})

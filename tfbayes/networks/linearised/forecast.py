@@ -1,20 +1,22 @@
 """Predictions of a linearised network, whose outputs at each row are Gaussian."""
 
-import copy
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import scipy.special
 import tensorflow as tf
 
-from tfbayes.data.reader import count_rows
+from tfbayes.annotations import Distribution, Nest, Values
+from tfbayes.data.rows.nests import as_arrays, length
 from tfbayes.errors import ModelError
-from tfbayes.likelihoods.families import Outcome
+from tfbayes.likelihoods.families.family import Outcome
 from tfbayes.likelihoods.likelihood import Likelihood
-from tfbayes.networks.linearised.jacobian import Linearisation
-from tfbayes.networks.problem import NOISE, SPREAD, NetworkProblem
+from tfbayes.networks.heads import NOISE
+from tfbayes.networks.linearised.jacobian import Chunks, Linearisation
+from tfbayes.networks.linearised.surrogate import Linearised, draw_steps
+from tfbayes.networks.network import BayesianNetwork
 from tfbayes.ops.networks import gauss_newton, mixtures
 from tfbayes.ops.networks.gauss_newton import Block
 from tfbayes.prediction.forecast import DrawsForecast, Moments, joined_moments, noise_generator
@@ -38,44 +40,42 @@ def standard_draws(count: int, width: int) -> np.ndarray:
     return np.concatenate([points, -points]) / np.sqrt(np.mean(np.square(points), 0))
 
 
-def draw_steps(block: Block, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Draws of a block about zero, of shape [count, in, out]."""
-    steps = rng.standard_normal((count, *block["sd"].shape), block["sd"].dtype)
-    steps *= block["sd"]
-    steps = block["left"] @ steps if "left" in block else steps
-    return np.tensordot(steps, block["right"].T, 1) if "right" in block else steps
+def linearised_forecast(
+    network: BayesianNetwork,
+    fit: Linearised,
+    x: Nest,
+    num_draws: int | None = None,
+    spread: float = 1,
+) -> "LinearisedForecast":
+    """`num_draws` is of the outputs. `spread` is a temperature, or a factor on the noise."""
+    kind = _GaussianForecast if network.head.is_gaussian else LinearisedForecast
+    return kind(network, fit, as_arrays(x), num_draws, tf.constant(spread, network.dtype))
 
 
 class LinearisedForecast:
-    """In closed form for Gaussian noise. Otherwise the likelihood is averaged over the outputs.
-
-    Args:
-        fit: A `Linearised` surrogate.
-        num_draws: Of the outputs, in place of the fit's own number.
-    """
+    """The likelihood, averaged over the outputs. `chunks` are Jacobians that are already made."""
 
     def __init__(
-        self, problem: NetworkProblem, fit: Any, inputs: Any, num_draws: int | None = None
+        self,
+        network: BayesianNetwork,
+        fit: Linearised,
+        x: Nest,
+        num_draws: int | None,
+        spread: tf.Tensor,
+        chunks: Chunks | None = None,
     ) -> None:
-        self._problem, self._fit = problem, fit
-        self._x = x = tf.nest.map_structure(np.asarray, inputs)
-        self._network = Linearisation(problem, fit.loc, fit.joined, fit.tensors)
-        self._chunks = self._network.chunks(lambda: [{"x": x}])
-        self.num_rows = count_rows(inputs, "x")
-        self._shape = (self.num_rows, *problem.row_shape)
-        self._gaussian = problem.head.has_noise_scale
+        self._network, self._fit, self._x, self._spread = network, fit, x, spread
+        self._linearisation = Linearisation(network, fit.loc, fit.joined, fit.tensors)
+        self._chunks = chunks or self._linearisation.chunks(lambda: [{"x": x}])
+        self.num_rows = length(x)
+        self._shape = (self.num_rows, *network.row_shape)
         self._num_draws = num_draws or fit.num_output_draws or NUM_OUTPUT_DRAWS
-        self._spread = problem.data["constants"].get(SPREAD, tf.ones((), problem.dtype))
-        noise = self._network.values.get(NOISE)
-        noise = problem.noise_scale if noise is None else np.exp(noise, dtype=float)
-        self._noise: Any = None if noise is None else noise * float(self._spread)
+        self._own = network.auxiliaries(self._linearisation.values)
         self._only_batch: list[tuple[np.ndarray, np.ndarray]] = []
 
-    def under(self, fit: Any) -> "LinearisedForecast":
+    def under(self, fit: Linearised) -> Self:
         """With another covariance about the same weights. The Jacobians are shared."""
-        other = copy.copy(self)
-        vars(other).update(_fit=fit, _only_batch=[])
-        return other
+        return type(self)(self._network, fit, self._x, None, self._spread, self._chunks)
 
     def output_draws(self, count: int) -> np.ndarray:
         """Of shape [row, output, draw]."""
@@ -86,97 +86,95 @@ class LinearisedForecast:
 
     @property
     def outcome(self) -> Outcome:
-        head = self._problem.head
+        head = self._network.head
         if head.family is not None:
             return head.family.outcome
-        outputs = np.zeros((1, head.width), self._problem.dtype.as_numpy_dtype)
+        outputs = np.zeros((1, head.width), self._network.dtype.as_numpy_dtype)
         return self._mixture(outputs, np.eye(head.width)[None]).outcome
 
     def moments(self) -> Moments:
-        if self._problem.head.is_classifier:
+        if self._network.head.is_classifier:
             return self._class_moments()
-        if not self._gaussian:
-            return joined_moments([self._mixture(*batch).moments() for batch in self._batches()])
-        pairs = [(mean, np.einsum("ncc->nc", spread).copy()) for mean, spread in self._batches()]
-        mean, variance = (np.concatenate(p).reshape(self._shape) for p in zip(*pairs, strict=True))
-        return Moments(mean, variance, np.zeros(self._shape) + np.square(self._noise), None)
+        return joined_moments([each.moments() for each in self._mixtures()])
 
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
-        if not self._gaussian:
-            return np.concatenate([self._mixture(*b).quantiles(levels) for b in self._batches()], 1)
-        mean, epistemic, aleatoric, _ = self.moments()
-        return mean + np.multiply.outer(scipy.special.ndtri(levels), np.sqrt(epistemic + aleatoric))
+        return np.concatenate([each.quantiles(levels) for each in self._mixtures()], 1)
 
     def mean_quantiles(self, levels: np.ndarray) -> np.ndarray:
-        if not self._gaussian:
-            parts = [self._mixture(*batch).mean_quantiles(levels) for batch in self._batches()]
-            return np.concatenate(parts, 1)
-        mean, epistemic, *_ = self.moments()
-        return mean + np.multiply.outer(scipy.special.ndtri(levels), np.sqrt(epistemic))
+        return np.concatenate([each.mean_quantiles(levels) for each in self._mixtures()], 1)
 
     def marginal_draws(self, count: int) -> np.ndarray:
-        if not self._gaussian:
-            return np.concatenate(
-                [self._mixture(*b).marginal_draws(count) for b in self._batches()], 1
-            )
-        mean, epistemic, aleatoric, _ = self.moments()
-        noise = seeds.generator(0).standard_normal((count, *self._shape))
-        return mean + np.sqrt(epistemic + aleatoric) * noise
+        return np.concatenate([each.marginal_draws(count) for each in self._mixtures()], 1)
 
     def read_y(self, y: Any) -> np.ndarray:
-        y = self._problem.read_y(y).numpy()
-        if y.shape != self._shape:
+        likelihood = self._network.observations.likelihood
+        if (y := likelihood.read_y(y).numpy()).shape != self._shape:
             raise ModelError(
                 f"y must have the shape of the prediction, {self._shape}, not {y.shape}."
             )
-        y = self._problem.likelihood.with_gaps(self._x, y)
-        self._problem.check_y(y)
+        self._network.head.check_y(y := likelihood.with_gaps(self._x, y))
         return y
 
     def log_prob(self, y: Any) -> np.ndarray:
         return self.log_prob_of(self.read_y(y))
 
     def log_prob_of(self, y: np.ndarray) -> np.ndarray:
-        """For a `y` that the model has already read."""
+        """The log predictive density of a `y` that is already encoded."""
         found, start = [], 0
-        for mean, spread in self._batches():
-            rows, start = y[start : start + len(mean)], start + len(mean)
-            if not self._gaussian:
-                found.append(
-                    self._mixture(mean, spread).log_prob_of(rows.astype(self._problem.dtype.name))
-                )
-                continue
-            noise = np.resize(np.square(self._noise), mean.shape[1])
-            seen = ~np.isnan(rows.reshape(mean.shape))
-            spread = _positive(spread) * (seen[:, None] & seen[..., None])
-            root = np.linalg.cholesky(spread + np.diag(noise))
-            residuals = np.nan_to_num(rows.reshape(mean.shape) - mean)
-            z = np.linalg.solve(root, residuals[..., None])[..., 0]
-            terms = 0.5 * (np.square(z) + np.log(2 * np.pi)) + np.log(np.einsum("ncc->nc", root))
-            found.append(-(terms * seen).sum(1))
+        for mean, covariance in self._batches():
+            found.append(self._log_prob(mean, covariance, y[start : start + len(mean)]))
+            start += len(mean)
         return np.concatenate(found)
+
+    def _log_prob(self, mean: np.ndarray, covariance: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return self._mixture(mean, covariance).log_prob_of(y.astype(self._network.dtype.name))
 
     def sample(self, count: int, rng: np.random.Generator, part: int = 0) -> np.ndarray:
         """Each draw moves all rows by the same weights, so it is a whole function plus noise."""
-        problem, fit, x = self._problem, self._fit, self._x
-        network = Linearisation(problem, fit.loc, fit.joined)
-        chunks = network.chunks(lambda: [{"x": x}]) if fit.shortcut else self._chunks
-        program, noise_rng = network.program("shifted", _shifted), noise_generator(rng, part)
-        largest = max(sum(b["sd"].size for b in fit.blocks), network.rows * problem.head.width)
-        size, found = int(np.clip(_HELD_NUMBERS // largest, 1, count)), []
-        noise = None if self._noise is None else tf.constant(self._noise, problem.dtype)
-        spread = None if self._gaussian else self._spread
-        for _ in range(0, count, size):
-            steps = [tf.constant(draw_steps(block, size, rng)) for block in fit.blocks]
-            parts = [program(*chunk[:2], steps).numpy()[: chunk.size] for chunk in chunks]
-            flat = tf.reshape(np.concatenate(parts).swapaxes(0, 1), [-1, problem.head.width])
-            distribution = problem.head.distribution(flat, noise, problem.row_shape, spread)
+        head, noise_rng, found = self._network.head, noise_generator(rng, part), []
+        for outputs in self._moved(count, lambda block, _, size: draw_steps(block, size, rng)):
+            flat = tf.reshape(outputs.swapaxes(0, 1), [-1, head.width])
+            distribution = head.distribution(flat, self._own, self._shape[1:], self._spread)
             drawn = distribution.sample(seed=seeds.next_seed(noise_rng))
             found.append(np.reshape(drawn, (-1, *self._shape)))
         return np.concatenate(found)[:count]
 
+    def at_draws(self, draws: Values) -> DrawsForecast:
+        """The likelihood at the linearised outputs of some given draws of the parameters."""
+        network, count = self._network, length(draws)
+        steps = [
+            (draws[k] - self._linearisation.values[k]).reshape(count, -1)
+            for k in network.weights.places
+        ]
+        steps = [np.concatenate(steps, 1)] if self._fit.joined else steps
+        by_block = {id(block): each for block, each in zip(self._fit.blocks, steps, strict=True)}
+
+        def given_steps(block: Block, start: int, size: int) -> np.ndarray:
+            chosen = by_block[id(block)].take(range(start, start + size), 0, mode="clip")
+            return chosen.reshape(size, *block["sd"].shape).astype(block["sd"].dtype)
+
+        outputs = np.concatenate([*self._moved(count, given_steps)], 1)
+        # As in every other prediction, the family's own parameters stay at their estimates.
+        return self._over("given draws", _one_draw, {"draw": np.arange(count)}, outputs)
+
+    def _moved(self, count: int, step: Callable[[Block, int, int], Nest]) -> Iterator[np.ndarray]:
+        """The outputs, [row, draw, width], as each block moves by `step(block, first, size)`."""
+        network, fit = self._network, self._fit
+        whole = Linearisation(network, fit.loc, fit.joined)  # It takes no shortcut.
+        chunks = whole.chunks(lambda: [{"x": self._x}]) if fit.shortcut else self._chunks
+        largest = max(
+            sum(block["sd"].size for block in fit.blocks), whole.rows * network.head.width
+        )
+        size, program = (
+            int(np.clip(_HELD_NUMBERS // largest, 1, count)),
+            whole.program("shifted", _shifted),
+        )
+        for first in range(0, count, size):
+            steps = [tf.constant(step(block, first, size)) for block in fit.blocks]
+            yield np.concatenate([program(*k[:2], steps).numpy()[: k.size] for k in chunks])
+
     def _class_moments(self) -> Moments:
-        head = self._problem.head
+        head = self._network.head
 
         def describe(outputs: tf.Tensor, temperature: tf.Tensor) -> tuple:
             logits = tf.reshape(outputs / temperature, [-1, *head.shape, outputs.shape[-1]])
@@ -192,12 +190,17 @@ class LinearisedForecast:
         """`describe(draws of the outputs, spread)` for all rows."""
         is_quick = self._fit.num_output_draws is not None
 
-        def of_chunk(mean: Any, pieces: list, blocks: list, by: Any, z: Any, spread: Any) -> tuple:
+        def of_chunk(
+            mean: Nest, pieces: list, blocks: list, by: Nest, z: Nest, spread: Nest
+        ) -> tuple:
             covariance = _covariance(pieces, blocks, by)
             return describe(gauss_newton.shifted_outputs(mean, covariance, z, is_quick), spread)
 
-        program, shared = self._network.program(f"{name} {is_quick}", of_chunk), self._shared()
-        z = tf.constant(standard_draws(count, self._problem.head.width), self._problem.dtype)
+        program, shared = (
+            self._linearisation.program(f"{name} {is_quick}", of_chunk),
+            self._shared(),
+        )
+        z = tf.constant(standard_draws(count, self._network.head.width), self._network.dtype)
         parts = [
             [each.numpy()[: chunk.size] for each in program(*chunk[:2], *shared, z, self._spread)]
             for chunk in self._chunks
@@ -206,10 +209,10 @@ class LinearisedForecast:
 
     def _shared(self) -> tuple[list[Block], tf.Tensor]:
         fit = self._fit
-        blocks = [fit.blocks[at] for at in fit.tensors] if fit.shortcut else fit.blocks
+        blocks = [fit.blocks[at] for at in fit.tensors or range(len(fit.blocks))]
         inflation = fit.shortcut["inflation"] if fit.shortcut else 1.0
         return tf.nest.map_structure(tf.constant, blocks), tf.constant(
-            inflation, self._problem.dtype
+            inflation, self._network.dtype
         )
 
     def _batches(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -217,8 +220,8 @@ class LinearisedForecast:
         if self._only_batch:
             yield from self._only_batch
             return
-        program, shared = self._network.program("covariance", _covariance), self._shared()
-        size = max(1, _HELD_NUMBERS // self._problem.head.width**2 // self._network.rows)
+        program, shared = self._linearisation.program("covariance", _covariance), self._shared()
+        size = max(1, _HELD_NUMBERS // self._network.head.width**2 // self._linearisation.rows)
         chunks = iter(self._chunks)
         while parts := [
             (
@@ -231,39 +234,75 @@ class LinearisedForecast:
             self._only_batch = [(mean, spread)] if len(mean) == self.num_rows else []
             yield mean, spread
 
-    def _mixture(self, mean: np.ndarray, spread: np.ndarray) -> DrawsForecast:
-        """Its inputs are the outputs' means and covariance roots, and its draws standard normal."""
-        problem = self._problem
-        head, dtype = problem.head, problem.dtype
+    def _mixtures(self) -> Iterator[DrawsForecast]:
+        return itertools.starmap(self._mixture, self._batches())
 
-        def distribution(values: Any, x: Any, spread: Any) -> Any:
-            outputs = x[0] + tf.linalg.matvec(x[1], values["z"])
-            return head.distribution(outputs, None, problem.row_shape, spread)
-
-        cache = problem.cache.get("over outputs", ProgramCache)
-        # The gaps are in `y` by now.
-        everything = (
-            (lambda x: np.ones((len(x[0]), *problem.row_shape), bool)) if head.is_masked else None
-        )
-        over_outputs = Likelihood(
-            distribution,
-            problem.row_shape,
-            self._spread,
-            lambda y: tf.constant(y, dtype),
-            cache,
-            everything,
-        )
-        draws = {"z": standard_draws(self._num_draws, head.width).astype(dtype.as_numpy_dtype)}
-        is_quick = self._fit.num_output_draws is not None
+    def _mixture(self, mean: np.ndarray, covariance: np.ndarray) -> DrawsForecast:
+        """The likelihood at fixed normal draws of the outputs."""
+        dtype, is_quick = self._network.dtype, self._fit.num_output_draws is not None
         root = gauss_newton.triangular_root if is_quick else gauss_newton.symmetric_root
-        inputs = tf.cast(mean, dtype), tf.cast(root(tf.constant(spread)), dtype)
-        return DrawsForecast(over_outputs, draws, None, inputs)
+        draws = {"z": standard_draws(self._num_draws, mean.shape[1]).astype(dtype.as_numpy_dtype)}
+        inputs = tf.cast(mean, dtype), tf.cast(root(tf.constant(covariance)), dtype)
+        return self._over("normal draws", _stretched, draws, inputs)
+
+    def _over(self, name: str, outputs: Callable, draws: Values, inputs: Nest) -> DrawsForecast:
+        """A forecast in which `outputs(draw, inputs)` stands for the network."""
+        head, shape = self._network.head, self._network.row_shape
+
+        def distribution(draw: Values, x: Nest, constants: Nest) -> Distribution:
+            return head.distribution(outputs(draw, x), constants[0], shape, constants[1])
+
+        # The gaps are in `y` by now.
+        is_observed = (lambda x: np.ones((length(x), *shape), bool)) if head.is_masked else None
+        cache, constants = self._network.cache.get(name, ProgramCache), (self._own, self._spread)
+        likelihood = Likelihood(distribution, shape, constants, tf.constant, cache, is_observed)
+        return DrawsForecast(likelihood, draws, None, tf.nest.map_structure(tf.constant, inputs))
 
 
-def _positive(covariances: np.ndarray) -> np.ndarray:
-    """Rounding can leave a negative eigenvalue that is larger than a small noise variance."""
-    root = gauss_newton.symmetric_root(covariances).numpy()
-    return root @ root
+class _GaussianForecast(LinearisedForecast):
+    """With Gaussian noise the prediction is normal too."""
+
+    @property
+    def _noise_variance(self) -> np.ndarray:
+        return np.square(self._own[NOISE] * self._spread, dtype=float)
+
+    def moments(self) -> Moments:
+        pairs = [(mean, np.einsum("ncc->nc", each).copy()) for mean, each in self._batches()]
+        mean, variance = (np.concatenate(p).reshape(self._shape) for p in zip(*pairs, strict=True))
+        return Moments(mean, variance, np.zeros(self._shape) + self._noise_variance, None)
+
+    def quantiles(self, levels: np.ndarray) -> np.ndarray:
+        mean, epistemic, aleatoric, _ = self.moments()
+        return mean + np.multiply.outer(scipy.special.ndtri(levels), np.sqrt(epistemic + aleatoric))
+
+    def mean_quantiles(self, levels: np.ndarray) -> np.ndarray:
+        mean, epistemic, *_ = self.moments()
+        return mean + np.multiply.outer(scipy.special.ndtri(levels), np.sqrt(epistemic))
+
+    def marginal_draws(self, count: int) -> np.ndarray:
+        mean, epistemic, aleatoric, _ = self.moments()
+        noise = seeds.generator(0).standard_normal((count, *self._shape))
+        return mean + np.sqrt(epistemic + aleatoric) * noise
+
+    def _log_prob(self, mean: np.ndarray, covariance: np.ndarray, y: np.ndarray) -> np.ndarray:
+        seen = ~np.isnan(y := y.reshape(mean.shape))
+        # Rounding can leave a negative eigenvalue that is larger than a small noise variance.
+        root = gauss_newton.symmetric_root(covariance).numpy()
+        covariance = (root @ root) * (seen[:, None] & seen[..., None])
+        root = np.linalg.cholesky(
+            covariance + np.diag(np.resize(self._noise_variance, len(mean.T)))
+        )
+        z = np.linalg.solve(root, np.nan_to_num(y - mean)[..., None])[..., 0]
+        terms = 0.5 * (np.square(z) + np.log(2 * np.pi)) + np.log(np.einsum("ncc->nc", root))
+        return -(terms * seen).sum(1)
+
+
+def _stretched(draw: Values, x: Nest) -> tf.Tensor:
+    return x[0] + tf.linalg.matvec(x[1], draw["z"])
+
+
+def _one_draw(draw: Values, outputs: tf.Tensor) -> tf.Tensor:
+    return tf.gather(outputs, draw["draw"], axis=1)
 
 
 def _covariance(pieces: list, blocks: list, inflation: tf.Tensor) -> tf.Tensor:

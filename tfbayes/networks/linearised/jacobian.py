@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.data.rows.source import Rows
-from tfbayes.data.rows.streams import length, take
-from tfbayes.networks.problem import NetworkProblem
+from tfbayes.annotations import Nest
+from tfbayes.data.rows.nests import (
+    Batch,
+    length,
+    take,
+)
+from tfbayes.networks.network import BayesianNetwork
 from tfbayes.ops.networks import keras_call
 from tfbayes.ops.networks.gauss_newton import Piece
 from tfbayes.ops.networks.jacobians import jacobian
@@ -18,7 +22,7 @@ from tfbayes.runtime.memory import require_memory
 from tfbayes.runtime.replicas import Replicas
 
 _CHUNK_NUMBERS = 2**23
-_MOST_ROWS, _MOST_DEAR_ROWS = 256, 512
+_MOST_ROWS, _MOST_EXPENSIVE_ROWS = 256, 512
 _HELD_NUMBERS = 2**26
 
 
@@ -30,7 +34,7 @@ class Chunk(NamedTuple):
 
     outputs: tf.Tensor
     pieces: list[Piece]
-    rows: Rows
+    rows: Batch
     size: int
 
 
@@ -44,29 +48,29 @@ class Linearisation:
 
     def __init__(
         self,
-        problem: NetworkProblem,
+        network: BayesianNetwork,
         loc: np.ndarray,
         joined: bool,
         tensors: Sequence[int] | None = None,
     ) -> None:
-        self.problem, self.loc, self.joined = problem, loc, joined
-        self.values = problem.layout.free.from_columns(loc)
-        self._own = [tf.constant(self.values[k], problem.dtype) for k in problem.weights.places]
-        self._fixed = {"fixed": problem.data["constants"]["fixed"]}
+        self.network, self.loc, self.joined = network, loc, joined
+        self.values = network.layout.free.from_columns(loc)
+        self._own = [tf.constant(self.values[k], network.dtype) for k in network.weights.places]
+        self._fixed = {"fixed": network.constants["fixed"]}
         self._key = (
             "jacobian",
             joined,
             tuple(range(len(self._own)) if tensors is None else tensors),
         )
-        self.rows, self.is_factored = problem.cache.get((self._key, "size"), self._measure)
+        self.rows, self.is_factored = network.cache.get((self._key, "size"), self._measure)
 
     def chunks(
-        self, parts: Callable[[], Iterable[Rows]], replicas: Replicas | None = None
+        self, parts: Callable[[], Iterable[Batch]], replicas: Replicas | None = None
     ) -> "Chunks":
         """With `replicas`, the chunks take this worker's devices in turn."""
-        program = self.program("pieces", _linearised(self.problem, *self._key[1:]))
+        program = self.program("pieces", _linearised(self.network, *self._key[1:]))
 
-        def linearise(padded: tuple[Rows, int]) -> Chunk:
+        def linearise(padded: tuple[Batch, int]) -> Chunk:
             rows, real = padded
             outputs, pieces = program(self._own, self._fixed, rows.pop("x"))
             return Chunk(outputs, pieces, rows, real)
@@ -74,11 +78,11 @@ class Linearisation:
         each = replicas.on_devices if replicas else map
         return Chunks(lambda: each(linearise, (k for part in parts() for k in self._cut(part))))
 
-    def program(self, name: str, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def program(self, name: str, fn: Callable[..., Nest]) -> Callable[..., Nest]:
         """These run a few times only, so compiling them would cost more than it saves."""
-        return self.problem.cache.program((self._key, name, self.problem.row_shape), fn, False)
+        return self.network.cache.program((self._key, name, self.network.row_shape), fn, False)
 
-    def _cut(self, part: Rows) -> Iterator[tuple[Rows, int]]:
+    def _cut(self, part: Batch) -> Iterator[tuple[Batch, int]]:
         part, count = tf.nest.map_structure(np.asarray, part), length(part)
         for start in range(0, count, self.rows):
             real = min(self.rows, count - start)
@@ -87,9 +91,9 @@ class Linearisation:
 
     def _measure(self) -> tuple[int, list[bool]]:
         """How many rows a chunk can have, and which pieces are the factors of a dense layer."""
-        problem, width = self.problem, self.problem.head.width
-        row = take(problem.data["x"], slice(1))
-        traced = graphs.trace(_linearised(problem, *self._key[1:]), self._own, self._fixed, row)
+        network, width = self.network, self.network.head.width
+        row = take(network.data["x"], slice(1))
+        traced = graphs.trace(_linearised(network, *self._key[1:]), self._own, self._fixed, row)
         pieces = traced.structured_outputs[1]
         numbers = sum(math.prod(part.shape) for part in tf.nest.flatten(pieces)) + width * width
         require_memory(
@@ -98,10 +102,12 @@ class Linearisation:
             'Use weights="last_layer", or fit_vi.',
             on_device=True,
         )
-        most = _MOST_DEAR_ROWS if problem.weights.is_dear else _MOST_ROWS
+        most = _MOST_EXPENSIVE_ROWS if network.weights.is_expensive else _MOST_ROWS
         if any(len(piece) == 1 and piece[0].shape[2] > 1 for piece in pieces):
-            most = min(most, problem.rows_a_pass // width)  # Each output has its own backward pass.
-        rows = min(_CHUNK_NUMBERS // numbers, problem.rows_a_pass, most)
+            most = min(
+                most, network.weights.rows_a_pass // width
+            )  # Each output has its own backward pass.
+        rows = min(_CHUNK_NUMBERS // numbers, network.weights.rows_a_pass, most)
         return max(rows, 1), [len(piece) == 2 for piece in pieces]
 
 
@@ -125,14 +131,14 @@ class Chunks:
         self._held = held or None
 
 
-def _linearised(problem: NetworkProblem, joined: bool, tensors: tuple[int, ...]) -> Callable:
-    def of_rows(own: list, fixed: Any, x: Any) -> tuple:
-        def outputs(some: list, x: Any) -> tf.Tensor:
+def _linearised(network: BayesianNetwork, joined: bool, tensors: tuple[int, ...]) -> Callable:
+    def of_rows(own: list, fixed: Nest, x: Nest) -> tuple:
+        def outputs(some: list, x: Nest) -> tf.Tensor:
             weights = keras_call.substitute(own, tensors, some)
-            values = dict(zip(problem.weights.places, weights, strict=True))
-            return problem.outputs(values, x, fixed)
+            values = dict(zip(network.weights.places, weights, strict=True))
+            return network.outputs(values, x, fixed)
 
-        some, sequential = [own[at] for at in tensors], problem.weights.sequential
-        return jacobian(outputs, some, x, problem.head.width, joined=joined, sequential=sequential)
+        some, sequential = [own[at] for at in tensors], network.weights.sequential
+        return jacobian(outputs, some, x, network.head.width, joined=joined, sequential=sequential)
 
     return of_rows

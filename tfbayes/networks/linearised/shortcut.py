@@ -8,7 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tfbayes.models.row_problem import some_rows
+from tfbayes.data.rows.nests import (
+    some_rows,
+)
 from tfbayes.networks.linearised.jacobian import Linearisation
 from tfbayes.networks.linearised.surrogate import Linearised
 from tfbayes.networks.linearised.trials import Trials
@@ -22,17 +24,19 @@ _MAX_ERROR = 0.15
 class Shortcut:
     """Measures that multiple on some training rows, for fits about the weights of `network`."""
 
-    def __init__(self, network: Linearisation, replicas: Replicas) -> None:
-        problem, layers = network.problem, list(network.problem.weights.layers.values())
+    def __init__(self, linearisation: Linearisation, replicas: Replicas) -> None:
+        network, layers = linearisation.network, list(linearisation.network.weights.layers.values())
         dense = {
-            k for k, is_factored in zip(layers, network.is_factored, strict=False) if is_factored
+            k
+            for k, is_factored in zip(layers, linearisation.is_factored, strict=False)
+            if is_factored
         }
         self._tensors = [at for at, layer in enumerate(layers) if layer in dense]
-        self._trials = Trials(problem, some_rows(problem.data["x"], _CHECKED_ROWS), replicas)
+        self._trials = Trials(network, some_rows(network.data["x"], _CHECKED_ROWS), replicas)
         self.applies = (
-            problem.weights.is_dear
-            and problem.weights.has_convolutions
-            and problem.head.width > 2
+            network.weights.is_expensive
+            and network.weights.has_convolutions
+            and network.head.width > 2
             and 0 < len(self._tensors) < len(layers)
         )
 

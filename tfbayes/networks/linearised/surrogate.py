@@ -1,32 +1,23 @@
 """A network's Laplace approximation: a Gaussian in blocks, which predicts by linearising."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfbayes.models.row_problem import RowProblem, Serving
-from tfbayes.networks.linearised.forecast import (
-    NUM_OUTPUT_DRAWS,
-    LinearisedForecast,
-    draw_steps,
-    standard_draws,
-)
-from tfbayes.networks.problem import NetworkProblem
+from tfbayes.annotations import Nest
 from tfbayes.ops.networks.gauss_newton import Block
-from tfbayes.prediction.forecast import Forecast
 from tfbayes.results.surrogates import Surrogate
 
 
 @dataclass(frozen=True, eq=False)
 class Linearised(Surrogate):
-    """Independent blocks of weights, and then the log of any learned noise scales.
+    """Independent blocks of weights, and then the family's own parameters, unconstrained.
 
     Attributes:
         joined: Whether one block holds all weights. Otherwise each tensor has its own.
-        noise_sd: The sds of the log noise scales. Predictions take the noise at its estimate.
+        noise_sd: The sds of those, such as the log noise scale. Predictions take their estimates.
         shortcut: If predictions differentiate only some `tensors`: their places, and the
             `inflation` of their covariance that stands for the rest.
         num_output_draws: If fewer than usual are averaged, their number. A triangular root is then
@@ -34,11 +25,12 @@ class Linearised(Surrogate):
     """
 
     kind = "linearised"
+    is_linearised = True
     loc: np.ndarray
     blocks: list[Block]
     joined: bool
     noise_sd: np.ndarray
-    shortcut: dict[str, Any] | None = None
+    shortcut: dict[str, Nest] | None = None
     num_output_draws: int | None = None
 
     @property
@@ -59,28 +51,19 @@ class Linearised(Surrogate):
         variances = [block_variances(block).ravel() for block in self._all_blocks]
         return self.loc, np.concatenate(variances)
 
-    def distribution(self, dtype: tf.DType) -> Any:
+    def distribution(self, dtype: tf.DType) -> Nest:
         scale = tf.linalg.LinearOperatorBlockDiag([_root(b, dtype) for b in self._all_blocks])
         return tfp.distributions.MultivariateNormalLinearOperator(
             tf.constant(self.loc, dtype), scale
         )
 
-    def forecast(self, problem: RowProblem, inputs: Any, num_draws: int | None) -> Forecast:
-        assert isinstance(problem, NetworkProblem)
-        return LinearisedForecast(problem, self, inputs, num_draws)
 
-    def serve(self, problem: RowProblem, request: Serving) -> Any:
-        assert isinstance(problem, NetworkProblem)
-        used = self.tensors or range(len(self.blocks))
-        arrays = {f"{key}_{at}": value for at in used for key, value in self.blocks[at].items()}
-        if not problem.head.has_noise_scale:
-            count = self.num_output_draws or NUM_OUTPUT_DRAWS
-            arrays["z"] = standard_draws(count, problem.head.width)
-        how = {"joined": bool(self.joined), "sequential": problem.weights.sequential}
-        how |= {"shortcut": self.shortcut} if self.shortcut else {}
-        how |= {"quick": True} if self.num_output_draws else {}
-        values = problem.layout.free.from_columns(self.loc)
-        return problem.serve(request, values, None, arrays, how)
+def draw_steps(block: Block, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Draws of a block about zero, of shape [count, in, out]."""
+    steps = rng.standard_normal((count, *block["sd"].shape), block["sd"].dtype)
+    steps *= block["sd"]
+    steps = block["left"] @ steps if "left" in block else steps
+    return np.tensordot(steps, block["right"].T, 1) if "right" in block else steps
 
 
 def block_variances(block: Block) -> np.ndarray:
@@ -90,7 +73,7 @@ def block_variances(block: Block) -> np.ndarray:
     return variances @ np.square(block["right"]).T if "right" in block else variances
 
 
-def _root(block: Block, dtype: tf.DType) -> Any:
+def _root(block: Block, dtype: tf.DType) -> Nest:
     linalg = tf.linalg
     stretch = linalg.LinearOperatorDiag(tf.cast(block["sd"].ravel(), dtype), is_non_singular=True)
     if len(block) == 1:

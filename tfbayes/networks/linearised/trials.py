@@ -1,13 +1,13 @@
 """Forecasts at the same rows under several fits, which share their Jacobians and the replicas."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from tfbayes.networks.linearised.forecast import LinearisedForecast
+from tfbayes.annotations import Nest
+from tfbayes.networks.linearised.forecast import LinearisedForecast, linearised_forecast
 from tfbayes.networks.linearised.surrogate import Linearised
-from tfbayes.networks.problem import NetworkProblem
+from tfbayes.networks.network import BayesianNetwork
 from tfbayes.prediction.joined import JoinedForecast, shared_among
 from tfbayes.runtime.replicas import Replicas
 
@@ -15,8 +15,8 @@ from tfbayes.runtime.replicas import Replicas
 class Trials:
     """The fits are about the same weights. Every worker must make the same calls."""
 
-    def __init__(self, problem: NetworkProblem, x: Any, replicas: Replicas) -> None:
-        self._problem, self._x, self._replicas = problem, x, replicas
+    def __init__(self, network: BayesianNetwork, x: Nest, replicas: Replicas) -> None:
+        self._network, self._x, self._replicas = network, x, replicas
         self._first: dict[bool, JoinedForecast] = {}
 
     def ask(
@@ -25,7 +25,7 @@ class Trials:
         """`question` gets the forecast of some rows and their places, and answers for each row."""
         if (kind := bool(fit.shortcut)) not in self._first:
             self._first[kind] = shared_among(
-                self._x, lambda x: LinearisedForecast(self._problem, fit, x), self._replicas
+                self._x, lambda x: linearised_forecast(self._network, fit, x), self._replicas
             )
         answers = self._first[kind].ask(lambda each, rows: question(each.under(fit), rows))
         return np.concatenate(answers)

@@ -1,42 +1,44 @@
 """Tuning a network's result on its validation rows, and adding what they show to its verdict."""
 
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 
+from tfbayes.assessment import scores
+from tfbayes.data.rows.nests import (
+    some_rows,
+)
 from tfbayes.diagnostics.verdict import extended
-from tfbayes.models.row_problem import some_rows
-from tfbayes.networks.problem import NOISE, NetworkProblem
+from tfbayes.networks.heads import NOISE
+from tfbayes.networks.network import BayesianNetwork
+from tfbayes.networks.predictor import NetworkPredictor
 from tfbayes.networks.validation import judge
 from tfbayes.networks.validation.spread import TUNING_DRAWS, TUNING_ROWS, best_spread
-from tfbayes.prediction import scores
 from tfbayes.prediction.adjusted import Calibration
 from tfbayes.prediction.joined import over_replicas
 from tfbayes.results.base import Result, internals
 from tfbayes.runtime.replicas import Replicas
 
-Outcome = TypeVar("Outcome", bound=Result)
+AnyResult = TypeVar("AnyResult", bound=Result)
 
 
 def calibrated(
-    result: Outcome,
-    problem: NetworkProblem,
+    result: AnyResult,
+    network: BayesianNetwork,
     spread: float | None = None,
     replicas: Replicas | None = None,
-) -> Outcome:
+) -> AnyResult:
     """`spread` is given if the method has tuned it already."""
-    if problem.validation is None:
+    if network.validation is None:
         return result
-    inside, head = internals(result), problem.head
-    spread = spread or _tune_on_draws(problem, inside.draws_for_prediction(TUNING_DRAWS))
-    y = problem.validation["y"].numpy()
-    at_spread = problem.with_spread(spread)
-    moments = over_replicas(
-        problem.validation["x"],
-        lambda x: inside.forecast(at_spread, x, None),
-        replicas or Replicas(),
-    ).moments()
+    inside, head = internals(result), network.head
+    spread = spread or _tune_on_draws(network, inside.fitted.equal_draws(TUNING_DRAWS))
+    y = network.validation["y"].numpy()
+    fitted = inside.fitted._replace(calibration=Calibration(spread, np.zeros(0)))
+    forecast = partial(NetworkPredictor(network.observations, network).on_own_scale, fitted)
+    moments = over_replicas(network.validation["x"], forecast, replicas or Replicas()).moments()
     if head.is_classifier:
         shares, classes = scores.by_class(moments.mean, y)
         own = shares[np.arange(len(classes)), classes]
@@ -58,11 +60,11 @@ def calibrated(
     )
 
 
-def _tune_on_draws(problem: NetworkProblem, draws: dict[str, np.ndarray]) -> float:
-    rows, constants = some_rows(problem.validation, TUNING_ROWS), problem.data["constants"]
+def _tune_on_draws(network: BayesianNetwork, draws: dict[str, np.ndarray]) -> float:
+    rows = some_rows(network.validation, TUNING_ROWS)
     each = [dict(zip(draws, values, strict=True)) for values in zip(*draws.values(), strict=True)]
-    outputs = np.stack([problem.all_outputs(one, rows["x"], constants) for one in each], -1)
-    noise = problem.noise_scale
+    outputs = np.stack([network.all_outputs(one, rows["x"]) for one in each], -1)
+    noise = network.noise_scale
     if NOISE in draws:
         noise = np.sqrt(np.square(draws[NOISE], dtype=float).mean(0))
-    return best_spread(problem.head, outputs, noise, rows["y"].numpy()).spread
+    return best_spread(network.head, outputs, noise, rows["y"].numpy()).spread

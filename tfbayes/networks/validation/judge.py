@@ -3,9 +3,9 @@
 import numpy as np
 import scipy.special
 
+from tfbayes.assessment import scores
 from tfbayes.diagnostics.verdict import Doubt
 from tfbayes.networks.heads import Head
-from tfbayes.prediction import scores
 
 _PROB, _LEAST_COVERAGE = 0.9, 0.8
 # How far the errors may lean to one side, in predictive sds.
@@ -18,6 +18,8 @@ _MORE_TRAINING = "Check that the validation rows are like the training rows, and
 
 def of_numbers(head: Head, errors: np.ndarray, means: np.ndarray, y: np.ndarray) -> list[Doubt]:
     """All are flat. `errors` are in predictive sds."""
+    if doubts := _bias(errors, slice(None), "over all"):  # It would spoil the coverage too.
+        return doubts
     covered = np.abs(errors) <= np.quantile(np.abs(errors), _PROB)
     tenths = scores.tenths(means)
     for place in np.argsort([covered[rows].mean() for rows in tenths]):
@@ -33,26 +35,23 @@ def of_numbers(head: Head, errors: np.ndarray, means: np.ndarray, y: np.ndarray)
                     + _remedy(head, y.min() > 0 and sizes[1] > 2 * sizes[0]),
                 )
             ]
-    groups = {"over all": errors} | {
-        f"in {_named(at, tenths)} of": errors[k] for at, k in enumerate(tenths)
-    }
-    for where, own in groups.items():
-        if abs(own.mean()) > max(
-            _MAX_BIAS * errors.std(), _CHANCE_SDS * errors.std() / len(own) ** 0.5
-        ):
-            side = "above" if own.mean() > 0 else "below"
-            return [
-                Doubt(
-                    "calibration",
-                    f"On the validation rows, y lies {side} the mean by {abs(own.mean()):.1f} "
-                    f"predictive sds {where} predictions. {_MORE_TRAINING}",
-                )
-            ]
-    return []
+    biases = (_bias(errors, k, f"in {_named(at, tenths)} of") for at, k in enumerate(tenths))
+    return next(filter(None, biases), [])
+
+
+def _bias(errors: np.ndarray, rows: np.ndarray | slice, where: str) -> list[Doubt]:
+    mean, count = errors[rows].mean(), len(errors[rows])
+    if abs(mean) <= errors.std() * max(_MAX_BIAS, _CHANCE_SDS / count**0.5):
+        return []
+    message = (
+        f"On the validation rows, y lies {'above' if mean > 0 else 'below'} the mean by "
+        f"{abs(mean):.1f} predictive sds {where} predictions. {_MORE_TRAINING}"
+    )
+    return [Doubt("calibration", message)]
 
 
 def _remedy(head: Head, grows_with_a_positive_y: bool) -> str:
-    if not head.has_noise_scale:
+    if not head.is_gaussian:
         return f"The network's own scales are off there. {_MORE_TRAINING}"
     if grows_with_a_positive_y and not head.on_log_scale:
         return (

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.optimize
+import scipy.special
 import tensorflow as tf
 
+from tfbayes.annotations import Nest
 from tfbayes.networks.heads import Head
 
 TUNING_DRAWS, TUNING_ROWS = 32, 5000
@@ -22,7 +24,7 @@ class Tuned(NamedTuple):
     loss: float
 
 
-def best_spread(head: Head, outputs: np.ndarray, noise_scale: Any, y: np.ndarray) -> Tuned:
+def best_spread(head: Head, outputs: np.ndarray, noise_scale: Nest, y: np.ndarray) -> Tuned:
     """`outputs` are draws of shape [row, width, draw]."""
     if head.is_classifier:
         loss, bounds = _loss_of_classes(head, outputs, y), _TEMPERATURES
@@ -43,19 +45,18 @@ def _loss_of_classes(head: Head, outputs: np.ndarray, y: np.ndarray) -> Callable
 
     def loss(temperature: float) -> float:
         log_prob = own / temperature - np.log(np.exp(logits / temperature).sum(1))
-        top = log_prob.max(1)
-        return -float(np.mean(top + np.log(np.exp(log_prob - top[:, None]).mean(1))))
+        return math.log(own.shape[1]) - float(scipy.special.logsumexp(log_prob, 1).mean())
 
     return loss
 
 
 def _loss_of_numbers(
-    head: Head, outputs: np.ndarray, noise_scale: Any, y: np.ndarray
+    head: Head, outputs: np.ndarray, noise_scale: Nest, y: np.ndarray
 ) -> Callable[[float], float]:
     """That of a normal with the mixture's moments."""
     assert head.family is not None
     by_draw = tf.constant(np.moveaxis(outputs, -1, 0).reshape(-1, len(y), *head.shape), tf.float64)
-    normal = head.family.distribution(by_draw, noise_scale)
+    normal = head.family.distribution(by_draw, **dict.fromkeys(head.parameters, noise_scale))
     means, noise = normal.mean().numpy(), normal.variance().numpy().mean(0).reshape(y.shape)
     squares, doubt = np.square(means.mean(0).reshape(y.shape) - y), means.var(0).reshape(y.shape)
 

@@ -7,7 +7,7 @@ Hamiltonian Monte Carlo".
 import tensorflow as tf
 
 from tfbayes.ops.mcmc import hamiltonian, metropolis
-from tfbayes.ops.mcmc.hamiltonian import Phase, Point, Transition, ValueAndGradient
+from tfbayes.ops.mcmc.hamiltonian import PhasePoint, Point, Transition, ValueAndGradient
 from tfbayes.ops.mcmc.metric import Metric
 
 _COST_POWER = 0.4
@@ -21,11 +21,11 @@ def step(
     num_steps: tf.Tensor,
     momentum: tf.Tensor,
     log_uniform: tf.Tensor,
-    on_the_way: ValueAndGradient | None = None,
-) -> tuple[Point, Transition, Phase]:
+    gradient_only: ValueAndGradient | None = None,
+) -> tuple[Point, Transition, PhasePoint]:
     """One HMC transition. Also returns the end of the trajectory, accepted or not."""
     start = hamiltonian.launch(metric, point, momentum)
-    end = hamiltonian.trajectory(density, metric, start, step_size, num_steps, on_the_way)
+    end = hamiltonian.trajectory(density, metric, start, step_size, num_steps, gradient_only)
     invalid = hamiltonian.ends_invalid(start, end)
     (point, minus_energy), decision = metropolis.step(
         (point, -start.energy), (end.point, -end.energy), 0.0, log_uniform

@@ -82,7 +82,7 @@ class Curve(NamedTuple):
         return tf.matmul(by_driver, self.pick, transpose_b=True)
 
 
-class Bends(NamedTuple):
+class Reparameterisation(NamedTuple):
     """The whole reparameterisation from w to x: a `Curve`, and then a `Shear`."""
 
     curve: Curve

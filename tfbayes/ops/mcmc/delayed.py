@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfbayes.ops.batch import invalid_to_minus_inf, select
 from tfbayes.ops.mcmc import hamiltonian, metropolis
-from tfbayes.ops.mcmc.hamiltonian import Phase, Point, Transition, ValueAndGradient
+from tfbayes.ops.mcmc.hamiltonian import PhasePoint, Point, Transition, ValueAndGradient
 from tfbayes.ops.mcmc.metric import Metric
 
 # A trajectory fails if its energy changes by more than this, either way.
@@ -28,21 +28,23 @@ def step(
     num_steps: tf.Tensor,
     momentum: tf.Tensor,
     log_uniform: tf.Tensor,
-    on_the_way: ValueAndGradient | None = None,
-) -> tuple[Point, Transition, Phase]:
+    gradient_only: ValueAndGradient | None = None,
+) -> tuple[Point, Transition, PhasePoint]:
     """One transition. Also returns the end of the usual trajectory, whose acceptance it reports."""
     start = hamiltonian.launch(metric, point, momentum)
 
     # One loop runs all three trajectories, so that the density is compiled once.
-    def run(stage: tf.Tensor, usual: Phase, end: Phase, _: Phase) -> tuple:
+    def run(stage: tf.Tensor, usual: PhasePoint, end: PhasePoint, _: PhasePoint) -> tuple:
         parts = tf.where(stage == _FINE, _FINER_BY, 1)
         origin = _either(stage == _BACK, end._replace(momentum=-end.momentum), start)
         size = step_size / tf.cast(parts, step_size.dtype)
-        new = hamiltonian.trajectory(density, metric, origin, size, num_steps * parts, on_the_way)
+        new = hamiltonian.trajectory(
+            density, metric, origin, size, num_steps * parts, gradient_only
+        )
         usual = _either(stage == _USUAL, new, usual)
         return stage + 1, usual, _either(stage == _BACK, end, new), new
 
-    def continues(stage: tf.Tensor, usual: Phase, *_: Phase) -> tf.Tensor:
+    def continues(stage: tf.Tensor, usual: PhasePoint, *_: PhasePoint) -> tf.Tensor:
         return (stage == _USUAL) | ((stage <= _BACK) & tf.reduce_any(_fails(start, usual)))
 
     stages, usual, fine, back = tf.while_loop(continues, run, (_USUAL, start, start, start))
@@ -63,9 +65,9 @@ def step(
     return point, transition, usual
 
 
-def _fails(start: Phase, end: Phase) -> tf.Tensor:
+def _fails(start: PhasePoint, end: PhasePoint) -> tf.Tensor:
     return invalid_to_minus_inf(-tf.abs(end.energy - start.energy)) < -TOLERANCE
 
 
-def _either(condition: tf.Tensor, one: Phase, other: Phase) -> Phase:
+def _either(condition: tf.Tensor, one: PhasePoint, other: PhasePoint) -> PhasePoint:
     return tf.nest.map_structure(lambda a, b: tf.where(condition, a, b), one, other)

@@ -22,7 +22,7 @@ class Point(NamedTuple):
     gradient: tf.Tensor
 
 
-class Phase(NamedTuple):
+class PhasePoint(NamedTuple):
     """A point in phase space. `force` is the gradient in whitened coordinates."""
 
     point: Point
@@ -44,34 +44,36 @@ class Transition(NamedTuple):
     is_invalid: tf.Tensor
 
 
-def launch(metric: Metric, point: Point, momentum: tf.Tensor) -> Phase:
-    return Phase(point, momentum, metric.pull(point.gradient))
+def launch(metric: Metric, point: Point, momentum: tf.Tensor) -> PhasePoint:
+    return PhasePoint(point, momentum, metric.pull(point.gradient))
 
 
-def leapfrog(density: ValueAndGradient, metric: Metric, phase: Phase, step: tf.Tensor) -> Phase:
+def leapfrog(
+    density: ValueAndGradient, metric: Metric, phase: PhasePoint, step: tf.Tensor
+) -> PhasePoint:
     """One leapfrog step. `step` is the signed step size, of shape [chains, 1]."""
     halfway = phase.momentum + 0.5 * step * phase.force
     position = phase.point.position + step * metric.push(halfway)
     log_prob, gradient = density(position)
     force = metric.pull(gradient)
-    return Phase(Point(position, log_prob, gradient), halfway + 0.5 * step * force, force)
+    return PhasePoint(Point(position, log_prob, gradient), halfway + 0.5 * step * force, force)
 
 
 def trajectory(
     density: ValueAndGradient,
     metric: Metric,
-    start: Phase,
+    start: PhasePoint,
     step_size: tf.Tensor,
     num_steps: tf.Tensor,
-    on_the_way: ValueAndGradient | None,
-) -> Phase:
+    gradient_only: ValueAndGradient | None,
+) -> PhasePoint:
     """Take `num_steps` leapfrog steps, and return the end of the trajectory.
 
-    With `on_the_way`, all steps but the last call that density and use only its gradient. The
+    With `gradient_only`, all steps but the last call that density and use only its gradient. The
     density is then compiled twice, and XLA drops the logs and gamma functions from those steps.
     """
     size = step_size[:, None]
-    skips_values = on_the_way is not None
+    skips_values = gradient_only is not None
 
     def evaluate(fn: ValueAndGradient, position: tf.Tensor) -> Point:
         log_prob, gradient = fn(position)
@@ -81,7 +83,7 @@ def trajectory(
 
     # The loop follows the velocity of the position. The momentum is found once, from the impulse.
     def advance(count: tf.Tensor, last: Point, velocity: tf.Tensor, impulse: tf.Tensor) -> tuple:
-        new = evaluate(on_the_way or density, last.position + size * velocity)
+        new = evaluate(gradient_only or density, last.position + size * velocity)
         new = new._replace(log_prob=last.log_prob) if skips_values else new
         velocity += size * metric.accelerate(new.gradient)
         return count + 1, new, velocity, impulse + new.gradient
@@ -98,7 +100,7 @@ def trajectory(
     return launch(metric, last, halfway + size * metric.pull(impulse))
 
 
-def ends_invalid(start: Phase, end: Phase) -> tf.Tensor:
+def ends_invalid(start: PhasePoint, end: PhasePoint) -> tf.Tensor:
     """Whether a trajectory ends at a NaN or +inf density without diverging, which gains speed."""
     before, after = (tf.norm(each.momentum, axis=-1) for each in (start, end))
     return is_invalid(end.point.log_prob) & (after < before + _MAX_STABLE_MOMENTUM_GAIN)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfbayes.ops import random
 from tfbayes.ops.batch import invalid_to_minus_inf, is_invalid, select
 from tfbayes.ops.mcmc import hamiltonian
-from tfbayes.ops.mcmc.hamiltonian import Phase, Point, Transition, ValueAndGradient
+from tfbayes.ops.mcmc.hamiltonian import PhasePoint, Point, Transition, ValueAndGradient
 from tfbayes.ops.mcmc.metric import Metric
 
 MAX_DEPTH = 10
@@ -43,7 +43,11 @@ def step(
     chains, dtype = point.log_prob.shape, point.log_prob.dtype
 
     def double(
-        level: tf.Tensor, tree: _Tree, ends: tuple[Phase, Phase], stats: _Stats, depth: tf.Tensor
+        level: tf.Tensor,
+        tree: _Tree,
+        ends: tuple[PhasePoint, PhasePoint],
+        stats: _Stats,
+        depth: tf.Tensor,
     ) -> tuple:
         coins = random.uniform([2, *chains], seed + tf.stack([level, 0]), dtype)
         forward = coins[0] <= 0.5
@@ -82,19 +86,19 @@ def step(
 def _grow_branch(
     density: ValueAndGradient,
     metric: Metric,
-    tip: Phase,
+    tip: PhasePoint,
     step: tf.Tensor,
     num_leaves: tf.Tensor,
     start_energy: tf.Tensor,
     growing: tf.Tensor,
     stats: _Stats,
     seed: tf.Tensor,
-) -> tuple[_Tree, Phase, _Stats]:
+) -> tuple[_Tree, PhasePoint, _Stats]:
     """Take `num_leaves` leapfrog steps from `tip`. A chain stops at a divergence or a U-turn."""
     dtype = start_energy.dtype
 
     def add_leaf(
-        leaf: tf.Tensor, branch: _Tree, before: Phase, stats: _Stats, starts: tf.TensorArray
+        leaf: tf.Tensor, branch: _Tree, before: PhasePoint, stats: _Stats, starts: tf.TensorArray
     ) -> tuple:
         tip = hamiltonian.leapfrog(density, metric, before, step)
         gain = invalid_to_minus_inf(start_energy - tip.energy)

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 
-class Family(Protocol):
+class VariationalFamily(Protocol):
     """A family of surrogate posteriors with reparameterised draws."""
 
     def initial(self, rng: np.random.Generator) -> np.ndarray:

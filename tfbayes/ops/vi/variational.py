@@ -8,12 +8,12 @@ import tensorflow as tf
 from tfbayes.ops import random
 from tfbayes.ops.batch import check_one_per_point
 from tfbayes.ops.mcmc.hamiltonian import ValueAndGradient
-from tfbayes.ops.vi.families import Family, MeanField
+from tfbayes.ops.vi.families import MeanField, VariationalFamily
 
 
 def loss_and_gradient(
     density: ValueAndGradient,
-    family: Family,
+    family: VariationalFamily,
     parameters: tf.Tensor,
     noise: tf.Tensor,
     path_only: bool = False,

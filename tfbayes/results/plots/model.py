@@ -1,40 +1,38 @@
 """Plots of what a fitted model says of its data: a predictive check, and predictors' effects."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from tfbayes.data.rows.source import rows_of
+from tfbayes.data.rows.nests import Batch, batch_of, some_rows, unweighted
 from tfbayes.errors import ModelError
-from tfbayes.models.row_problem import RowProblem, some_rows, unweighted
 from tfbayes.prediction.forecast import Forecast
-
-# From a problem and rows that it has read.
-ForecastOf = Callable[[RowProblem, Any], Forecast]
+from tfbayes.prediction.predictor import Fitted, Predictor
 
 _CHECKED_ROWS, _REPLICATES, _LINES = 20_000, 200, 40
 _MOST_BARS, _MOST_PANELS, _MOST_POINTS_APART = 30, 12, 8
 _LEVELS = np.array([0.05, 0.95])
 
 
-def check(problem: RowProblem, forecast_of: ForecastOf, title: str) -> Any:
+def check(predictor: Predictor, fitted: Fitted, title: str) -> Any:
     import matplotlib.pyplot as plt
 
-    rows = some_rows(unweighted(rows_of(problem.data)), _CHECKED_ROWS)
-    y = problem.in_users_units(rows["y"].numpy())
-    replicates = forecast_of(problem, rows["x"]).sample(_REPLICATES, np.random.default_rng(0))
+    rows = some_rows(unweighted(batch_of(predictor.observations.data)), _CHECKED_ROWS)
+    y = predictor.observed(rows["y"].numpy())
+    replicates = predictor.forecast(fitted, rows["x"]).sample(_REPLICATES, np.random.default_rng(0))
     y, replicates = y[~np.isnan(y)], replicates.reshape(-1, *y.shape)[:, ~np.isnan(y)]
     figure, ax = plt.subplots(figsize=(7, 4), layout="constrained")
     is_whole = np.all(y % 1 == 0) and np.all(replicates % 1 == 0)
     if "above" in rows or "below" in rows:
         _survival(ax, y, replicates, rows)
     elif is_whole and np.ptp(y) < _MOST_BARS:
-        _shares(ax, y.astype(int), replicates, problem.classes)
+        _shares(ax, y.astype(int), replicates, predictor.observations.names.classes)
     else:
         _histograms(ax, y, replicates, bool(is_whole))
-    ax.set(xlabel=problem.response_name, title=f"{title}: the data against replicates")
+    ax.set(
+        xlabel=predictor.observations.names.response, title=f"{title}: the data against replicates"
+    )
     ax.legend()
     return figure
 
@@ -64,7 +62,7 @@ def _histograms(ax: Any, y: np.ndarray, replicates: np.ndarray, is_whole: bool) 
     ax.set(ylabel="density")
 
 
-def _survival(ax: Any, y: np.ndarray, replicates: np.ndarray, rows: dict[str, Any]) -> None:
+def _survival(ax: Any, y: np.ndarray, replicates: np.ndarray, rows: Batch) -> None:
     """Replicates are not censored, so they are compared with Kaplan and Meier's estimate."""
     import scipy.stats  # Slow to import.
 
@@ -87,11 +85,11 @@ def _survival(ax: Any, y: np.ndarray, replicates: np.ndarray, rows: dict[str, An
     ax.set(ylabel=f"share {'above' if sign > 0 else 'below'}", xlim=(y.min(), y.max()))
 
 
-def effects(problem: RowProblem, forecast_of: ForecastOf, names: Any, title: str) -> Any:
+def effects(predictor: Predictor, fitted: Fitted, names: Any, title: str) -> Any:
     import matplotlib.pyplot as plt
 
-    table, known = problem.predictors_table() or (pd.DataFrame(), [])
-    if not known or len(problem.row_shape) > 0:
+    table, known = predictor.example()
+    if not known or len(predictor.observations.likelihood.row_shape) > 0:
         raise ModelError(
             'plot("effects") needs a table of predictors and a y of one value a row. Use '
             "predict(x).plot() on rows of your own."
@@ -99,7 +97,7 @@ def effects(problem: RowProblem, forecast_of: ForecastOf, names: Any, title: str
     chosen = known[:_MOST_PANELS] if names is None else [names] if np.isscalar(names) else names
     if unknown := [name for name in chosen if name not in known]:
         raise ModelError(f"names has {unknown}, but the predictors are {known}.")
-    population, across = problem.with_groups("none"), min(len(chosen), 3)
+    population, across = predictor.for_groups("none"), min(len(chosen), 3)
     down = -(-len(chosen) // across)
     figure, axes = plt.subplots(
         down,
@@ -119,13 +117,16 @@ def effects(problem: RowProblem, forecast_of: ForecastOf, names: Any, title: str
         grid = _grid(table[name])
         rows = typical.loc[[0] * len(grid)].reset_index(drop=True)
         rows[name] = grid
-        _effect(ax, grid, forecast_of(population, population.read_new_x(rows)), problem.classes)
+        forecast = population.predict(fitted, rows)
+        _effect(ax, grid, forecast, predictor.observations.names.classes)
         ax.set(xlabel=name if isinstance(name, str) else f"x[{name!s}]")
     for ax in axes.flat[len(chosen) :]:
         ax.remove()
-    is_numeric = forecast_of(population, population.read_new_x(typical)).outcome == "numeric"
+    is_numeric = forecast.outcome == "numeric"
     for ax in axes[:, 0]:
-        ax.set(ylabel=f"{'mean' if is_numeric else 'probability'} of {problem.response_name}")
+        ax.set(
+            ylabel=f"{'mean' if is_numeric else 'probability'} of {predictor.observations.names.response}"
+        )
     if axes[0, 0].get_legend_handles_labels()[0]:
         axes[0, 0].legend()
     figure.suptitle(f"{title}: 90% intervals, with all else typical")

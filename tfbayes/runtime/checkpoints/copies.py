@@ -20,7 +20,7 @@ def copy_newest(own: Path, others: list[Path], replicas: Replicas) -> None:
     found = [(SnapshotFiles(each).newest_readable(), each) for each in (own, *others)]
     (serial, names), folder = max(found, key=lambda each: each[0][0])
     # On a shared disk, a folder's owner must win over those who merely see it.
-    offers = replicas.from_each(lambda: [serial, folder == own, names])
+    offers = replicas.all_gather(lambda: [serial, folder == own, names])
     source = max(range(len(offers)), key=lambda worker: offers[worker][:2])
     is_source = replicas.worker == source
     names = offers[source][2]
@@ -33,6 +33,6 @@ def copy_newest(own: Path, others: list[Path], replicas: Replicas) -> None:
         def read(path: Path = folder / name) -> np.ndarray | None:
             return np.fromfile(path, np.uint8) if is_source else None
 
-        content = replicas.from_each(read)[source]
+        content = replicas.all_gather(read)[source]
         if receives:  # Only the base name, so that another worker cannot choose the path.
             archive.write_atomically(own / Path(name).name, content.tofile)

@@ -47,6 +47,7 @@ class Checkpoint:
         seed: The user's seed. None adopts the seed of the run in the folder.
         hint: Added to the error if the folder is from another run.
         is_portable: Whether the run may resume on other workers than those that began it.
+        implied: The values of any keys that the folder's identity lacks.
 
     Attributes:
         resumed: The snapshot to resume from, if the folder has one.
@@ -60,8 +61,9 @@ class Checkpoint:
         replicas: Replicas,
         hint: str = "",
         is_portable: bool = False,
+        implied: Stored = None,
     ) -> None:
-        self._hint, self._is_portable = hint, is_portable
+        self._hint, self._is_portable, self._implied = hint, is_portable, implied or {}
         self.folder = _own_folder(folder, replicas)
         self._root = archive.local_path(folder)
         if self.folder.exists() and not self.folder.is_dir():
@@ -86,7 +88,7 @@ class Checkpoint:
         stored = next(iter(runs.values()), None)
         self.seed = seeds.root_seed(seed)
         if seed is None:
-            found = replicas.from_each(lambda: [stored and stored["seed"], self.seed])
+            found = replicas.all_gather(lambda: [stored and stored["seed"], self.seed])
             self.seed = next((old for old, _ in found if old), found[0][1])
         identity = identity | {"seed": self.seed}
         finished = replicas.everywhere(lambda: self._check(stored, identity))
@@ -103,7 +105,7 @@ class Checkpoint:
 
     def _check(self, stored: dict[str, Stored] | None, identity: dict[str, Stored]) -> bool:
         """Refuse a folder of another run. Returns whether the folder holds a finished result."""
-        if changed := stored and differences(stored, identity):
+        if changed := stored and differences(self._implied | stored, identity):
             raise ModelError(
                 f"The checkpoint {self.folder} is from a run with different "
                 f"{', '.join(changed)}. Repeat the call that made it, or choose another "
@@ -124,7 +126,7 @@ class Checkpoint:
         for leftover in self.folder.glob(f".*{archive.TEMPORARY_SUFFIX}"):
             leftover.unlink()
 
-    def go_on_from(self, snapshot: Snapshot) -> None:
+    def resume_from(self, snapshot: Snapshot) -> None:
         """Resume from `snapshot`. The method must repeat its `mark` and the stages after it."""
         self._pending, self._is_replaying = _Pending(snapshot, False, False), True
 
@@ -202,7 +204,7 @@ def stored_identity(folder: str | os.PathLike | None, replicas: Replicas) -> dic
     if folder is None:
         return {}
     own, root = _own_folder(folder, replicas), archive.local_path(folder)
-    found = replicas.from_each(lambda: next(iter(_runs_here(root, own).values()), {}))
+    found = replicas.all_gather(lambda: next(iter(_runs_here(root, own).values()), {}))
     return next(filter(None, found), {})
 
 

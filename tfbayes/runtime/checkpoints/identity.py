@@ -1,22 +1,13 @@
 """Whether a call is the one that made a checkpoint folder."""
 
-from typing import Any
-
 import numpy as np
 
-# For each option that is newer than format 1, the value that gives the behaviour from before it.
-OLD_VALUES: dict[str, Any] = {
-    "num_epochs": None,
-    "batch_size": None,
-    "temperature": None,
-    "split": "chains",
-}
+from tfbayes.annotations import Stored
 
 
-def differences(stored: dict[str, Any], identity: dict[str, Any]) -> list[str]:
-    """The names whose values differ: JSON values exactly, and arrays beyond rounding."""
-    known = OLD_VALUES | stored
-    return [name for name, new in identity.items() if name in known and not _same(known[name], new)]
+def differences(stored: Stored, identity: Stored) -> list[str]:
+    """The stored names whose values differ: JSON values exactly, and arrays beyond rounding."""
+    return [k for k, new in identity.items() if k in stored and not is_same(stored[k], new)]
 
 
 def is_close(new: np.ndarray, old: np.ndarray) -> bool:
@@ -25,7 +16,11 @@ def is_close(new: np.ndarray, old: np.ndarray) -> bool:
     return new.shape == old.shape and np.allclose(new, old, tolerance, 10 * tolerance, True)
 
 
-def _same(old: Any, new: Any) -> bool:
+def is_same(old: Stored, new: Stored) -> bool:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old.keys() == new.keys() and not differences(old, new)
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(is_same, old, new))
     if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
         return is_close(new, old)
     return not isinstance(old, np.ndarray) and not isinstance(new, np.ndarray) and bool(old == new)

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes.annotations import Nest
-from tfbayes.errors import ModelError, PrivateAPIError
+from tfbayes.errors import FunctionError, ModelError, PrivateAPIError
 from tfbayes.runtime.compiled import batch_last, broadcasts, fused_loop, graphs, rehearsal
 from tfbayes.runtime.memory import is_out_of_memory, out_of_memory
 
@@ -150,7 +150,7 @@ def _called_from_graph(
                 raise ModelError(out_of_memory(name, error)) from error
             failure = error
     else:
-        raise ModelError(
+        raise FunctionError(
             f"{name} failed at the starting point with {type(failure).__name__}: {failure}\n"
             "Check that it takes the structure and shapes that it is given, and that its "
             f"constants have their dtype, {tf.nest.flatten(example)[0].dtype.name}."

@@ -14,7 +14,7 @@ from tfbayes.inference.mcmc.geometry.curve_regression import CurveLeastSquares, 
 from tfbayes.inference.mcmc.geometry.points import Evaluate, bend, sheared, straighten, take_points
 from tfbayes.inference.mcmc.geometry.scale_parents import location_parents, scale_parents
 from tfbayes.inference.mcmc.geometry.shear_fit import fit_shear
-from tfbayes.ops.mcmc.curve import Bends, Curve
+from tfbayes.ops.mcmc.curve import Curve, Reparameterisation
 from tfbayes.ops.mcmc.hamiltonian import Point
 
 
@@ -42,7 +42,9 @@ class CurveFitter:
     max_fall: float = 40.0
     fall_per_coordinate: float = 0.5
 
-    def fit(self, points: Point, evaluate: Evaluate, rng: np.random.Generator) -> list[Bends]:
+    def fit(
+        self, points: Point, evaluate: Evaluate, rng: np.random.Generator
+    ) -> list[Reparameterisation]:
         """Candidate reparameterisations: none if no coordinate's scale depends on another."""
         dim = points.position.shape[1]
         # Drop the duplicates that rejected transitions leave.
@@ -62,7 +64,7 @@ class CurveFitter:
         plain = curve._replace(**{k: 0 * getattr(curve, k) for k in ("centre", "shift", "slopes")})
         curves = [curve] * bool(curve.slopes.any()) + [plain] * bool(shear.place.any())
         finite = [k for k in curves if all(np.isfinite(part).all() for part in (*k, *shear))]
-        return [Bends(each, shear) for each in finite]
+        return [Reparameterisation(each, shear) for each in finite]
 
     def _fit_curve(
         self, points: Point, scaling: list[int], evaluate: Evaluate, rng: np.random.Generator

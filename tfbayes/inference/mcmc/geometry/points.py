@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.ops.mcmc.curve import Bends, Curve
+from tfbayes.ops.mcmc.curve import Curve, Reparameterisation
 from tfbayes.ops.mcmc.hamiltonian import Point
 from tfbayes.ops.mcmc.shear import Shear
 
@@ -13,7 +13,7 @@ from tfbayes.ops.mcmc.shear import Shear
 Evaluate = Callable[[np.ndarray], Point]
 
 
-def straighten(change: Bends | Curve | Shear, points: Point) -> Point:
+def straighten(change: Reparameterisation | Curve | Shear, points: Point) -> Point:
     return _on_host(change.straighten, points)
 
 

@@ -72,7 +72,7 @@ class Independence(MetropolisChains):
         return doubts, {"pareto_k": pareto_k}
 
 
-class Conditional(MetropolisChains):
+class ConditionalProposalChains(MetropolisChains):
     """Chains whose `proposal` maps a constrained point to the distribution of the next."""
 
     def __init__(self, run: Run, num_chains: int, proposal: Callable[[Any], Any]) -> None:

@@ -35,7 +35,7 @@ class OneAttempt:
     least_first_draws: int = 200
     max_draws: int = 200_000
 
-    def open(self, chains: MetropolisChains, options: ChainOptions, retries: int) -> Ledger:
+    def open(self, chains: MetropolisChains, options: ChainOptions) -> Ledger:
         return {}
 
     def goal(self, chains: MetropolisChains, options: ChainOptions, ledger: Ledger) -> Goal:

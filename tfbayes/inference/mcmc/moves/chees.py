@@ -29,7 +29,7 @@ def _transition(step: Callable[..., tuple], given: Inputs) -> Outputs:
         tf.cast(count, tf.int32),
         given.momentum,
         given.choice,
-        given.on_the_way,
+        given.gradient_only,
     )
     ends = metric.whiten(tf.concat([given.point.position, end.point.position], 0) - given.centre)
     first, last = tf.split(ends, 2)

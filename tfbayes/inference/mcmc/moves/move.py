@@ -42,7 +42,7 @@ class Inputs(NamedTuple):
         jitter: One number in [0, 1) for all chains.
         momentum: Standard normal, [chain, dim].
         choice: One row of what the move's `draw_choices` gave.
-        on_the_way: A cheaper `density`, if any, for leapfrog steps that use only the gradient.
+        gradient_only: A cheaper `density`, if any, for leapfrog steps that use only the gradient.
     """
 
     density: ValueAndGradient
@@ -55,7 +55,7 @@ class Inputs(NamedTuple):
     jitter: tf.Tensor
     momentum: tf.Tensor
     choice: tf.Tensor
-    on_the_way: ValueAndGradient | None = None
+    gradient_only: ValueAndGradient | None = None
 
 
 class Outputs(NamedTuple):

@@ -1,0 +1,144 @@
+"""Making `Rows` of the user's arrays or dataset, to train on or to predict at."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfbayes import options
+from tfbayes.annotations import Nest
+from tfbayes.data.rows import limits
+from tfbayes.data.rows.categories import as_labels, every_label
+from tfbayes.data.rows.first_pass import FirstPass, Require, digest
+from tfbayes.data.rows.nests import hashes, joined, length, row_bytes, take
+from tfbayes.data.rows.rows import Given, Rows, Source
+from tfbayes.data.rows.shards import own_files, survey_among
+from tfbayes.data.rows.streams import EMPTY, Stream, is_dataset, stream_of
+from tfbayes.diagnostics import statistics
+from tfbayes.errors import ModelError, warn_at_caller
+from tfbayes.runtime.replicas import Replicas
+
+_LEAST_RESAMPLED = 2**14
+
+
+def open_rows(
+    given: Given,
+    num_rows: Any = None,
+    replicas: Replicas | None = None,
+    x_rank: int = 2,
+    keeps_text: bool = False,
+) -> Rows:
+    """The rows of arrays, or of a dataset of `(x, y)` or `(x, y, weight)` in `given.x`.
+
+    Args:
+        replicas: They share the reading of a dataset.
+        x_rank: The number of axes in a batch of the first input.
+        keeps_text: Whether a dataset's text in `x` stays text. Otherwise it is read as categories.
+    """
+    num_rows = options.optional_count("num_rows", num_rows)
+    if not is_dataset(given.x):
+        if given.y is None:
+            raise ModelError("y is missing. Pass it, or make x a tf.data.Dataset of (x, y) pairs.")
+        if num_rows is not None:
+            raise ModelError("num_rows is for a dataset that repeats. With arrays, leave it out.")
+        return Rows(given)
+    stream = stream_of(given.x, x_rank, num_rows)
+    if any(each is not None for each in given[1:]) or len(stream.structure) not in (2, 3):
+        raise ModelError(
+            "A dataset must yield (x, y) or (x, y, sample weight), and y, row_weights and censored "
+            "must then be left out. Join datasets with tf.data.Dataset.zip."
+        )
+    labelled = slice(int(keeps_text), 2)
+    has_text = any(k.dtype == tf.string for k in tf.nest.flatten(stream.structure[labelled]))
+    rows = open_stream(stream, replicas, partial(every_label, labelled) if has_text else None)
+    x, y, *others = rows.sample
+    x = x if keeps_text else as_labels(x, "x")
+    return Rows(Given(x, as_labels(y, "y"), *others), rows.source, rows.order)
+
+
+def open_stream(
+    stream: Stream, replicas: Replicas | None, require: Require | None, has_copies: bool = False
+) -> Rows:
+    """Hold a small stream whole. Of a large one, hold a sample and the rows that `require` picks.
+
+    With `has_copies`, the sample repeats the rows that occur often, for code that takes no weights.
+    """
+    found, shard = survey_among(stream, replicas or Replicas(), require)
+    if dropped := found.num_dropped:
+        message = f"Dropped {dropped:,} of {found.num_rows + dropped:,} rows for missing values."
+        warn_at_caller(message, UserWarning)
+    sample, counts = found.rows, found.counts
+    if counts is None:
+        # Sorted by hash, a shuffled dataset gives the same model every time.
+        order = np.argsort(hashes(sample), kind="stable") if found.is_shuffled else None
+        return Rows(Given(*(sample if order is None else take(sample, order))), None, order)
+    if has_copies and np.ptp(counts):
+        chosen = statistics.resample(counts, max(len(counts), _LEAST_RESAMPLED))
+        sample, counts = take(sample, chosen), np.ones(len(chosen))
+    if found.required:
+        # Add those that the sample lacks with weight 1, and rescale the rest to the row count.
+        extra = take(found.required, ~np.isin(hashes(found.required), hashes(sample)))
+        counts = counts * max(found.num_rows - length(extra), 1) / counts.sum()
+        sample, counts = joined([sample, extra]), np.r_[counts, np.ones(length(extra))]
+    source = Source(stream, found.num_rows, found.fingerprint, counts, shard, row_bytes(sample))
+    return Rows(Given(*sample), source)
+
+
+class OrderedRows(NamedTuple):
+    """Rows to predict at, whose answers must line up with them.
+
+    Attributes:
+        parts: Gives this worker's `x` in parts, each with the place of its first row among all.
+        example: Some rows of `x`, if this worker's are too many to hold. Else there is one part.
+    """
+
+    num_rows: int
+    parts: Callable[[], Iterator[tuple[Nest, int]]]
+    example: Nest = None
+
+
+def open_in_order(stream: Stream, replicas: Replicas) -> OrderedRows:
+    """A small dataset is read once. A large one is read again for each pass, and must not change."""
+    # Files that are interleaved would come in another order if each worker took its own.
+    own = "" if replicas.num_workers == 1 or stream.mixes_rows else own_files(stream, replicas)
+    stream = stream if isinstance(own, str) else own
+    seen = replicas.everywhere(lambda: FirstPass(stream, limits.RESIDENT_BYTES))
+    if isinstance(own, str):
+        require_same_rows(seen.digests, replicas)
+        wanted, before, total = replicas.own_slice(seen.num_rows), 0, seen.num_rows
+    else:
+        counts = replicas.all_gather(lambda: seen.num_rows)
+        wanted, before, total = slice(0, seen.num_rows), sum(counts[: replicas.worker]), sum(counts)
+    if not total:
+        raise ModelError(EMPTY)
+    held = seen.held and [joined(seen.held)]
+    # One worker may take the order of its first answer, but several have agreed on this one.
+    digests = dict(enumerate(seen.digests)) if replicas.num_workers > 1 else {}
+
+    def parts() -> Iterator[tuple[Nest, int]]:
+        start = 0
+        for index, chunk in enumerate(stream.chunks() if held is None else held):
+            if held is None and digests.setdefault(index, new := digest(hashes(chunk))) != new:
+                raise ModelError(
+                    "The dataset is too large to hold, and its rows have changed or come in "
+                    "another order, so this answer would not line up with the earlier ones. "
+                    "Predict on a dataset without shuffling or augmentation."
+                )
+            low, high = max(wanted.start, start), min(wanted.stop, start + length(chunk))
+            if low < high:
+                yield take(chunk[0], slice(low - start, high - start)), before + low
+            start += length(chunk)
+
+    example = joined([take(next(stream.chunks())[0], slice(1))]) if held is None else None
+    return OrderedRows(total, parts, example)
+
+
+def require_same_rows(digests: list[bytes], replicas: Replicas) -> None:
+    if len(set(replicas.all_gather(hashlib.sha256(b"".join(digests)).hexdigest))) > 1:
+        raise ModelError(
+            "The workers were given different rows, or the same in another order, so their answers "
+            "would not line up. Give all the same x, without shuffling, or leave out strategy."
+        )

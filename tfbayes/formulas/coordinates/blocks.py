@@ -1,0 +1,155 @@
+"""The blocks of a regression's reparameterisation. Each block is 0 at the pilot fit.
+
+Files store their class names and their fields. Values may have leading batch axes.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from tfbayes.annotations import Bijector, Nest, Values
+from tfbayes.formulas.coordinates import small
+
+# The names of a predictor's intercept and of its coefficients. It may lack either.
+FixedNames = tuple[str | None, str | None]
+
+
+class Block(Protocol):
+    def constrain(self, free: Values, earlier: Values) -> tuple[Values, Nest]:
+        """Its values and the log Jacobian determinant, given the values of the earlier blocks."""
+
+    def unconstrain(self, values: Values) -> Values: ...
+
+
+def join_fixed(names: FixedNames, values: Values) -> tf.Tensor:
+    """One vector of the intercept and then the coefficients."""
+    parts = [values[names[0]][..., None]] if names[0] else []
+    return tf.concat([*parts, values[names[1]]] if names[1] else parts, -1)
+
+
+def split_fixed(names: FixedNames, vector: tf.Tensor) -> Values:
+    parts = vector[..., 0] if names[0] else None, vector[..., int(bool(names[0])) :]
+    return {name: part for name, part in zip(names, parts, strict=True) if name}
+
+
+def with_entries(vector: tf.Tensor, places: np.ndarray, new: tf.Tensor) -> tf.Tensor:
+    order = np.arange(size := vector.shape[-1])
+    order[places] = size + np.arange(len(places))
+    return tf.gather(tf.concat([vector, new], -1), order, axis=-1)
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    """The intercept and coefficients as `origin + root @ free`, and then within any `bounds`."""
+
+    names: FixedNames
+    origin: np.ndarray
+    root: np.ndarray
+    bounds: list[tuple[np.ndarray, Bijector]]
+
+    def constrain(self, free: Values, earlier: Values) -> tuple[Values, Nest]:
+        vector = self.origin + tf.tensordot(join_fixed(self.names, free), self.root.T, 1)
+        log_det = np.linalg.slogdet(self.root)[1]
+        for places, bijector in self.bounds:
+            moved = tf.gather(vector, places, axis=-1)
+            log_det += bijector.forward_log_det_jacobian(moved, 1)
+            vector = with_entries(vector, places, bijector.forward(moved))
+        return split_fixed(self.names, vector), log_det
+
+    def unconstrain(self, values: Values) -> Values:
+        vector = join_fixed(self.names, values)
+        for places, bijector in self.bounds:
+            vector = with_entries(
+                vector, places, bijector.inverse(tf.gather(vector, places, axis=-1))
+            )
+        free = tf.tensordot(vector - self.origin, np.linalg.inv(self.root).T, 1)
+        return split_fixed(self.names, free)
+
+
+@dataclass(frozen=True, eq=False)
+class Elementwise:
+    """A parameter as `bijector(origin + unit * free)`, where both have the parameter's shape."""
+
+    name: str
+    bijector: Bijector
+    origin: np.ndarray
+    unit: np.ndarray
+
+    def constrain(self, free: Values, earlier: Values) -> tuple[Values, Nest]:
+        moved = self.origin + self.unit * free[self.name]
+        log_det = self.bijector.forward_log_det_jacobian(moved, np.ndim(self.unit))
+        return {self.name: self.bijector.forward(moved)}, log_det + np.log(self.unit).sum()
+
+    def unconstrain(self, values: Values) -> Values:
+        moved = self.bijector.inverse(tf.identity(values[self.name]))
+        return {self.name: (moved - self.origin) / self.unit}
+
+
+@dataclass(frozen=True, eq=False)
+class Increasing:
+    """Cutpoints, by the first and the logs of the gaps, measured from the mean row's predictor."""
+
+    name: str
+    coefficients: str | None
+    centre: np.ndarray
+    origin: np.ndarray
+    unit: float
+
+    def _at_centre(self, values: Values) -> Nest:
+        if self.coefficients is None:
+            return 0.0
+        return tf.reduce_sum(values[self.coefficients] * self.centre, -1, keepdims=True)
+
+    def constrain(self, free: Values, earlier: Values) -> tuple[Values, Nest]:
+        moved = self.origin + self.unit * free[self.name]
+        gaps = tf.concat([moved[..., :1], tf.exp(moved[..., 1:])], -1)
+        log_det = tf.reduce_sum(moved[..., 1:], -1) + len(self.origin) * math.log(self.unit)
+        return {self.name: tf.cumsum(gaps, -1) + self._at_centre(earlier)}, log_det
+
+    def unconstrain(self, values: Values) -> Values:
+        own = values[self.name] - self._at_centre(values)
+        moved = tf.concat([own[..., :1], tf.math.log(own[..., 1:] - own[..., :-1])], -1)
+        return {self.name: (moved - self.origin) / self.unit}
+
+
+@dataclass(frozen=True, eq=False)
+class PartialCorrelations:
+    """A correlation matrix that is block diagonal, with blocks of these `sizes`."""
+
+    name: str
+    sizes: list[int]
+
+    @property
+    def powers(self) -> dict[tuple[int, int], float]:
+        """For each partial correlation r, by place: the power of 1 - r^2 in the Jacobian."""
+        runs = np.split(np.arange(sum(self.sizes)), np.cumsum(self.sizes)[:-1])
+        pairs = ((run, pair) for run in runs for pair in itertools.combinations(run.tolist(), 2))
+        return {(i, j): (run[-1] - j - 1) / 2 for run, (j, i) in pairs}
+
+    def matrix(self, partial: tf.Tensor) -> tf.Tensor:
+        zero = tf.zeros_like(partial[..., 0])
+        given, lower = dict(zip(self.powers, tf.unstack(partial, axis=-1), strict=True)), []
+        for i in range(sum(self.sizes)):
+            row, left = [], zero + 1
+            for j in range(i):
+                row.append(left * given.get((i, j), zero))
+                left *= tf.sqrt(1 - tf.square(given.get((i, j), zero)))
+            lower.append([*row, left])
+        rows = [[zero + 1 if a is b else small.times([a], b)[0] for b in lower] for a in lower]
+        return tf.stack([tf.stack(row, -1) for row in rows], -2)
+
+    def constrain(self, free: Values, earlier: Values) -> tuple[Values, Nest]:
+        partial, powers = tf.tanh(0.5 * free[self.name]), np.array([*self.powers.values()])
+        log_det = (1 + powers) * tf.math.log1p(-tf.square(partial)) + np.log(0.5)
+        return {self.name: self.matrix(partial)}, tf.reduce_sum(log_det, -1)
+
+    def unconstrain(self, values: Values) -> Values:
+        lower = small.cholesky_of(values[self.name])
+        partial = [
+            lower[i][j] * tf.math.rsqrt(sum(map(tf.square, lower[i][j:]))) for i, j in self.powers
+        ]
+        return {self.name: 2 * tf.atanh(tf.stack(partial, -1))}

@@ -1,0 +1,85 @@
+"""`LinearPredictor`: a design with its parameters, for the response or an auxiliary parameter."""
+
+import numpy as np
+import tensorflow as tf
+
+from tfbayes.annotations import Nest, Values
+from tfbayes.formulas.parameters import defaults
+from tfbayes.formulas.parameters.component import Component
+from tfbayes.formulas.parameters.effects import Effects
+from tfbayes.formulas.parameters.fixed import Coefficients
+from tfbayes.formulas.parameters.priors import Priors
+from tfbayes.formulas.terms.design import Design
+from tfbayes.formulas.terms.term import Arrays, EffectsTerm, Role, Term
+
+
+class LinearPredictor:
+    """Its methods take `x`, the arrays of all the model's designs at some rows.
+
+    Attributes:
+        effects: Those of each term that has any.
+        components: Its parameters, in the order in which they depend on one another.
+    """
+
+    def __init__(
+        self, design: Design, role: Role, priors: Priors, x: Arrays, weights: np.ndarray
+    ) -> None:
+        self.design, self.role = design, role
+        self.has_intercept = design.has_intercept and role.has_intercept
+        has_fixed = self.has_intercept or design.labels
+        self.fixed = self._coefficients(priors, x, weights) if has_fixed else None
+        self.components: list[Component] = [self.fixed] if self.fixed else []
+        self.effects: dict[EffectsTerm, Effects] = {}
+        for term in design.terms:
+            if isinstance(term, EffectsTerm):
+                effects = self.effects[term] = term.effects(
+                    role, priors, self.own(term, x), weights
+                )
+                effects.fixed = self.fixed
+                self.components += effects.components
+
+    def own(self, term: Term, x: Arrays) -> Arrays:
+        """A term's arrays, by its own names for them."""
+        parts = ((key.rpartition(" "), value) for key, value in x.items())
+        return {
+            name: value for (owner, _, name), value in parts if owner == self.role.key + term.name
+        }
+
+    def offset(self, x: Arrays) -> Nest:
+        return x.get(f"{self.role.key}offset", np.float64(0))
+
+    def fixed_matrix(self, x: Arrays) -> np.ndarray:
+        """The design matrix of the centred vector of coefficients."""
+        columns = x[f"{self.role.key}fixed"]
+        return np.c_[np.ones((len(columns), int(self.has_intercept))), columns]
+
+    def __call__(self, values: Values, x: Arrays) -> tf.Tensor:
+        columns = x[f"{self.role.key}fixed"]
+        parts = [k.value(values[each.name], self.own(k, x)) for k, each in self.effects.items()]
+        parts += [self.fixed.predictor(values, columns)] if self.fixed else []
+        return tf.broadcast_to(sum(parts, self.offset(x)), columns.shape[:1])
+
+    def _coefficients(self, priors: Priors, x: Arrays, weights: np.ndarray) -> Coefficients:
+        role, labels, first = self.role, self.design.labels, int(self.has_intercept)
+        given, rest, asked = [], [], f"{role.prior_prefix}coefficients"
+        if first and (prior := priors.given(f"{role.prior_prefix}intercept")):
+            given.append((np.array([0]), prior))
+        for place, label in enumerate(labels, first):
+            if prior := priors.given(f"{asked}[{label}]"):
+                given.append((np.array([place]), prior))
+            else:
+                rest.append(place)
+        if rest and (prior := priors.given(asked, (len(rest),))):
+            given.append((np.array(rest), prior))
+
+        level = role.level - np.average(self.offset(x) + 0 * weights, weights=weights)
+        # Without an intercept, the coefficients must reach the level too.
+        unit = role.unit if self.design.has_intercept else np.hypot(role.unit, level)
+        width = unit * (defaults.WEAK if role.is_in_units_of_y else defaults.WEAK_BEHIND_A_LINK)
+        name, columns = f"{role.prefix}coefficients", x[f"{role.key}fixed"]
+        usual = priors.default(
+            name, defaults.coefficients(level, width, columns, weights, bool(first))
+        )
+        names = f"{role.prefix}intercept" if first else None, name if labels else None
+        numbers = usual.loc.numpy(), usual.scale.numpy()
+        return Coefficients(names, labels, self.design.centre, numbers, given)

@@ -1,0 +1,180 @@
+"""`FormulaModel`: a regression's linear predictors, its priors and its likelihood."""
+
+import numpy as np
+import tensorflow as tf
+
+from tfbayes.annotations import Distribution, Nest, Stored, Values
+from tfbayes.data.rows.nests import Batch, as_arrays, length
+from tfbayes.data.rows.rows import Given, Rows
+from tfbayes.errors import ModelError
+from tfbayes.formulas.coordinates.layout import RegressionLayout, stacked, unstacked
+from tfbayes.formulas.encoder import TableEncoder
+from tfbayes.formulas.linear_predictor import LinearPredictor
+from tfbayes.formulas.parameters import defaults
+from tfbayes.formulas.parameters.component import Component, Estimates, Positive
+from tfbayes.formulas.parameters.fixed import Cutpoints
+from tfbayes.formulas.parameters.priors import Priors
+from tfbayes.formulas.specification import Specification
+from tfbayes.formulas.terms.term import Arrays, Role
+from tfbayes.likelihoods.families.family import LINKS, Response
+from tfbayes.likelihoods.observed import observed_log_prob
+from tfbayes.models.layout import Schema
+from tfbayes.ops import random
+from tfbayes.runtime.compiled.program import ProgramCache
+
+
+class FormulaModel:
+    """Its channels are, on their links' scales, the response's predictors and then the auxiliaries.
+
+    Args:
+        learned: The "encodings" and "priors" of a file, to use in place of today's.
+
+    Attributes:
+        given: The table's rows, and `rows` the same once encoded.
+        main: The response's linear predictors: one, or one for each class but the first.
+        auxiliary: For each of the family's own parameters, its predictor, or itself if it has none.
+        typical: A rough estimate of each of those, and of any cutpoints.
+        components: All the parameters, in the order in which they depend on one another.
+    """
+
+    def __init__(self, spec: Specification, table: Rows, learned: Stored = None) -> None:
+        self.spec, self.family, self.cache = spec, spec.family, ProgramCache()
+        self.encoder = TableEncoder(spec, table, (learned or {}).get("encodings"))
+        self.given = Rows(Given(table.sample.x, self.encoder.y), table.source, table.order)
+        self.rows = self.given.encoded(self.encoder.encode)
+        self.priors = priors = Priors(spec.priors, (learned or {}).get("priors"))
+        x, weights = as_arrays(self.rows.sample["x"]), self.encoder.training.weights
+        self.response = Response(self.rows.sample["y"].numpy(), weights)
+        if "trials" in x:
+            shares = self.response.y / np.maximum(x["trials"], 1)
+            self.response = Response(shares, weights * np.maximum(x["trials"], 1e-9))
+        self.typical: dict[str, Nest] = {}
+
+        def predictor(role: Role) -> LinearPredictor:
+            return LinearPredictor(self.encoder.designs[role.key], role, priors, x, weights)
+
+        self.main = [predictor(role) for role in self._main_roles()]
+        self.auxiliary: dict[str, LinearPredictor | Positive] = {}
+        for name, own in self.family.parameters.items():
+            typical = self.typical[name] = np.float64(own.typical(self.response))
+            if f"{name} " in self.encoder.designs:
+                level = LINKS[own.link].forward(typical)
+                self.auxiliary[name] = predictor(
+                    Role(f"{name} ", f"{name}_", f"{name}_", level, 0.5)
+                )
+            else:
+                prior = priors.given(name) or priors.default(name, own.prior(tf.constant(typical)))
+                self.auxiliary[name] = Positive(name, prior, None, own.link)
+        self.components: list[Component] = [k for each in self.predictors for k in each.components]
+        self.components += [each for each in self.auxiliary.values() if isinstance(each, Positive)]
+        if self.family.needs == "cutpoints":
+            self.components.append(self._cutpoints())
+        priors.refuse_unknown()
+        # The classes of a categorical response share an array of intercepts and of coefficients.
+        prefixes, fixed = [each.role.prefix for each in self.main], self.main[0].fixed
+        names = [k.removeprefix(prefixes[0]) for k in fixed.shapes] if fixed and prefixes[0] else []
+        self.stacks = {name: [prefix + name for prefix in prefixes] for name in names}
+
+    @property
+    def predictors(self) -> list[LinearPredictor]:
+        return [*self.main, *(k for k in self.auxiliary.values() if isinstance(k, LinearPredictor))]
+
+    def class_counts(self) -> np.ndarray:
+        """Half a row more in each class, so that an empty one has a finite log odds."""
+        y, weights = self.response
+        return np.bincount(y.astype(int), weights, len(self.encoder.classes or ())) + 0.5
+
+    def _main_roles(self) -> list[Role]:
+        family = self.family
+        if family.classes == "unordered":
+            counts, classes = self.class_counts(), self.encoder.classes or []
+            levels = zip(classes[1:], np.log(counts[1:] / counts[0]), strict=True)
+            return [Role("", f"{name}_", "", level, 1.0) for name, level in levels]
+        level, unit = family.level(self.response)
+        return [
+            Role("", "", "", level, unit, family.link == "identity", family.needs != "cutpoints")
+        ]
+
+    def _cutpoints(self) -> Cutpoints:
+        below = np.cumsum(counts := self.class_counts())[:-1]
+        self.typical["cutpoints"] = np.log(below / (counts.sum() - below))
+        given = self.priors.given("cutpoints", below.shape)
+        prior = given or self.priors.default("cutpoints", defaults.cutpoints())
+        return Cutpoints(self.encoder.classes or [], self.main[0].fixed, prior, given is None)
+
+    def layout(self, estimates: Estimates, is_natural: bool = False) -> RegressionLayout:
+        """With `is_natural`, the centred coefficients and the effects are their own coordinates."""
+        names = [name for each in self.components for name in each.shapes]
+        if twice := sorted({name for name in names if names.count(name) > 1}):
+            raise ModelError(f"Two parameters would be called {twice}. Rename that column.")
+        classes = [each.role.prefix[:-1] for each in self.main]
+
+        def gathered(member: str, last: Nest) -> Values:
+            own = {k: v for each in self.components for k, v in getattr(each, member).items()}
+            return stacked(self.stacks, dict.fromkeys(names, ()) | own, lambda k: (*k[0], last))
+
+        axes = {name: list(each) for name, each in gathered("axes", classes).items()}
+        schema = Schema(gathered("shapes", len(classes)), False).labelled(axes)
+        blocks = [(k.natural_block if is_natural else k.block)(estimates) for k in self.components]
+        return RegressionLayout(schema, gathered("free_shapes", len(classes)), self.stacks, blocks)
+
+    def log_prior(self, values: Values, constants: Nest) -> tf.Tensor:
+        values = unstacked(self.stacks, values)
+        return sum(each.log_prior(values) for each in self.components)
+
+    def sample_prior(self, count: int, seed: tf.Tensor, constants: Nest) -> Values:
+        values: Values = {}
+        for each, own in zip(
+            self.components, random.split(seed, len(self.components)), strict=True
+        ):
+            values |= each.sample_prior(count, own, values)
+        return stacked(self.stacks, values, lambda columns: tf.stack(columns, -1))
+
+    def distribution(self, values: Values, x: Arrays, constants: Nest) -> Distribution:
+        values = unstacked(self.stacks, values)
+        own = {
+            name: values[name]
+            if isinstance(each, Positive)
+            else self._inverse(name, each(values, x))
+            for name, each in self.auxiliary.items()
+        }
+        return self._distribution(
+            [k(values, x) for k in self.main], own, values.get("cutpoints"), x
+        )
+
+    def channels(self, values: Values, x: Arrays) -> np.ndarray:
+        """Of shape [channel, row], at one point."""
+        values = unstacked(self.stacks, values)
+        rows = [each(values, x) for each in self.main]
+        for name, each in self.auxiliary.items():
+            link = LINKS[self.family.parameters[name].link].forward
+            is_constant = isinstance(each, Positive)
+            rows.append(np.full(length(x), link(values[name])) if is_constant else each(values, x))  # type: ignore[operator]
+        return np.array(rows)
+
+    def slopes(
+        self, channels: np.ndarray, cutpoints: Nest, rows: Batch
+    ) -> tuple[float, np.ndarray]:
+        """The weighted log likelihood of `rows` at these channels, and its gradient in them."""
+
+        def graph(channels: tf.Tensor, cutpoints: tf.Tensor, rows: Batch) -> tuple:
+            main, others = (k := tf.unstack(channels))[: len(self.main)], k[len(self.main) :]
+            own = {k: self._inverse(k, row) for k, row in zip(self.auxiliary, others, strict=True)}
+            terms = observed_log_prob(
+                self._distribution(main, own, cutpoints, rows["x"]), rows, False
+            )
+            total = tf.reduce_sum(terms * rows.get("row_weights", 1))
+            return total, tf.gradients(total, channels)[0]
+
+        total, slopes = self.cache.program("slopes", graph, False)(channels, cutpoints, rows)
+        return float(total), slopes.numpy()
+
+    def _inverse(self, name: str, channel: tf.Tensor) -> tf.Tensor:
+        return LINKS[self.family.parameters[name].link].inverse(channel)
+
+    def _distribution(self, main: list, own: Values, cutpoints: Nest, x: Arrays) -> Distribution:
+        if needs := self.family.needs:
+            own = own | {needs: x["trials"] if needs == "trials" else cutpoints}
+        if self.family.has_output_per_class:  # The first class is the baseline.
+            return self.family.distribution(tf.pad(tf.stack(main, -1), [[0, 0], [1, 0]]), **own)
+        return self.family.distribution(main[0], **own)

@@ -1,0 +1,118 @@
+"""`Component`: some parameters of a regression that share a prior."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import scipy.special
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from tfbayes.annotations import Distribution, Stored, Values
+from tfbayes.errors import ModelError
+from tfbayes.formulas.coordinates import small
+from tfbayes.formulas.coordinates.blocks import Block, Elementwise, PartialCorrelations
+from tfbayes.formulas.parameters import priors
+
+tfd = tfp.distributions
+
+# What the pilot fit found: by the name of a component, its arrays by name.
+Estimates = dict[str, Stored]
+
+
+class Component(ABC):
+    """Values may have leading batch axes, but `log_prior` takes one point.
+
+    Attributes:
+        shapes: Of its parameters, by name.
+        axes: For those with labels, the labels along each axis.
+    """
+
+    name: str
+    shapes: dict[str, tuple[int, ...]]
+    axes: dict[str, list[list[str] | None]]
+
+    @property
+    def free_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of its unconstrained coordinates."""
+        return self.shapes
+
+    @abstractmethod
+    def log_prior(self, values: Values) -> tf.Tensor: ...
+
+    @abstractmethod
+    def sample_prior(self, count: int, seed: tf.Tensor, earlier: Values) -> Values: ...
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]:
+        """Its priors in words."""
+
+    @abstractmethod
+    def block(self, estimates: Estimates) -> Block:
+        """Its coordinates, in which the pilot fit is about standard normal."""
+
+    def natural_block(self, estimates: Estimates) -> Block:
+        """Its coordinates for Laplace's method, in which the predictors are linear."""
+        return self.block(estimates)
+
+
+class Positive(Component):
+    """A scale, a shape or a probability, with one entry for each of any `labels`."""
+
+    def __init__(
+        self, name: str, prior: Distribution, labels: list[str] | None = None, link: str = "log"
+    ) -> None:
+        self.name, self._prior = name, prior
+        self.shapes = {name: () if labels is None else (len(labels),)}
+        self.axes = {} if labels is None else {name: [labels]}
+        self._bijector = priors.positive_constraint(name, prior, link == "logit")
+
+    def log_prior(self, values: Values) -> tf.Tensor:
+        return tf.reduce_sum(self._prior.log_prob(values[self.name]))
+
+    def sample_prior(self, count: int, seed: tf.Tensor, earlier: Values) -> Values:
+        return {self.name: priors.draw(self._prior, count, self.shapes[self.name], seed)}
+
+    def describe(self) -> dict[str, str]:
+        return {self.name: priors.describe(self._prior)}
+
+    def block(self, estimates: Estimates) -> Block:
+        shape, own = self.shapes[self.name], estimates[self.name]
+        origin = priors.inside(self._bijector, np.reshape(own["value"], shape))
+        return Elementwise(self.name, self._bijector, origin, np.full(shape, own["unit"]))
+
+
+class CorrelationMatrix(Component):
+    """A matrix over `terms`, with an LKJ prior within each block of the given `sizes`, else 0.
+
+    Under that prior the partial correlations are independent betas (Lewandowski, Kurowicka and Joe,
+    2009), which gives its density without a determinant.
+    """
+
+    def __init__(self, name: str, terms: list[str], sizes: list[int], prior: Distribution) -> None:
+        if not isinstance(prior, tfd.LKJ):
+            raise ModelError(
+                f"The prior of '{name}' must be a tfd.LKJ, not a {type(prior).__name__}."
+            )
+        self.name, self._concentration = name, float(prior.concentration)
+        self.shapes, self.axes = {name: (len(terms),) * 2}, {name: [terms, terms]}
+        self._block = PartialCorrelations(name, sizes)
+        self._betas = self._concentration + np.array([*self._block.powers.values()])
+
+    @property
+    def free_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {self.name: self._betas.shape}
+
+    def log_prior(self, values: Values) -> tf.Tensor:
+        betas, lower = self._betas, small.cholesky_of(values[self.name])
+        constant = np.sum((2 * betas - 1) * np.log(2) + scipy.special.betaln(betas, betas))
+        return 2 * (self._concentration - 1) * small.log_det(lower) - constant
+
+    def sample_prior(self, count: int, seed: tf.Tensor, earlier: Values) -> Values:
+        shares = tfd.Beta(self._betas, self._betas).sample(count, seed=seed)
+        return {self.name: self._block.matrix(2 * shares - 1)}
+
+    def describe(self) -> dict[str, str]:
+        return {self.name: f"LKJ(concentration={self._concentration:g})"}
+
+    def block(self, estimates: Estimates) -> Block:
+        return self._block

@@ -1,0 +1,152 @@
+"""`(terms | factor)`: effects that vary by the levels of a grouping factor."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+import tensorflow as tf
+from formulaic import SimpleFormula
+
+from tfbayes.annotations import Nest
+from tfbayes.data import columns
+from tfbayes.data.table import require_columns
+from tfbayes.errors import ModelError
+from tfbayes.formulas.coordinates import small
+from tfbayes.formulas.parameters import defaults
+from tfbayes.formulas.parameters.component import CorrelationMatrix, Positive
+from tfbayes.formulas.parameters.effects import Effects, GroupEffects
+from tfbayes.formulas.parameters.priors import Priors
+from tfbayes.formulas.terms.columns import Columns, Training
+from tfbayes.formulas.terms.term import Arrays, EffectsTerm, Role
+from tfbayes.prediction.predictor import Groups
+
+_INTERCEPT = "intercept"
+
+
+class GroupSyntax(NamedTuple):
+    """One `(terms | factor)` as parsed, where the factor is one or more columns."""
+
+    terms: SimpleFormula
+    factor: tuple[str, ...]
+    is_correlated: bool
+
+
+class Group(EffectsTerm):
+    """All the terms that vary by one factor.
+
+    Its arrays are the levels' "codes", and the "terms" unless there is only an intercept. A new
+    group has a code past those of the training data, and a hash of its label in "labels".
+    """
+
+    is_shared = False
+
+    def __init__(self, parts: list[GroupSyntax], training: Training) -> None:
+        self._factor, self.name = parts[0].factor, ":".join(parts[0].factor)
+        self._columns = [Columns(part.terms, training) for part in parts]
+        labels = [[_INTERCEPT] * each.has_intercept + each.labels for each in self._columns]
+        self._terms = [label for each in labels for label in each]
+        if len(set(self._terms)) < len(self._terms) or not all(labels):
+            raise ModelError(
+                f"The terms that vary by '{self.name}' are {labels}, but each must come once. "
+                "Write (0 + x | g) for a slope without an intercept."
+            )
+        # The sizes of the runs of terms that are correlated with one another.
+        pairs = zip(parts, map(len, labels), strict=True)
+        self._runs = [k for part, n in pairs for k in ([n] if part.is_correlated else [1] * n)]
+        self._levels = _levels_of(training.frame, self._factor)
+        if len(self._levels) < 2:
+            raise ModelError(
+                f"'{self.name}' has one level, so nothing can vary by it. Leave it out."
+            )
+
+    def arrays(self, frame: pd.DataFrame, groups: Groups) -> Arrays:
+        parts = [
+            np.c_[np.ones((len(frame), k.has_intercept + 0)), k.read(frame)] for k in self._columns
+        ]
+        arrays = {} if self._terms == [_INTERCEPT] else {"terms": np.concatenate(parts, 1)}
+        if groups == "none" or (groups == "new" and not set(self._factor) <= set(frame.columns)):
+            return arrays | {"codes": np.full(len(frame), len(self._levels), np.int32)}
+        require_columns(frame, self._factor)
+        keys = _keys(frame, self._factor)
+        codes = self._levels.get_indexer(keys)
+        if groups == "seen" and (codes < 0).any():
+            shown = pd.Series(_as_text(keys), frame.index, name=self.name)
+            remedy = "To draw its effects from the population, pass new_groups=True."
+            columns.reject_rows(shown, codes < 0, "a group that was not in the data", remedy)
+        if groups == "new":
+            hashes = pd.util.hash_array(np.array(_as_text(keys), object))
+            arrays["labels"] = (hashes >> np.uint64(1)).astype(np.int64)
+        codes[codes < 0] = len(self._levels) + pd.factorize(keys[codes < 0])[0]
+        return arrays | {"codes": codes.astype(np.int32)}
+
+    def effects(self, role: Role, priors: Priors, arrays: Arrays, weights: np.ndarray) -> Effects:
+        name, asked, count = (
+            role.prefix + self.name,
+            role.prior_prefix + self.name,
+            len(self._terms),
+        )
+        prior = priors.given(f"{asked}_scale", (count,)) or priors.default(
+            f"{name}_scale", defaults.group_scale(role.unit, _terms_of(arrays), weights)
+        )
+        scale, correlation = Positive(f"{name}_scale", prior, self._terms), None
+        if max(self._runs) > 1:
+            prior = priors.given(f"{asked}_correlation", (count, count)) or priors.default(
+                f"{name}_correlation", defaults.correlation(count)
+            )
+            correlation = CorrelationMatrix(f"{name}_correlation", self._terms, self._runs, prior)
+        effects = GroupEffects(name, _as_text(self._levels), scale, correlation)
+        squares = np.square(_terms_of(arrays)).mean(0)
+        effects.rough_scale = role.unit / np.sqrt(np.where(squares > 0, squares, 1))
+        return effects
+
+    def value(self, effects: tf.Tensor, arrays: Arrays) -> tf.Tensor:
+        own = [tf.gather(each, arrays["codes"]) for each in tf.unstack(effects, axis=-1)]
+        if "terms" not in arrays:
+            return own[0]
+        return small.times([own], tf.unstack(arrays["terms"], axis=1))[0]
+
+    def matrix(self, arrays: Arrays) -> scipy.sparse.sparray:
+        count, width = (terms := _terms_of(arrays)).shape
+        places = width * arrays["codes"][:, None] + np.arange(width)
+        entries = terms.ravel(), (np.arange(count).repeat(width), places.ravel())
+        return scipy.sparse.csr_array(entries, (count, len(self._levels) * width))
+
+    def draws_at(self, effects: Effects, draws: Arrays, arrays: Arrays, stream: int | None) -> Nest:
+        assert isinstance(effects, GroupEffects)
+        known, new = draws[effects.name], arrays["codes"] - len(self._levels)
+        if new.max() < 0:
+            return known
+        # A group's noise comes from its label, so it is the same in every part of the rows.
+        labels = arrays.get("labels", np.zeros(len(new), int))
+        noise = np.zeros((len(self._terms), len(known), new.max() + 1))
+        for code, row in zip(*np.unique(new, return_index=True), strict=True):
+            if code >= 0 and stream is not None:
+                rng = np.random.default_rng([stream, labels[row]])
+                noise[..., code] = rng.standard_normal(noise.shape[:2])
+        drawn = effects.from_noise(tf.nest.map_structure(tf.constant, draws), tf.constant(noise))
+        return np.concatenate([known, drawn], 1)
+
+
+def _terms_of(arrays: Arrays) -> np.ndarray:
+    return arrays.get("terms", np.ones((len(arrays["codes"]), 1)))
+
+
+def _keys(frame: pd.DataFrame, names: tuple[str, ...]) -> pd.MultiIndex:
+    return pd.MultiIndex.from_arrays([columns.labels(frame[name]) for name in names])
+
+
+def _levels_of(frame: pd.DataFrame, names: tuple[str, ...]) -> pd.MultiIndex:
+    keys, first = _keys(frame, names).unique(), frame[names[0]]
+    if len(names) == 1 and isinstance(first.dtype, pd.CategoricalDtype):
+        return pd.MultiIndex.from_arrays([pd.Index(columns.find_levels(first, True), dtype=object)])
+    return pd.MultiIndex.from_tuples(
+        sorted(keys, key=lambda k: [(isinstance(v, str), v) for v in k])
+    )
+
+
+def _as_text(keys: pd.MultiIndex) -> list[str]:
+    def text(label: object) -> str:
+        return str(int(label) if isinstance(label, float) and label.is_integer() else label)
+
+    return [":".join(map(text, each)) for each in keys]

@@ -1,0 +1,17 @@
+"""`offset(x)`: a column that is added to the linear predictor with a coefficient of 1."""
+
+from typing import Any
+
+import pandas as pd
+
+from tfbayes.annotations import Stored
+from tfbayes.formulas.terms.term import Arrays, CallTerm
+from tfbayes.prediction.predictor import Groups
+
+
+class Offset(CallTerm):
+    def evaluate(self, state: dict[str, Stored], x: Any) -> Any:  # type: ignore[override]
+        return x
+
+    def arrays(self, frame: pd.DataFrame, groups: Groups) -> Arrays:
+        return {"offset": self.columns.read(frame).sum(1)}

@@ -1,0 +1,48 @@
+"""`s(x)`: a penalised spline (Eilers and Marx, 1996), as a line and independent normal effects."""
+
+from typing import Any
+
+import numpy as np
+import scipy.interpolate
+
+from tfbayes import options
+from tfbayes.annotations import Stored
+from tfbayes.errors import ModelError
+from tfbayes.formulas.terms.term import BasisTerm
+
+_USUAL_SIZE, _LEAST_SIZE, _DEGREE = 20, 4, 3
+
+
+class Smooth(BasisTerm):
+    has_line = True
+
+    def evaluate(  # type: ignore[override]
+        self, state: dict[str, Stored], x: Any, k: int | None = None
+    ) -> np.ndarray:
+        """`x` itself, and then `k - 2` columns whose effects are the spline's second differences."""
+        if np.asarray(x).dtype.kind not in "iuf":
+            raise ModelError("s() needs a column of numbers. For categories, use (1 | group).")
+        x = np.asarray(x, float)
+        if not state:
+            if (distinct := len(np.unique(x))) < _LEAST_SIZE:
+                raise ModelError(f"s() got only {distinct} different values. Use C(), or a line.")
+            size = options.optional_count("k", k, _LEAST_SIZE) or min(_USUAL_SIZE, distinct)
+            state.update(low=x.min(), width=np.ptp(x), size=size)
+        position = (x - state["low"]) / state["width"]
+        basis, line = _basis(position, state["size"]), np.column_stack([np.ones(len(x)), position])
+        if "linear_part" not in state:
+            # What the line can do is left to it, and the effects' sd is then that of the curve.
+            state["linear_part"] = np.linalg.lstsq(line, basis)[0]
+            state["sd"] = np.linalg.norm(basis - line @ state["linear_part"]) / np.sqrt(len(x))
+        return np.column_stack([x, (basis - line @ state["linear_part"]) / state["sd"]])
+
+
+def _basis(position: np.ndarray, size: int) -> np.ndarray:
+    """B-splines on [0, 1], mapped to their second differences. Outside, they go on straight."""
+    knots = np.arange(-_DEGREE, size + 1) / (size - _DEGREE)
+    from_differences = np.linalg.pinv(np.diff(np.eye(size), 2, axis=0))
+    spline, inside = (
+        scipy.interpolate.BSpline(knots, from_differences, _DEGREE),
+        position.clip(0, 1),
+    )
+    return spline(inside) + (position - inside)[:, None] * spline(inside, 1)

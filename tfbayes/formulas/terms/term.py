@@ -1,0 +1,139 @@
+"""`Term`: a part of a formula that is more than fixed columns."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+import tensorflow as tf
+from formulaic.utils.stateful_transforms import stateful_transform
+
+from tfbayes.annotations import Nest, Stored
+from tfbayes.formulas.parameters import defaults
+from tfbayes.formulas.parameters.component import Positive
+from tfbayes.formulas.parameters.effects import BasisEffects, Effects
+from tfbayes.formulas.parameters.priors import Priors
+from tfbayes.formulas.terms.columns import Columns, Training, one_term
+from tfbayes.prediction.predictor import Groups
+
+# A term's arrays by one-word names, each with an entry for each row.
+Arrays = dict[str, Nest]
+
+
+class Role(NamedTuple):
+    """What a linear predictor is for, which its terms' names and default priors follow.
+
+    Attributes:
+        key: Starts the names of its arrays in `x`.
+        prefix: Starts the names of its parameters, and `prior_prefix` those of their priors.
+        level: Its typical value, and `unit` the size of a large change in it.
+    """
+
+    key: str
+    prefix: str
+    prior_prefix: str
+    level: float
+    unit: float
+    is_in_units_of_y: bool = False
+    has_intercept: bool = True
+
+
+class Term(ABC):
+    """It is learned from the training rows, and may then serve several linear predictors.
+
+    Attributes:
+        name: Names its effects.
+        predictors: The table's columns along which to plot it.
+        labels: Those of the columns that it adds to the fixed ones.
+        is_shared: Whether all rows share its effects, as they do a smooth's and not a group's.
+    """
+
+    name: str
+    predictors: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
+    is_shared = True
+
+    @abstractmethod
+    def arrays(self, frame: pd.DataFrame, groups: Groups) -> Arrays:
+        """Its values at any rows. "fixed" joins the fixed columns, and "offset" the offset."""
+
+
+class EffectsTerm(Term):
+    """A term that has random effects."""
+
+    @abstractmethod
+    def effects(self, role: Role, priors: Priors, arrays: Arrays, weights: np.ndarray) -> Effects:
+        """Its parameters with their priors, given its arrays at the training rows."""
+
+    @abstractmethod
+    def value(self, effects: tf.Tensor, arrays: Arrays) -> tf.Tensor:
+        """Graph code for its part of the linear predictor."""
+
+    @abstractmethod
+    def matrix(self, arrays: Arrays) -> np.ndarray | scipy.sparse.sparray:
+        """Its design matrix: `value` is this times the flattened effects."""
+
+    def draws_at(self, effects: Effects, draws: Arrays, arrays: Arrays, stream: int | None) -> Nest:
+        """The draws of its effects, with any more that these rows need.
+
+        Those come from the population, by random numbers from this `stream`, or are 0 for None.
+        """
+        return draws[effects.name]
+
+
+class CallTerm(Term):
+    """A term that is written as a call, such as `s(x, k=8)`. Its class is a row of `TERMS`."""
+
+    def __init__(self, code: str, training: Training) -> None:
+        @stateful_transform
+        def function(*arguments: Any, _state: Stored = None, **keywords: Any) -> np.ndarray:
+            return self.evaluate(_state, *arguments, **keywords)
+
+        scope = {**training.scope, code.partition("(")[0]: function}
+        self.name, self.columns = code, Columns(one_term(code), training._replace(scope=scope))
+
+    @abstractmethod
+    def evaluate(self, state: dict[str, Stored], *arguments: Any, **keywords: Any) -> np.ndarray:
+        """Its columns, for the call's arguments at some rows.
+
+        `state` is empty at the training rows. Numbers and arrays put there are kept for all others.
+        """
+
+
+class BasisTerm(CallTerm, EffectsTerm):
+    """A weighted sum of the columns that `evaluate` gives, with a normal prior on the weights.
+
+    Attributes:
+        has_line: Whether the first column is not penalised, and joins the fixed ones.
+    """
+
+    has_line = False
+
+    def __init__(self, code: str, training: Training) -> None:
+        super().__init__(code, training)
+        self.predictors, self.labels = tuple(self.columns.names), (code,) * self.has_line
+
+    def penalty(self, size: int) -> scipy.sparse.sparray:
+        """The weights' prior precision at a scale of 1. It must be positive definite."""
+        return scipy.sparse.eye_array(size)
+
+    def arrays(self, frame: pd.DataFrame, groups: Groups) -> Arrays:
+        line, basis = np.split(self.columns.read(frame), [int(self.has_line)], 1)
+        return {"fixed": line, "basis": basis}
+
+    def effects(self, role: Role, priors: Priors, arrays: Arrays, weights: np.ndarray) -> Effects:
+        name = f"{role.prefix}{self.name}_scale"
+        prior = priors.given(f"{role.prior_prefix}{self.name}_scale")
+        scale = Positive(name, prior or priors.default(name, defaults.basis_scale(role.unit)))
+        effects = BasisEffects(
+            role.prefix + self.name, self.penalty(arrays["basis"].shape[1]), scale
+        )
+        effects.rough_scale = np.array([10**0.5 * role.unit])
+        return effects
+
+    def value(self, effects: tf.Tensor, arrays: Arrays) -> tf.Tensor:
+        return tf.linalg.matvec(arrays["basis"], effects)
+
+    def matrix(self, arrays: Arrays) -> np.ndarray:
+        return arrays["basis"]

@@ -1,0 +1,77 @@
+"""`Evaluator`: a problem's density at any flat points, from the host."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Generic
+
+import numpy as np
+
+from tfbayes.annotations import Nest
+from tfbayes.models.densities.summed import SummedDensity
+from tfbayes.models.problem import Problem, Structure
+from tfbayes.models.values import constrain
+from tfbayes.runtime.compiled.program import map_rows
+
+_BATCH_COST = 2**24
+
+
+class Evaluator(Generic[Structure]):
+    """It evaluates on `data` or, if it has `sums`, as a sum over parts of the rows.
+
+    Attributes:
+        has_gradient: Whether the gradient is there to be used.
+    """
+
+    def __init__(
+        self, problem: Problem[Structure], data: Nest, jit_compile: bool | None, has_gradient: bool
+    ) -> None:
+        self.problem, self.data = problem, data
+        self.jit_compile, self.has_gradient = jit_compile, has_gradient
+        self.layout, self.cache, self.remedies = problem.layout, problem.cache, problem.remedies
+        self.dim, self.dtype = self.layout.size, self.layout.dtype
+        self.density = problem.density()
+        self.sums: SummedDensity | None = None
+        self.num_gradients = 0
+
+    @property
+    def _call_cost(self) -> int:
+        return self.sums.part_cost if self.sums else self.density.cost
+
+    @contextlib.contextmanager
+    def on_sample(self) -> Iterator[None]:
+        """Inside, a stream's weighted sample stands in for it, so that no pass is needed."""
+        sums, self.sums = self.sums, None if self.problem.is_streamed else self.sums
+        try:
+            yield
+        finally:
+            self.sums = sums
+
+    def batch_size(self, most: int) -> int:
+        """The largest power of two, up to `most`, that this density can take at once."""
+        return min(most, 1 << max(_BATCH_COST // self._call_cost, 1).bit_length() - 1)
+
+    def cast(self, values: Nest) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return np.asarray(values, self.dtype.as_numpy_dtype)
+
+    def evaluate(self, points: np.ndarray) -> np.ndarray:
+        """The log density of flat points."""
+        if self.has_gradient and len(points) <= 256:  # That program is compiled anyway.
+            return self.evaluate_with_gradients(points)[0]
+        return self._evaluate("values", points)
+
+    def evaluate_with_gradients(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        self.num_gradients += len(points)
+        return self._evaluate("values_and_gradients", points)
+
+    def _evaluate(self, name: str, points: np.ndarray) -> Nest:
+        # Only a few sizes, since each is compiled.
+        size = self.batch_size(1024 if len(points) > 256 else 16)
+        size = 1 if len(points) < size and self._call_cost > 2**15 and size <= 16 else size
+        if self.sums:
+            return self.sums.evaluate(name, self.cast(points), size)
+        program = self.cache.program(name, getattr(self.density, name), self.jit_compile)
+        return map_rows(program, self.cast(points), size, self.data)
+
+    def constrain(self, flat: np.ndarray) -> dict[str, np.ndarray]:
+        return constrain(self.layout, self.cache, flat)

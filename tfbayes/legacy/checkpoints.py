@@ -1,0 +1,101 @@
+"""Checkpoints that were begun in formats 1 to 3."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from tfbayes.annotations import Nest, Stored
+from tfbayes.inference.approximate.descent import Descent
+from tfbayes.inference.core.run import Resumption
+from tfbayes.inference.mcmc import driver
+from tfbayes.inference.mcmc.chains import Chains
+from tfbayes.inference.mcmc.gradient_chains import GradientChains
+from tfbayes.inference.mcmc.policy import ChainOptions, Policy
+from tfbayes.legacy import journal, readings, results
+from tfbayes.models.probe import data_digest, probe_points
+from tfbayes.results.surrogates import Gaussian
+from tfbayes.runtime.replicas import Replicas
+
+# For each option that is newer than format 1, the value that gives the behaviour from before it.
+IMPLIED: Stored = {"num_epochs": None, "batch_size": None, "temperature": None, "split": "chains"}
+
+
+def resumed(today: Resumption, replicas: Replicas) -> Resumption:
+    """`today`, with the problem that began the run, and the means to read its progress."""
+    stored, candidates = today.stored, readings.earlier_readings(today.problem)
+    probe = {"points": probe_points(stored["start"]), "log_prob": stored["log density"]}
+
+    def began_it(reading: readings.Reading) -> bool:
+        return stored["data"] == data_digest(reading.problem) and results.matches(
+            reading.problem, probe
+        )
+
+    def read_journal(folder: Path, settings: Stored) -> Nest:
+        return journal.read(folder, replicas, settings)
+
+    first = next(candidates)
+    reading = first if began_it(first) else next(filter(began_it, candidates), first)
+    reading.refuse_if_spoiled(None, "The checkpoint")
+    # Mini-batch chains were not yet there to be chosen, or were chosen by a temperature.
+    in_batches = False if "num_epochs" not in stored else bool(stored["temperature"]) or None
+    return today._replace(
+        problem=reading.problem.with_parameters(start=stored["start"])
+        if reading.faults
+        else reading.problem,
+        stored=IMPLIED | stored,
+        hint=readings.hint(today.problem),
+        in_batches=in_batches if stored["method"] == "sample" else None,
+        signature=probe if reading.faults else None,
+        read_journal=read_journal,
+        take_up=_take_up,
+    )
+
+
+def _take_up(engine: Chains | Descent, *others: Nest) -> None:
+    if isinstance(engine, Descent):
+        _take_up_fit(engine)
+    elif engine.run.resumed and engine.run.resumed.content.get("inherited"):
+        _take_up_draws(engine, *others)
+
+
+def _take_up_fit(descent: Descent) -> None:
+    """After `begin`, which gives the first stage's frame."""
+    assert descent.run.resumed
+    stages, frame = descent.run.resumed.content["stages"], descent.frame
+    if stages[-1].state["parameters"].shape[1:] == descent.average.shape:  # Else it was training.
+        frames = (
+            journal.variational_frames(stages, (frame.loc, frame.scale))
+            if descent.rewhitens
+            else []
+        )
+        descent.take_over(stages, [Gaussian(*each) for each in frames])
+
+
+def _take_up_draws(chains: Chains, policy: Policy, options: ChainOptions) -> None:
+    """Tune again, and make an ordinary snapshot of chains at the end of their stored draws."""
+    run, snapshot = chains.run, chains.run.resumed
+    assert snapshot
+    inherited, checkpoint = snapshot.content["inherited"], run.runner.checkpoint
+    content = {"positions": inherited["positions"]}
+    # Nothing is saved meanwhile, so a run that is cut off begins this again.
+    run.resumed, run.runner.checkpoint = (
+        replace(snapshot, schedule=journal.SCHEDULE, content=content, since=()),
+        None,
+    )
+    driver.warm_up(chains, policy, options.num_warmup)
+    run.runner.checkpoint = checkpoint
+    chains.reset_counts()
+    ledger = policy.budget.open(chains, options) | {"keeps_draws": True}
+    if isinstance(chains, GradientChains) and "retries" in ledger:
+        chains.set_step_size(0.55 ** inherited["retries"] * chains.step_size)
+    chains.place(inherited["positions"])
+    if inherited["move"]:
+        chains.set_tuning(chains.tuning() | {"move": inherited["move"]})
+    counts, none = inherited["counts"], np.zeros(chains.num_chains)
+    chains.state["counts"] = np.stack([counts.get(name, none) for name in chains.COUNTED], 1)
+    chains.counted_steps = inherited["steps"]
+    chains.num_steps += inherited["steps"]
+    run.resumed = driver.mark_sampling(chains, policy, ledger, snapshot.kept, None)
+    if checkpoint:
+        checkpoint.flush()

@@ -1,0 +1,34 @@
+"""Families of positive measurements, and of proportions."""
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from tfbayes.likelihoods.families.family import POSITIVE, Family, Response, Support, shape_parameter
+
+tfd = tfp.distributions
+
+
+def _beta_precision(response: Response) -> float:
+    mean, sd = response.moments()
+    return mean * (1 - mean) / sd**2 - 1
+
+
+GAMMA = Family(
+    lambda eta, shape: tfd.Gamma(shape, shape * tf.exp(-eta)),
+    "log",
+    shape_parameter(lambda response: np.divide(*response.moments()) ** 2),
+    POSITIVE,
+)
+WEIBULL = Family(
+    lambda eta, shape: tfd.Weibull(shape, tf.exp(eta)),
+    "log",
+    shape_parameter(lambda response: 1.28 / response.moments(np.log)[1]),
+    POSITIVE,
+)
+BETA = Family(
+    lambda eta, shape: tfd.Beta(shape * tf.sigmoid(eta), shape * tf.sigmoid(-eta)),
+    "logit",
+    shape_parameter(_beta_precision),
+    Support(lambda y: (y > 0) & (y < 1), "strictly between 0 and 1"),
+)

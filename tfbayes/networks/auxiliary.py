@@ -1,0 +1,99 @@
+"""The auxiliary parameters of a network's family, such as a noise scale: one for each output."""
+
+import math
+from typing import Any
+
+import numpy as np
+import scipy.optimize
+import tensorflow as tf
+
+from tfbayes.annotations import Distribution, Nest, Values
+from tfbayes.errors import ModelError
+from tfbayes.likelihoods.by_row import row_log_prob
+from tfbayes.likelihoods.families.family import LINKS, Response
+from tfbayes.networks.heads import NOISE, Head
+from tfbayes.options import positive_number
+
+_DIFFERENCE = 1e-3
+
+
+def given_noise(noise: Any, head: Head) -> np.ndarray | None:
+    if noise is None:
+        return None
+    if NOISE not in head.parameters:
+        raise ModelError('noise_scale belongs to likelihood="gaussian". Leave it out.')
+    values = np.array([positive_number("noise_scale", value) for value in np.ravel(noise).tolist()])
+    if values.size not in (1, count := math.prod(head.auxiliary_shape)):
+        raise ModelError(
+            f"noise_scale has {values.size} values for {count} outputs. Give one number, or one "
+            "for each output."
+        )
+    return np.resize(values, head.auxiliary_shape)
+
+
+def constant_of(name: str) -> str:
+    """The key, among the network's constants, of the typical value that sets a parameter's prior."""
+    return "y_scale" if name == NOISE else f"typical {name}"
+
+
+def typical_value(head: Head, name: str, y: np.ndarray) -> np.ndarray:
+    columns = y.reshape(-1, math.prod(head.auxiliary_shape)).T
+    # An output that is masked in every row has no values.
+    seen = (np.zeros(1) if np.isnan(each).all() else each[~np.isnan(each)] for each in columns)
+    found = [head.parameters[name].typical(Response(each, np.ones(len(each)))) for each in seen]
+    return np.reshape(found, head.auxiliary_shape)
+
+
+def prior(head: Head, name: str, constants: Nest) -> Distribution:
+    return head.parameters[name].prior(constants[constant_of(name)])
+
+
+def estimate(
+    head: Head,
+    names: list[str],
+    outputs: np.ndarray,
+    y: np.ndarray,
+    constants: Nest,
+    copies: float = 1,
+) -> tuple[Values, Values]:
+    """Given the outputs: each named parameter's mode on its link's scale, and its sd there.
+
+    Each row counts for so many `copies`. Gaussian noise is the residuals' root mean square.
+    """
+    shape = head.auxiliary_shape
+    if head.is_gaussian:
+        squares = np.square(y - outputs.reshape(y.shape), dtype=float).reshape(-1, *shape)
+        variance = np.nansum(squares, 0) / np.maximum(np.sum(~np.isnan(squares), 0), 1)
+        return {
+            NOISE: np.log(np.maximum(variance**0.5, 1e-5 * np.asarray(constants["y_scale"])))
+        }, {}
+    keys = constants.keys() & {NOISE, *map(constant_of, names)}
+    constants = {key: tf.constant(np.asarray(constants[key], np.float64)) for key in keys}
+    links = [LINKS[head.parameters[name].link] for name in names]
+    outputs, y = (tf.constant(each, tf.float64) for each in (outputs, y))
+
+    def cost(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        with tf.GradientTape() as tape:
+            tape.watch(free := tf.constant(flat.reshape(len(names), *shape)))
+            own = {name: link.inverse(k) for name, link, k in zip(names, links, free, strict=True)}
+            distribution = head.distribution(outputs, constants | own, y.shape[1:])
+            total = copies * tf.reduce_sum(row_log_prob(distribution, y, head.is_masked))
+            total += sum(tf.reduce_sum(prior(head, k, constants).log_prob(own[k])) for k in names)
+        return -float(total), -tape.gradient(total, free).numpy().ravel()
+
+    start = np.ravel(
+        [
+            link.forward(constants[constant_of(k)].numpy())
+            for k, link in zip(names, links, strict=True)
+        ]
+    )
+    bounds = scipy.optimize.Bounds(start - 12, start + 12)
+    mode = scipy.optimize.minimize(cost, start, jac=True, bounds=bounds).x
+    # Outputs do not share a parameter, so one difference serves them all.
+    steps = _DIFFERENCE * np.repeat(np.eye(len(names)), math.prod(shape), 1)
+    columns = np.array([cost(mode + step)[1] - cost(mode - step)[1] for step in steps])
+    hessians = columns.reshape(len(names), len(names), -1).T / (2 * _DIFFERENCE)
+    # The floor bounds the sd where the rows say nothing, as of a dispersion that is not needed.
+    sds = np.einsum("kii->ik", np.linalg.inv(hessians + 0.1 * np.eye(len(names)))) ** 0.5
+    modes, sds = (dict(zip(names, k.reshape(len(names), *shape), strict=True)) for k in (mode, sds))
+    return modes, sds

@@ -1,0 +1,176 @@
+"""`BayesianNetwork`: a Keras network with a prior on its weights, a likelihood and its rows."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfbayes.annotations import Distribution, Nest, Values
+from tfbayes.data.rows.nests import Batch, as_arrays, length, some_rows
+from tfbayes.data.rows.rows import Rows
+from tfbayes.likelihoods.families.family import LINKS
+from tfbayes.likelihoods.likelihood import Likelihood
+from tfbayes.likelihoods.observations import Observations
+from tfbayes.models.layout import Layout
+from tfbayes.networks import auxiliary
+from tfbayes.networks import prior as network_prior
+from tfbayes.networks.encoder import NetworkEncoder
+from tfbayes.networks.heads import NOISE, Head
+from tfbayes.networks.weights import Weights
+from tfbayes.ops import random
+from tfbayes.ops.networks import keras_call
+from tfbayes.runtime.compiled.program import ProgramCache, map_rows, to_numpy
+
+# Among the constants of a prediction: the temperature, or the factor on the noise.
+SPREAD = "spread"
+PROBE_ROWS = 64
+_NUMBERS_A_PREDICTION, _LEAST_DRAWS = 2**19, 16
+
+
+@dataclass(frozen=True, eq=False)
+class BayesianNetwork:
+    """The `structure` of a network's problem.
+
+    Attributes:
+        noise_scale: If the user gave it. Otherwise it is among the parameters.
+        example: The rows that the encoder was learned from.
+        given: The training rows as the user passed them, and `rows` the same once encoded.
+        constants: The values of the "fixed" weights, the priors' "scales", and the like.
+        validation: `x` and `y`, of rows that count equally.
+    """
+
+    weights: Weights
+    head: Head
+    layout: Layout
+    prior_scale: float | None
+    noise_scale: np.ndarray | None
+    encoder: NetworkEncoder
+    cache: ProgramCache
+    example: Rows
+    given: Rows
+    rows: Rows
+    constants: Nest = None
+    validation: Batch | None = None
+
+    @cached_property
+    def observations(self) -> Observations:
+        is_observed = (
+            partial(self.encoder.is_observed, self.row_shape) if self.head.is_masked else None
+        )
+        parts = self.distribution, self.row_shape, self.constants, self.encoder.targets, self.cache
+        likelihood = Likelihood(*parts, is_observed, self.weights.rows_a_pass)
+        return Observations(self.encoder, self.given, self.rows, likelihood)
+
+    @property
+    def data(self) -> Nest:
+        return self.observations.data
+
+    @property
+    def dtype(self) -> tf.DType:
+        return self.layout.dtype
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return tuple(self.rows.sample["y"].shape[1:])
+
+    @property
+    def learned_auxiliaries(self) -> list[str]:
+        return [name for name in self.head.parameters if name in self.layout.schema.shapes]
+
+    @property
+    def learns_noise(self) -> bool:
+        return self.head.is_gaussian and self.noise_scale is None
+
+    @property
+    def affordable_draws(self) -> int | None:
+        """How many draws to predict with, if each is too expensive for the usual number."""
+        most = max(_NUMBERS_A_PREDICTION // self.weights.row_cost, _LEAST_DRAWS)
+        return most if self.weights.is_expensive else None
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What every method reports of the model."""
+        size = sum(map(math.prod, self.weights.shapes.values()))
+        return {"likelihood": self.head.name, "weights": self.weights.choice, "num_weights": size}
+
+    @cached_property
+    def is_linear(self) -> bool:
+        """Whether all trainable weights are uncertain, and the outputs are linear in them."""
+        if not self.weights.is_whole or len(set(self.weights.layers.values())) > 1:
+            return False
+        x = some_rows(self.data["x"], PROBE_ROWS)
+        step = self.flat_scales() * np.random.default_rng(0).normal(size=self.layout.size)
+        low, middle, high = (
+            self.all_outputs(self.layout.free.from_columns(size * step), x) for size in (-3, 1, 5)
+        )
+        return bool(np.abs(low + high - 2 * middle).max() < 1e-4 * np.abs(high - low).max())
+
+    def flat_scales(self) -> np.ndarray:
+        """A typical size for each flat coordinate."""
+        scales, shapes = self.constants["scales"], self.layout.free.shapes
+        sizes = [math.prod(shape) for shape in shapes.values()]
+        return np.repeat([float(scales.get(name, 1)) for name in shapes], sizes)
+
+    def learned_scales(self, mean_squares: np.ndarray) -> dict[str, float]:
+        """Each tensor's prior sd, given the posterior's mean square of each flat coordinate."""
+        squares = self.layout.free.from_columns(mean_squares)
+        return {
+            name: self.prior_scale
+            or float(network_prior.learned_scale(squares[name].sum(), squares[name].size, scale))
+            for name, scale in to_numpy(self.constants["scales"]).items()
+        }
+
+    def auxiliaries(self, free: Values) -> Values:
+        """The family's own parameters as tensors, from unconstrained values or from the user."""
+        own = {} if self.noise_scale is None else {NOISE: tf.constant(self.noise_scale, self.dtype)}
+        for name in self.learned_auxiliaries:
+            link = LINKS[self.head.parameters[name].link]
+            own[name] = link.inverse(tf.constant(free[name], self.dtype))
+        return own
+
+    def outputs(self, values: Values, x: Nest, constants: Nest) -> tf.Tensor:
+        """Of shape [row, width], before any final softmax or sigmoid."""
+        places = self.weights.places
+        own = [values[name] for name in places]
+        everything = keras_call.substitute(constants["fixed"], list(places.values()), own)
+        outputs = self.head.joining.join(keras_call.call(self.weights.network, everything, x))
+        return tf.reshape(tf.cast(outputs, self.dtype), [-1, self.head.width])
+
+    def all_outputs(self, values: Values, x: Nest) -> np.ndarray:
+        """`outputs` for any number of rows, a batch at a time."""
+        program = self.cache.program("outputs", lambda x, v, c: self.outputs(v, x, c), False)
+        size = min(self.weights.rows_a_pass, length(x))
+        own = {name: tf.cast(values[name], self.dtype) for name in self.weights.places}
+        return map_rows(program, as_arrays(x), size, own, {"fixed": self.constants["fixed"]})
+
+    def distribution(self, values: Values, x: Nest, constants: Nest) -> Distribution:
+        outputs = self.outputs(values, x, constants)
+        return self.head.distribution(
+            outputs, constants | values, self.row_shape, constants.get(SPREAD)
+        )
+
+    def log_prior(self, values: Values, constants: Nest) -> tf.Tensor:
+        scales, is_learned = constants["scales"], self.prior_scale is None
+        terms = [network_prior.log_prob(values[name], scales[name], is_learned) for name in scales]
+        for name in self.learned_auxiliaries:
+            prior = auxiliary.prior(self.head, name, constants)
+            terms.append(tf.reduce_sum(prior.log_prob(values[name])))
+        return tf.add_n(terms)
+
+    def sample_prior(self, count: int, seed: tf.Tensor, constants: Nest) -> Values:
+        shapes, scales, is_learned = (
+            self.layout.schema.shapes,
+            constants["scales"],
+            not self.prior_scale,
+        )
+        return {
+            name: network_prior.sample((count, *shape), scales[name], is_learned, own)
+            if name in scales
+            else auxiliary.prior(self.head, name, constants).sample(count, seed=own)
+            for (name, shape), own in zip(
+                shapes.items(), random.split(seed, len(shapes)), strict=True
+            )
+        }

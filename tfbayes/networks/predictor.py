@@ -1,0 +1,76 @@
+"""`NetworkPredictor`: linearised after Laplace, calibrated by validation rows, and servable."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfbayes.annotations import Nest, Values
+from tfbayes.data.rows.nests import Batch
+from tfbayes.data.rows.streams import Stream, stream_of
+from tfbayes.networks.inputs import batch_rank
+from tfbayes.networks.linearised.forecast import linearised_forecast
+from tfbayes.networks.linearised.surrogate import Linearised
+from tfbayes.networks.network import SPREAD, BayesianNetwork
+from tfbayes.networks.serving import predictive_model
+from tfbayes.prediction.adjusted import Conformal, Exponentiated
+from tfbayes.prediction.forecast import DrawsForecast, Forecast
+from tfbayes.prediction.predictor import Fitted, Predictor, Serving
+
+
+@dataclass(frozen=True, eq=False)
+class NetworkPredictor(Predictor):
+    network: BayesianNetwork
+
+    @property
+    def affordable_draws(self) -> int | None:
+        return self.network.affordable_draws
+
+    @property
+    def values_a_row(self) -> int:
+        return self.network.head.width
+
+    def stream(self, dataset: Any) -> Stream:
+        count = len(tf.nest.flatten(self.network.encoder.x_reader.reader.spec))
+        return stream_of(dataset, batch_rank(self.network.weights.network), None, count)
+
+    def forecast(self, fitted: Fitted, inputs: Nest, num_draws: int | None = None) -> Forecast:
+        head, found = self.network.head, self.on_own_scale(fitted, inputs, num_draws)
+        if fitted.calibration and not head.is_classifier:
+            found = Conformal(found, fitted.calibration)
+        return Exponentiated(found) if head.on_log_scale else found
+
+    def on_own_scale(self, fitted: Fitted, inputs: Nest, num_draws: int | None = None) -> Forecast:
+        """The forecast of `y`, or of log y if the network predicts that, without conformal bounds."""
+        if isinstance(fit := fitted.surrogate, Linearised):
+            return linearised_forecast(self.network, fit, inputs, num_draws, _spread(fitted))
+        return super().forecast(fitted, inputs, num_draws)
+
+    def mixture(
+        self, fitted: Fitted, draws: Values, weights: np.ndarray | None, inputs: Nest
+    ) -> DrawsForecast:
+        network, likelihood = self.network, self.observations.likelihood
+        if isinstance(fit := fitted.surrogate, Linearised):
+            return linearised_forecast(network, fit, inputs, None, _spread(fitted)).at_draws(draws)
+        if fitted.calibration:
+            spread = {SPREAD: tf.constant(_spread(fitted), network.dtype)}
+            likelihood = replace(likelihood, constants=likelihood.constants | spread)
+        return DrawsForecast(likelihood, draws, weights, inputs)
+
+    def observed(self, y: np.ndarray) -> np.ndarray:
+        return np.exp(y) if self.network.head.on_log_scale else y
+
+    def pointwise(self, fitted: Fitted, draws: Values, rows: Batch) -> Iterator[np.ndarray]:
+        y, done = np.reshape(rows["y"], (len(rows["y"]), -1)), 0
+        log_jacobians = -np.nansum(y, 1) * self.network.head.on_log_scale
+        for part in super().pointwise(fitted, draws, rows):
+            yield part + log_jacobians[done : (done := done + part.shape[1])]
+
+    def serve(self, fitted: Fitted, request: Serving) -> Any:
+        return predictive_model(self.network, fitted, request)
+
+
+def _spread(fitted: Fitted) -> float:
+    return fitted.calibration.spread if fitted.calibration else 1.0

@@ -1,0 +1,147 @@
+"""`Predictor`: the one way from a result to predictions, pointwise likelihoods and replicates."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from tfbayes.annotations import Nest, Values
+from tfbayes.data.reader import count_rows
+from tfbayes.data.rows.nests import Batch, as_arrays, length, take
+from tfbayes.data.rows.streams import Stream, is_dataset, stream_of
+from tfbayes.errors import ModelError
+from tfbayes.likelihoods.observations import Observations
+from tfbayes.prediction.adjusted import Calibration
+from tfbayes.prediction.forecast import DrawsForecast, Forecast
+from tfbayes.prediction.joined import over_replicas, over_stream
+from tfbayes.runtime.replicas import Replicas
+
+# What a row's group is: one of the training data; that or else a new one; or none, with no effects.
+Groups = Literal["seen", "new", "none"]
+
+_HELD_NUMBERS, _EXAMPLE_ROWS = 2**23, 2000
+
+
+class Fitted(NamedTuple):
+    """What a result knows of the parameters.
+
+    Attributes:
+        draws: Gives at most so many draws, or the usual number for None, and any weights.
+        equal_draws: Gives at most so many draws of equal weight.
+        surrogate: The fitted distribution behind the draws, which a predictor may use directly.
+        calibration: What a network's validation rows taught.
+    """
+
+    draws: Callable[[int | None], tuple[Values, np.ndarray | None]]
+    equal_draws: Callable[[int], Values]
+    surrogate: object = None
+    calibration: Calibration | None = None
+
+
+class Serving(NamedTuple):
+    """The options of `to_keras`."""
+
+    num_draws: int
+    interval: float | None
+    entropy: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    """Averages the likelihood over draws. Each kind of model overrides what it does otherwise."""
+
+    observations: Observations
+
+    @property
+    def affordable_draws(self) -> int | None:
+        """How many draws to predict with, if each is too expensive for the usual number."""
+        return None
+
+    def for_groups(self, groups: Groups) -> Self:
+        if groups == "new":
+            raise ModelError(
+                "new_groups needs to know the population of the groups, which only a model from "
+                "regression does. For this one, declare the new level in a Categorical when "
+                "fitting."
+            )
+        return self
+
+    def read(self, x: Any) -> Nest:
+        """Encode rows to predict at. For a model without predictors, None stands for its own."""
+        if x is not None:
+            count_rows(inputs := self.observations.encoder.inputs(x), "x")
+            return inputs
+        own = self.observations.data["x"]
+        if any(part.shape.num_elements() for part in tf.nest.flatten(own)):
+            raise ModelError("x is None. Pass the rows to predict at.")
+        return own
+
+    def stream(self, dataset: Any) -> Stream:
+        """A dataset to predict at, without any `y` that it has."""
+        return stream_of(dataset, 2, None, len(tf.nest.flatten(self.observations.data["x"])))
+
+    def predict(
+        self, fitted: Fitted, x: Any, num_draws: int | None = None, replicas: Replicas | None = None
+    ) -> Forecast:
+        """The forecast at the user's `x`. A large dataset is predicted a part at a time."""
+        at, replicas = partial(self.forecast, fitted, num_draws=num_draws), replicas or Replicas()
+        if is_dataset(x):
+            return over_stream(self.stream(x), lambda part: at(self.read(part)), replicas)
+        return over_replicas(self.read(x), at, replicas)
+
+    def forecast(self, fitted: Fitted, inputs: Nest, num_draws: int | None = None) -> Forecast:
+        """The forecast at rows that are already encoded."""
+        return self.mixture(fitted, *fitted.draws(num_draws), inputs)
+
+    def mixture(
+        self, fitted: Fitted, draws: Values, weights: np.ndarray | None, inputs: Nest
+    ) -> DrawsForecast:
+        """The likelihood at each of some draws of the result."""
+        return DrawsForecast(self.observations.likelihood, draws, weights, inputs)
+
+    def observed(self, y: np.ndarray) -> np.ndarray:
+        """Encoded values of `y` in the user's units."""
+        return y
+
+    def pointwise(self, fitted: Fitted, draws: Values, rows: Batch) -> Iterator[np.ndarray]:
+        """The log likelihood of one copy of each row, as [draw, row], some rows at a time."""
+        for _, part in self._parts(draws, rows):
+            said = {key: value for key, value in part.items() if key not in ("x", "row_weights")}
+            mixture = self.mixture(fitted, draws, None, part["x"])
+            yield mixture.pointwise_log_likelihood(as_arrays(said))
+
+    def replicates(self, fitted: Fitted, draws: Values, rows: Batch) -> np.ndarray:
+        """One draw of `y` at the rows for each of the `draws`, in the user's units."""
+        parts = [
+            self.mixture(fitted, draws, None, part["x"]).replicates(start)
+            for start, part in self._parts(draws, rows)
+        ]
+        return self.observed(np.concatenate(parts, 1))
+
+    def serve(self, fitted: Fitted, request: Serving) -> Any:
+        """A Keras model that predicts as `forecast` does."""
+        raise ModelError("to_keras needs a model from neural_network. For others, use predict.")
+
+    def example(self) -> tuple[pd.DataFrame, list[Any]]:
+        """Some rows of `x` as the user would pass them, and the columns whose effects to plot."""
+        x = self.observations.given.sample.x
+        is_plain = isinstance(x, np.ndarray) and x.ndim in (1, 2) and x.size
+        if not (is_plain or isinstance(x, pd.DataFrame | pd.Series)):
+            return pd.DataFrame(), []
+        table = pd.DataFrame(x).iloc[:: math.ceil(len(x) / _EXAMPLE_ROWS)]
+        return table, list(table.columns)
+
+    @property
+    def values_a_row(self) -> int:
+        """How many numbers `mixture` holds for one row under one draw."""
+        return 1
+
+    def _parts(self, draws: Values, rows: Batch) -> Iterator[tuple[int, Batch]]:
+        size = max(_HELD_NUMBERS // (length(draws) * self.values_a_row), 1)
+        for start in range(0, length(rows), size):
+            yield start, take(rows, slice(start, start + size))

@@ -1,0 +1,1 @@
+"""Opening what users stored: results, and the checkpoints of runs."""
