@@ -140,6 +140,13 @@ def on_threads(count, work):
             return work(replicas)
         except (tb.ModelError, tb.InferenceError) as error:
             return error
+        except threading.BrokenBarrierError:  # Let the worker that failed first say why.
+            return None
+        except BaseException:
+            barrier.abort()
+            raise
 
     with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(run, range(count)))
+        results = list(pool.map(run, range(count)))
+    assert not barrier.broken, "A worker did not meet the others in time."
+    return results

@@ -2,17 +2,20 @@
 
 import json
 import re
+import runpy
 import typing
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
 
-import tfbayes as tb
+from tfbayes.data.rows import limits
 from tfbayes.diagnostics.verdict import Code
+from tfbayes.formulas.terms import TERMS
+from tfbayes.likelihoods.families import FAMILIES
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 # A block under a comment such as <!-- not run: the reason --> is only compiled.
 BLOCK = re.compile(r"^(<!-- not run: .*? -->\n)?```python\n((?s:.*?))^```$", re.MULTILINE)
@@ -40,6 +43,8 @@ def test_examples_run_in_order(page, tmp_path, monkeypatch):
                 exec(code, namespace)
     finally:
         plt.close("all")
+        FAMILIES.pop("laplace", None)  # The rows that contributing.md adds.
+        TERMS.pop("fourier", None)
 
 
 @each("page", PAGES + NOTEBOOKS)
@@ -54,7 +59,7 @@ def test_links_lead_to_files_and_headings(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in read(PAGES[0])] == []
+    assert [k.name for k in PAGES[1:] if f"({k.relative_to(ROOT)})" not in read(PAGES[0])] == []
 
 
 @each("page", PAGES + NOTEBOOKS)
@@ -62,15 +67,16 @@ def test_nothing_says_to_install_the_bare_name(page):
     assert not re.search(r"pip install( -\S+)* ['\"]?tfbayes(?!\S* @)", read(page))
 
 
-def test_the_reference_names_everything_public():
-    reference = read(ROOT / "docs" / "api.md")
-    names = [
-        f"{module.__name__}.{name}"
-        for module in (tb, tb.ops, tb.layers)
-        for name in module.__all__
-        if name not in ("ops", "layers")
-    ]
-    assert [name for name in names if f"### `{name}`" not in reference] == [], "make api-docs"
+def test_the_reference_is_what_the_docstrings_give():
+    render = runpy.run_path(ROOT / "docs" / "make_api.py")["render"]
+    assert read(ROOT / "docs" / "api.md") == render(), "make api-docs"
+
+
+def test_the_stated_limits_of_a_stream_are_the_real_ones():
+    page = " ".join(read(ROOT / "docs" / "keras.md").split())
+    assert f"Up to {limits.RESIDENT_BYTES >> 20} MB it is held in memory" in page
+    assert f"a fair sample of up to {limits.MOST_SAMPLED:,}" in page
+    assert f"windows of {limits.WINDOW_BYTES >> 20} MB" in page
 
 
 def test_every_verdict_code_is_explained():

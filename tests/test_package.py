@@ -1,6 +1,7 @@
 """Rules on the package's shape that ruff and import-linter cannot state."""
 
 import ast
+import graphlib
 import os
 import subprocess
 import sys
@@ -75,3 +76,17 @@ for use in (lambda: tb.fit_vi(abs), lambda: tb.neural_network(0, 0), lambda: tb.
     environment = {**os.environ, "KERAS_BACKEND": "jax"}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
+
+
+def test_no_modules_import_one_another_in_a_cycle():
+    modules = {".".join(("tfbayes", *k.with_suffix("").parts)): v for k, v in TREES.items()}
+    modules = {name.removesuffix(".__init__"): tree for name, tree in modules.items()}
+
+    def imported(tree):
+        for node in ast.walk(tree):
+            for alias in node.names if isinstance(node, ast.ImportFrom) else ():
+                whole = f"{node.module}.{alias.name}"
+                yield whole if whole in modules else node.module
+
+    graph = {name: set(imported(tree)) & modules.keys() - {name} for name, tree in modules.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)

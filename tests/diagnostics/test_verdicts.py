@@ -49,7 +49,8 @@ def test_the_quick_diagnostics_agree_with_arviz(correlation, ties):
 @pytest.mark.parametrize("shape", [(4, 1001, 3), (4, 30_000, 2)])
 def test_a_summary_has_arvizs_values_without_calling_it(shape, monkeypatch):
     draws = autoregression(0.6, shape)
-    expected = by_arviz(draws)
+    # Of an odd number of draws, ArviZ leaves out the middle one, and we the first.
+    expected = by_arviz(draws[:, shape[1] % 2 :])
     monkeypatch.setitem(sys.modules, "arviz_stats.base", None)
     target = tb.Target(lambda x: -tf.reduce_sum(x**2), np.zeros(shape[-1]))
     table = handmade.posterior(target, draws, dependence="markov").summary()

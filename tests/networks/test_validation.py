@@ -34,7 +34,10 @@ def classes(train):
     network.layers[-1].set_weights([3 * value for value in network.layers[-1].get_weights()])
     parts = [(x[rows], y[rows]) for rows in np.split(np.arange(len(x)), [3000, 6000])]
     best = np.log(shares[np.arange(len(x)), y])[6000:].mean()
-    return SimpleNamespace(network=network, train=parts[0], held=parts[1], test=parts[2], best=best)
+    claimed, hits = shares[6000:].max(1), shares[6000:].argmax(1) == y[6000:]
+    gaps = [(claimed - hits)[rows].mean() for rows in np.array_split(np.argsort(claimed), 10)]
+    named = dict(zip(("train", "held", "test"), parts, strict=True))
+    return SimpleNamespace(network=network, best=best, best_ece=np.abs(gaps).mean(), **named)
 
 
 def test_an_overconfident_classifier_is_cooled(classes, tmp_path):
@@ -45,7 +48,8 @@ def test_an_overconfident_classifier_is_cooled(classes, tmp_path):
     assert fit.info["temperature"] == pytest.approx(3, rel=0.15)
     prediction = fit.predict(x)
     assert prediction.score(y)["log_prob"] > classes.best - 0.01
-    assert prediction.score(y)["ece"] < 0.025
+    # A finite sample has some calibration error even under the true probabilities.
+    assert prediction.score(y)["ece"] < classes.best_ece + 0.02
     for prob in (0.9, 0.97):
         covered = prediction.class_set(prob)[np.arange(len(y)), y]
         assert covered.mean() == pytest.approx(prob, abs=0.02)

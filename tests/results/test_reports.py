@@ -47,7 +47,7 @@ def test_a_summary_of_some_names_at_any_probability(study):
 def test_the_repr_shows_intervals_with_scalars_first_and_no_constants(study):
     lines = repr(study[1]).splitlines()
     assert lines[1].split() == ["mean", "sd", "5%", "95%"]
-    names = [line.split("  ")[0] for line in lines[2:-1]]
+    names = [line.rsplit(maxsplit=4)[0] for line in lines[2:-1]]
     assert names.index("noise_scale") < names.index("site[0, intercept]")
     assert [name for name in names if "correlation" in name] == [
         "site_correlation[intercept, dose]"

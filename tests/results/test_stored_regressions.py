@@ -9,18 +9,27 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow_probability as tfp
 
 import tfbayes as tb
 from tests.results import stored_regressions as stored
 from tests.runtime import jobs
+from tfbayes.formulas import pilot
+from tfbayes.formulas.parameters import defaults
+from tfbayes.models.probe import log_prob_at, probe_points
+from tfbayes.models.target import as_problem
 from tfbayes.runtime import archive
 
-FOLDERS = {3: Path(__file__).parent / "format_3" / "regressions"}
+FOLDERS = {k: Path(__file__).parent / f"format_{k}" / "regressions" for k in (3, 4)}
 
 
-@pytest.mark.parametrize("version", FOLDERS)
-@pytest.mark.parametrize("name", stored.RESULTS)
-def test_a_stored_regression_reports_what_it_did(name, version):
+def each_file(names):
+    """The readings of an approximation come from draws with a seed of our own."""
+    marks = {k: [pytest.mark.stored_seeds] * (stored.RESULTS[k][1] != "sample") for k in names}
+    return pytest.mark.parametrize("name", [pytest.param(k, marks=marks[k]) for k in names])
+
+
+def assert_reports_what_it_did(name, version):
     path, model = FOLDERS[version] / f"{name}.npz", stored.RESULTS[name][0]()
     expected = json.loads((FOLDERS[version] / "readings.json").read_text())[name]
     found = stored.readings(name, tb.load(path, model))
@@ -29,6 +38,53 @@ def test_a_stored_regression_reports_what_it_did(name, version):
         np.testing.assert_allclose(found[key], values, rtol=1e-5, atol=1e-8, err_msg=key)
     alone = tb.load(path).summary()[["mean", "sd"]]
     np.testing.assert_allclose(np.ravel(alone), expected["summary"], rtol=1e-5, atol=1e-8)
+
+
+@pytest.mark.parametrize("version", FOLDERS)
+@each_file(stored.RESULTS)
+def test_a_stored_regression_reports_what_it_did(name, version):
+    assert_reports_what_it_did(name, version)
+
+
+@pytest.mark.parametrize("version", FOLDERS)
+@each_file(["gaussian", "ordinal", "vi", "linear"])
+def test_new_default_priors_and_a_new_pilot_leave_a_stored_file_as_it_was(
+    name, version, monkeypatch
+):
+    def probe():
+        problem = as_problem(stored.RESULTS[name][0]())
+        return log_prob_at(problem, probe_points(problem.start))
+
+    before = probe()
+    for constant in ("WEAK", "WEAK_BEHIND_A_LINK", "_GROUP_SD", "_SMOOTH_SD"):
+        monkeypatch.setattr(defaults, constant, 0.7)
+    monkeypatch.setattr(defaults, "cutpoints", lambda: tfp.distributions.Cauchy(np.float64(0), 2))
+    monkeypatch.setattr(pilot, "_SWEEPS", 1)
+    assert np.abs(probe() - before).min() > 0.1
+    assert_reports_what_it_did(name, version)
+
+
+@pytest.mark.parametrize("version", FOLDERS)
+def test_a_stored_regression_refuses_other_data_and_other_priors(version):
+    formula, table = "real ~ x + (1 | g)", stored.table()
+    prior = {"noise_scale": tfp.distributions.HalfNormal(0.5)}
+    for other in (
+        tb.regression(formula, table.assign(real=table["real"] + 0.5)),
+        tb.regression(formula, table.assign(x=table["x"] ** 2)),
+        tb.regression(formula, table, priors=prior),
+    ):
+        with pytest.raises(tb.ModelError, match="does not match the file"):
+            tb.load(FOLDERS[version] / "laplace.npz", other)
+
+
+def test_a_regressions_approximation_is_stored_without_draws(tmp_path):
+    fit = stored.call(stored.grouped(), "fit_laplace", {})
+    fit.save(path := tmp_path / "fit.npz")
+    with np.load(path) as file:
+        assert json.loads(file["header"].item())["library"] == tb.__version__
+    assert path.stat().st_size < 50_000
+    draws, again = (each.sample(50, seed=0).draws for each in (fit, tb.load(path)))
+    np.testing.assert_allclose(again["g"], draws["g"], rtol=1e-9)
 
 
 @pytest.mark.stored_seeds

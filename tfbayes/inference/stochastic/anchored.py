@@ -181,4 +181,4 @@ def _judge(run: Run, state: State, points: np.ndarray) -> Findings:
             'their spread is wrong. Raise batch_size, or use method="auto" on all rows.'
         )
         doubts.append(Doubt("gradient_noise", sentence))
-    return doubts, {"ess": ess, "r_hat": found.r_hat.max(), "temperature": worst}
+    return doubts, {"ess": ess, "r_hat": found.r_hat.max(), "virial_ratio": worst}
