@@ -68,8 +68,10 @@ def test_new_default_priors_and_a_new_pilot_leave_a_stored_file_as_it_was(
 def test_a_stored_regression_refuses_other_data_and_other_priors(version):
     formula, table = "real ~ x + (1 | g)", stored.table()
     prior = {"noise_scale": tfp.distributions.HalfNormal(0.5)}
+    # Format 3 holds the density only in coordinates that move with a shift of every row.
+    shift = 0.5 if version > 3 else 0.5 * (table.index == 0)
     for other in (
-        tb.regression(formula, table.assign(real=table["real"] + 0.5)),
+        tb.regression(formula, table.assign(real=table["real"] + shift)),
         tb.regression(formula, table.assign(x=table["x"] ** 2)),
         tb.regression(formula, table, priors=prior),
     ):
