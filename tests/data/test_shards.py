@@ -9,7 +9,7 @@ import tensorflow as tf
 import tfbayes as tb
 from tests import shards
 from tfbayes.data.rows import categories
-from tfbayes.data.rows.files import FileList
+from tfbayes.data.rows.pipelines import FileList
 from tfbayes.data.rows.shards import rows_by_shard
 from tfbayes.runtime.replicas import Replicas
 

@@ -13,7 +13,7 @@ import tensorflow_probability as tfp
 import tfbayes as tb
 from tests import shards
 from tests.shards import opened
-from tfbayes.data.rows import stages
+from tfbayes.data.rows import pipelines
 from tfbayes.runtime.replicas import Replicas
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -142,7 +142,7 @@ def test_rows_of_several_shapes_are_refused(shapes):
 
 def test_a_stage_that_tensorflow_has_renamed_fails_loudly(monkeypatch):
     monkeypatch.setattr(tf.data.Dataset, "shuffle", lambda dataset, size: dataset.skip(0))
-    stages._require_known_stages.cache_clear()
+    pipelines._require_known_stages.cache_clear()
     with pytest.raises(ImportError, match="Shuffle dataset.*moved"):
         opened(ROWS)
 

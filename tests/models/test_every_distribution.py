@@ -11,7 +11,7 @@ import tensorflow_probability as tfp
 
 import tfbayes as tb
 from tests.models.tfp_catalogue import ARGUMENTS, OTHERS, VARIANTS, example, exported
-from tfbayes.models.supports import Covariance
+from tfbayes.models.parameters.supports import Covariance
 from tfbayes.models.target import as_problem
 
 tfd = tfp.distributions

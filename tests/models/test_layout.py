@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tfbayes as tb
-from tfbayes.models.layout import Layout, Schema
-from tfbayes.models.supports import Correlation
+from tfbayes.models.parameters.layout import Layout, constrain
+from tfbayes.models.parameters.schema import Schema
+from tfbayes.models.parameters.supports import Correlation
 from tfbayes.models.target import as_problem
-from tfbayes.models.values import constrain
 from tfbayes.runtime.compiled.program import ProgramCache
 
 tfb = tfp.bijectors

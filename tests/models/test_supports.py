@@ -9,7 +9,7 @@ import tensorflow_probability as tfp
 
 import tfbayes as tb
 from tests.problems import assert_moments
-from tfbayes.models import supports
+from tfbayes.models.parameters import supports
 
 tfb, tfd = tfp.bijectors, tfp.distributions
 

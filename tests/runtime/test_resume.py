@@ -12,7 +12,6 @@ import pytest
 import tfbayes as tb
 from tests import shards
 from tests.runtime import jobs
-from tfbayes.models import handle
 from tfbayes.runtime.checkpoints import folder as checkpoints
 from tfbayes.runtime.progress import Progress
 from tfbayes.runtime.replicas import Replicas
@@ -82,7 +81,7 @@ def test_mini_batches_on_shards_go_on_with_fewer_workers(
     for name in ("vi", "sample"):
         module = importlib.import_module(f"tfbayes.methods.{name}")
         monkeypatch.setattr(module, "replicas_of", lambda given: given or Replicas())
-    monkeypatch.setattr(handle, "is_in_cluster", lambda: True)
+    monkeypatch.setattr("tfbayes.models.target.is_in_cluster", lambda: True)
     rows, advance = shards.pairs(shards.write(tmp_path)), Progress.advance
     options = (
         {"num_steps": 800} if method == "fit_vi" else {"method": "stochastic", "target_ess": 1000}

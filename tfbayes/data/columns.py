@@ -12,11 +12,14 @@ from tfbayes.errors import ModelError
 # many and they hold digits.
 _FEW_LEVELS = 20
 _MANY_LEVELS = 100
+_READ_AS_NUMBERS = (
+    "Read the file with the right sep, decimal, thousands and na_values, or convert the column "
+    "with pd.to_numeric. If its values are labels, use astype('category')."
+)
 
 
-def reject_rows(column: pd.Series, bad: Any, fault: str, remedy: str) -> None:
-    rows = np.flatnonzero(bad)
-    if rows.size:
+def reject_rows(column: pd.Series, bad: np.ndarray | pd.Series, fault: str, remedy: str) -> None:
+    if (rows := np.flatnonzero(bad)).size:
         more = f" and in {rows.size - 1:,} more" if rows.size > 1 else ""
         value = column.iloc[rows[0]]
         shown = repr(value) if isinstance(value, str) else value
@@ -26,7 +29,7 @@ def reject_rows(column: pd.Series, bad: Any, fault: str, remedy: str) -> None:
         )
 
 
-def _reject_missing(column: pd.Series, bad: Any) -> None:
+def _reject_missing(column: pd.Series, bad: np.ndarray | pd.Series) -> None:
     remedy = "Drop such rows, as with frame.dropna(), or fill them in."
     if len(column) > 1 and np.all(bad):
         remedy = "It is empty in every row, so leave the column out."
@@ -45,31 +48,21 @@ def numbers(column: pd.Series) -> np.ndarray:
     if not pd.api.types.is_numeric_dtype(column) or pd.api.types.is_complex_dtype(column):
         _reject_missing(column, column.isna())
         if pd.api.types.infer_dtype(column) not in ("decimal", "mixed-integer-float"):
-            _reject_text(column)
+            words = ~_looks_numeric(column)
+            unparsed = pd.to_numeric(column.astype(str), errors="coerce").isna()
+            worst = next(rows for rows in (words, unparsed, ~words) if rows.any())
+            reject_rows(column, worst, "text where numbers are expected", _READ_AS_NUMBERS)
         column = column.astype(float)
     _reject_missing(column, ~np.isfinite(column.to_numpy(float, na_value=np.nan)))
     return column.to_numpy(getattr(column.dtype, "numpy_dtype", None))
 
 
-def _reject_text(column: pd.Series) -> None:
-    words = ~_looks_numeric(column)
-    unparsed = pd.to_numeric(column.astype(str), errors="coerce").isna()
-    reject_rows(
-        column,
-        next(rows for rows in (words, unparsed, ~words) if rows.any()),
-        "text where numbers are expected",
-        "Read the file with the right sep, decimal, thousands and na_values, or convert the column "
-        "with pd.to_numeric. If its values are labels, use astype('category').",
-    )
-
-
-def _tidy(label: Any) -> Any:
-    return unicodedata.normalize("NFC", label.strip()) if isinstance(label, str) else label
-
-
 def labels(column: pd.Series) -> pd.Series:
+    def tidy(label: Any) -> Any:
+        return unicodedata.normalize("NFC", label.strip()) if isinstance(label, str) else label
+
     _reject_missing(column, column.isna())
-    tidied = column.astype(object).map(_tidy)
+    tidied = column.astype(object).map(tidy)
     _reject_missing(column, tidied == "")
     return tidied
 
@@ -105,12 +98,9 @@ def find_levels(column: pd.Series, declared: bool = False) -> list[Any] | None:
             "leave it out. If these are categories, use astype('category')."
         )
     folded = distinct.map(lambda label: unicodedata.normalize("NFKC", str(label)).casefold())
-    reject_rows(
-        distinct,
-        folded.duplicated() & (folded.str.len() > 2),  # Codes such as Aa and AA do differ.
-        "a second spelling of a category",
-        "Spell it one way, as with str.lower(). If they do differ, use astype('category').",
-    )
+    respelled = folded.duplicated() & (folded.str.len() > 2)  # Codes such as Aa and AA do differ.
+    remedy = "Spell it one way, as with str.lower(). If they do differ, use astype('category')."
+    reject_rows(distinct, respelled, "a second spelling of a category", remedy)
     return sorted(distinct, key=str)
 
 
@@ -123,12 +113,10 @@ def codes(column: pd.Series, levels: list[Any]) -> np.ndarray:
 
 
 def has_order(column: pd.Series) -> bool:
-    """False for text that is merely sorted by the alphabet, as `astype("category")` leaves it."""
+    """Whether categories have an order. The alphabetical one of `astype("category")` is none."""
     if not isinstance(column.dtype, pd.CategoricalDtype):
         return False
     levels = column.cat.categories
-    is_text = (
-        pd.api.types.infer_dtype(levels) == "string"
-        and not _looks_numeric(levels.to_series()).all()
-    )
+    is_string = pd.api.types.infer_dtype(levels) == "string"
+    is_text = is_string and not _looks_numeric(levels.to_series()).all()
     return bool(column.cat.ordered) or not (is_text and levels.is_monotonic_increasing)

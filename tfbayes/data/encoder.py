@@ -1,21 +1,25 @@
 """`Encoder`: the one way from the user's columns to a model's tensors."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import tensorflow as tf
 
 from tfbayes.annotations import Nest
-from tfbayes.data.alignment import check_rows
-from tfbayes.data.reader import count_rows, to_array
-from tfbayes.data.rows.nests import Batch
+from tfbayes.data import columns
+from tfbayes.data.alignment import check_rows, in_order
+from tfbayes.data.reader import Reader, cast, count_rows, to_array
+from tfbayes.data.rows.nests import Batch, length, take
 from tfbayes.data.rows.rows import Given
 from tfbayes.errors import ModelError
 
 
 class Encoder(ABC):
-    """It learns its rules from the training rows, and applies them to all later rows.
+    """Turns columns into tensors, by rules learned from the training rows.
 
     The rule for each kind of column is in `columns.py`.
     """
@@ -34,11 +38,11 @@ class Encoder(ABC):
         """`y` as one tensor, with classes as their numbers."""
 
     def response(self, y: Any) -> Batch:
-        """All that a training row keeps of `y`."""
+        """The entries of a batch that come from `y`."""
         return {"y": self.targets(y)}
 
     def encode(self, given: Given) -> Batch:
-        """Rows with all that is observed of them, checked to line up."""
+        """`x`, `y`, weights and censoring as one batch, checked to have the same rows."""
         rows = self.response(given.y)
         count = count_rows(rows, "y")
         x = self.inputs(np.zeros((count, 0)) if given.x is None else given.x)
@@ -48,9 +52,8 @@ class Encoder(ABC):
             )
         check_rows(given._asdict(), count)
         if given.row_weights is not None:
-            rows["row_weights"] = tf.constant(
-                read_weights(given.row_weights, count), rows["y"].dtype
-            )
+            weights = read_weights(given.row_weights, count)
+            rows["row_weights"] = tf.constant(weights, rows["y"].dtype)
         return rows | {"x": x} | _censoring_masks(given.censored, count)
 
 
@@ -84,3 +87,67 @@ def _one_a_row(value: Any, num_rows: int, name: str) -> np.ndarray:
             f"{array.shape}. There can be none for each output or each step."
         )
     return array.ravel()
+
+
+def rows_stand_alone(at_rows: Callable[[np.ndarray], Nest], count: int, resized: bool) -> bool:
+    """Whether `at_rows(row numbers)` gives a row the same result whatever the other rows are.
+
+    The other rows are left out if `resized`. Otherwise they are overwritten with one that is kept,
+    for a function that closes over arrays with a value for each of the `count` rows.
+    """
+    places = np.arange(count)
+    before = np.reshape(at_rows(places), (count, -1))
+    sizes = np.where(np.isfinite(before), np.abs(before), 0).mean(0)
+    half = np.random.default_rng(0).permutation(count) < count // 2
+    # Both halves in turn, so that the row which holds a maximum is missing once.
+    for kept in (half, ~half) if count > 1 else ():
+        chosen = places[kept] if resized else np.where(kept, places, np.argmax(kept))
+        after = np.reshape(at_rows(chosen), (len(chosen), -1))[slice(None) if resized else kept]
+        if not np.allclose(after, before[kept], 1e-4, 1e-5 * sizes, equal_nan=True):
+            return False
+    return True
+
+
+def require_rows_stand_alone(by_row: Callable[[Nest], Nest], x: Nest, name: str) -> None:
+    if not rows_stand_alone(lambda places: by_row(take(x, places)), length(x), False):
+        raise ModelError(
+            f"What {name} gives for one row changes with the other rows of x, but each row must "
+            "not depend on other rows: predictions and mini-batches see other ones. Compute a "
+            "mean, a scale or a lag beforehand, and use it as a constant or a column."
+        )
+
+
+@dataclass(frozen=True)
+class TargetReader:
+    """Reads `y` as numbers, labels or named columns, the same way for fitting and for scoring."""
+
+    dtype: tf.DType
+    labels: Reader | None = None  # Turns labels into class numbers. None if `y` holds numbers.
+    is_ordered: bool = False  # Whether the labels have an order of their own.
+    names: tuple[Any, ...] = ()  # The columns, if the example was a table of several.
+
+    @classmethod
+    def of(cls, y: Any, dtype: tf.DType) -> "TargetReader":
+        y = y.iloc[:, 0] if isinstance(y, pd.DataFrame) and y.shape[1] == 1 else y
+        if isinstance(y, pd.Series) and columns.find_levels(y) is not None:
+            return cls(dtype, Reader.of(y, "y", dtype, False), columns.has_order(y))
+        is_table = isinstance(y, pd.DataFrame) and y.columns.is_unique
+        return cls(dtype, names=tuple(y.columns) if is_table else ())
+
+    @property
+    def levels(self) -> dict[str, Any]:
+        """The labels by the column's name. Empty for numbers."""
+        return self.labels.table.levels if self.labels and self.labels.table else {}
+
+    @property
+    def classes(self) -> list[Any] | None:
+        return next(iter(self.levels.values()), None)
+
+    def read(self, y: Any) -> tf.Tensor:
+        """`y` as a tensor. A single column becomes a vector."""
+        if self.labels is not None:
+            return tf.cast(self.labels.read(y), self.dtype)
+        if self.names and (parts := in_order(y, self.names, "y")):
+            y = pd.DataFrame(dict(zip(self.names, parts, strict=True)))
+        values = cast(to_array(y, "y"), self.dtype, "y")
+        return values[:, 0] if values.shape[1:] == (1,) else values

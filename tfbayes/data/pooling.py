@@ -7,7 +7,6 @@ scatter, which are their sufficient statistics.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,13 +16,8 @@ import scipy.linalg
 _MOST_LEFT = 0.6
 
 
-class Pooled(NamedTuple):
-    columns: list[np.ndarray]
-    weights: np.ndarray
-
-
-def pool(columns: list[np.ndarray], degree: Callable[[Sequence[int]], float]) -> Pooled | None:
-    """`degree` gives that of a term as a polynomial in some of the columns."""
+def pool(columns: list[np.ndarray], degree: Callable[[Sequence[int]], float]) -> tuple | None:
+    """Pooled columns and their weights. `degree` is a term's polynomial degree in some columns."""
     tables, count = [each.reshape(len(each), -1) for each in columns], len(columns[0])
     floats = [at for at, k in enumerate(tables) if k.dtype.kind == "f" and np.isfinite(k).all()]
     choices: list[list[int]] = [[]]
@@ -39,16 +33,19 @@ def pool(columns: list[np.ndarray], degree: Callable[[Sequence[int]], float]) ->
     if size > _MOST_LEFT * count:
         return None
     numbers = np.concatenate([np.zeros((count, 0)), *(tables[at] for at in chosen)], 1)
-    sources, summaries, weights = _padded(*_summarise(numbers, groups, each))
-    pooled = [column[sources] for column in columns]
+    sources, summaries, weights = _summarise(numbers, groups, each)
+    # Pad to a standard length, to avoid recompiling: repeat the last row, and divide its weight.
+    extra = -len(weights) % 2 ** max(len(weights).bit_length() - 4, 0)
+    rows = np.minimum(np.arange(len(weights) + extra), len(weights) - 1)
+    pooled = [column[sources[rows]] for column in columns]
     ends = np.cumsum([tables[at].shape[1] for at in chosen], dtype=int)
-    for at, part in zip(chosen, np.split(summaries, ends, 1), strict=False):
+    for at, part in zip(chosen, np.split(summaries[rows], ends, 1), strict=False):
         pooled[at] = part.reshape(pooled[at].shape).astype(pooled[at].dtype)
-    return Pooled(pooled, weights)
+    return pooled, (weights / np.bincount(rows))[rows]
 
 
 def _groups(tables: list[np.ndarray], count: int) -> np.ndarray:
-    """A number for each distinct row. Once most rows differ, all are taken to."""
+    """Number the distinct rows. Once most rows differ, give every row a number of its own."""
     groups = np.zeros(count, np.int64)
     for column in (column for table in tables for column in table.T):
         codes, levels = pd.factorize(column, use_na_sentinel=False)
@@ -59,7 +56,7 @@ def _groups(tables: list[np.ndarray], count: int) -> np.ndarray:
 
 
 def _summarise(numbers: np.ndarray, groups: np.ndarray, each: int) -> tuple[np.ndarray, ...]:
-    """For up to `each` new rows a group: a row of that group, the new numbers, and the weight."""
+    """Replace each group by up to `each` rows. Gives their source rows, numbers and weights."""
     order, sizes = np.argsort(groups, kind="stable"), np.bincount(groups)
     starts, numbers = np.cumsum(sizes) - sizes, numbers[order]
     means = np.add.reduceat(numbers, starts) / sizes[:, None]
@@ -71,11 +68,3 @@ def _summarise(numbers: np.ndarray, groups: np.ndarray, each: int) -> tuple[np.n
         numbers[start : start + each] = mean + math.sqrt(each / size) * corners @ root
     kept = np.arange(len(order)) - np.repeat(starts, sizes) < each
     return order[kept], numbers[kept], np.repeat(np.maximum(sizes / each, 1), sizes)[kept]
-
-
-def _padded(sources: np.ndarray, numbers: np.ndarray, weights: np.ndarray) -> tuple:
-    """To one of a few lengths, by splitting the last row, so that like data share a program."""
-    unit = 2 ** max(len(weights).bit_length() - 4, 0)
-    extra = -len(weights) % unit
-    rows = np.minimum(np.arange(len(weights) + extra), len(weights) - 1)
-    return sources[rows], numbers[rows], (weights / np.bincount(rows))[rows]

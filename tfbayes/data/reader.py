@@ -1,8 +1,9 @@
 """Users' data as checked tensors, read the same way for fitting and for predicting."""
 
-from collections.abc import Collection, Mapping
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,12 @@ from tfbayes.annotations import Nest
 from tfbayes.data import columns
 from tfbayes.data.alignment import check_rows
 from tfbayes.data.table import Table, TableSchema, tidy_name
-from tfbayes.errors import ModelError
+from tfbayes.errors import FunctionError, ModelError
+
+Choice = TypeVar("Choice")
+Made = TypeVar("Made")
+
+_MOST_READERS = 24
 
 
 def to_array(value: Any, name: str) -> np.ndarray:
@@ -46,7 +52,7 @@ def to_array(value: Any, name: str) -> np.ndarray:
     return array
 
 
-def to_text(value: Any, name: str) -> np.ndarray:
+def _to_text(value: Any, name: str) -> np.ndarray:
     """An array of `str` or `bytes` objects."""
     array = np.asarray(value, object)
     is_text = np.vectorize(lambda each: isinstance(each, str | bytes), otypes=[bool])(array)
@@ -75,16 +81,11 @@ def cast(array: np.ndarray, dtype: tf.DType, name: str) -> tf.Tensor:
 
 @dataclass(frozen=True)
 class Reader:
-    """Reads data shaped like a first example: an array, a DataFrame, or a dict or tuple of them.
-
-    Attributes:
-        spec: A `TensorSpec` for an array; for a container, a dict or tuple of readers.
-        table: The columns, if the example was a DataFrame.
-    """
+    """Reads data shaped like an example: an array, a DataFrame, or a dict or tuple of them."""
 
     name: str
-    spec: Nest
-    table: TableSchema | None = None
+    spec: Nest  # A `TensorSpec` for an array; for a container, a dict or tuple of readers.
+    table: TableSchema | None = None  # The columns, if the example was a DataFrame.
 
     @classmethod
     def of(
@@ -95,7 +96,7 @@ class Reader:
         keep_integers: bool | Collection[str],
         dtypes: Mapping[str, tf.DType] | None = None,
     ) -> "Reader":
-        """Numbers become `dtype`, and categories their codes, in their declared places.
+        """Learn a reader from `example`. Numbers become `dtype`, and categories their codes.
 
         Args:
             keep_integers: Whether to leave integers and booleans as they are, or the names of the
@@ -113,7 +114,7 @@ class Reader:
             return cls.of(part, f"{name}[{key!r}]", dtype, keep_integers, dtypes)
 
         if dtypes.get(name) == tf.string:
-            return cls(name, spec_of(to_text(example, name)))
+            return cls(name, spec_of(_to_text(example, name)))
         if isinstance(example, pd.Series) and columns.find_levels(example) is not None:
             example = example.to_frame(example.name or name)
             table = TableSchema.of(example)
@@ -150,10 +151,13 @@ class Reader:
     def read(self, value: Any) -> Nest:
         """`value` as a nest of tensors. The number of rows may differ from the example's."""
         if self.table is not None:
-            return self._read_table(value, self.table)
-        if isinstance(self.spec, tf.TensorSpec) and self.spec.dtype == tf.string:
-            return tf.constant(self._like_example(to_text(value, self.name)), tf.string)
+            found = self.table.read(named_frame(value, list(self.table.levels), self.name))
+            if isinstance(self.spec, tf.TensorSpec):  # One column of labels.
+                return tf.constant(*found.values())
+            return {k: cast(v, self.spec[k].dtype, f"Column '{k}'") for k, v in found.items()}
         if isinstance(self.spec, tf.TensorSpec):
+            if self.spec.dtype == tf.string:
+                return tf.constant(self._like_example(_to_text(value, self.name)), tf.string)
             return cast(self._like_example(to_array(value, self.name)), self.spec.dtype, self.name)
         keys = list(self.spec) if isinstance(self.spec, dict) else range(len(self.spec))
         try:
@@ -167,7 +171,7 @@ class Reader:
         return tensors if isinstance(self.spec, dict) else tuple(tensors.values())
 
     def present(self, tensors: Nest, dtype: tf.DType) -> Any:
-        """What the user's function is given for what `read` returned."""
+        """Wrap the tensors from `read` as the user's function takes them: tables as `Table`."""
         if isinstance(self.spec, tf.TensorSpec):
             return tensors
         if self.table is not None:
@@ -175,14 +179,6 @@ class Reader:
         if isinstance(self.spec, dict):
             return {key: part.present(tensors[key], dtype) for key, part in self.spec.items()}
         return tuple(r.present(part, dtype) for r, part in zip(self.spec, tensors, strict=True))
-
-    def _read_table(self, value: Any, table: TableSchema) -> Nest:
-        names = list(table.levels)
-        value = named_frame(value, names, self.name)
-        parts = table.read(value)
-        if isinstance(self.spec, tf.TensorSpec):
-            return tf.constant(parts[names[0]])
-        return {k: cast(v, self.spec[k].dtype, f"Column '{k}'") for k, v in parts.items()}
 
     def _like_example(self, array: np.ndarray) -> np.ndarray:
         row = tuple(self.spec.shape[1:]) if self.spec.shape.rank else None
@@ -197,7 +193,7 @@ class Reader:
 
 
 def as_column(column: Any) -> Any:
-    """TensorFlow's text is bytes, and its parsers often give a column the shape [row, 1]."""
+    """Decode bytes and flatten the shape [row, 1], both of which TensorFlow's parsers give."""
     if not isinstance(column, np.ndarray):
         return column
     column = column[:, 0] if column.shape[1:] == (1,) else column
@@ -217,7 +213,7 @@ def as_frame(value: Any, name: str) -> pd.DataFrame:
 
 
 def named_frame(value: Any, names: list[str], name: str) -> pd.DataFrame:
-    """Whatever has names keeps them. Only what has none is read by position."""
+    """`value` as a DataFrame. Its columns get `names` by position only if they have none."""
     if isinstance(value, pd.DataFrame):
         return value
     if isinstance(value, pd.Series) and any(tidy_name(key) in names for key in value.index[:999]):
@@ -250,3 +246,35 @@ def count_rows(tensors: Nest, name: str) -> int:
     if counts <= {0}:
         raise ModelError(f"{name} has no rows. Pass an array or a DataFrame with at least one.")
     return counts.pop()
+
+
+def readers(example: Any, name: str, dtype: tf.DType, integers_first: bool) -> Iterator[Reader]:
+    """Readers to try: with all integer and boolean parts as floats, with none, and with some.
+
+    TensorFlow does not promote types, so a column that is multiplied must be floats, and one that
+    indexes or masks must not. Only the user's function knows which it is.
+    """
+    kept = Reader.of(example, name, dtype, True)
+    parts = kept.integer_parts()
+    some = (each for size in range(1, len(parts)) for each in itertools.combinations(parts, size))
+    ends = [tuple(parts), ()][:: 1 if integers_first else -1] if parts else [()]
+    for keep in itertools.islice(itertools.chain(ends, some), _MOST_READERS):
+        yield kept if len(keep) == len(parts) else Reader.of(example, name, dtype, keep)
+
+
+def first_that_runs(attempt: Callable[[Choice], Made], choices: Iterable[Choice]) -> Made:
+    """What `attempt` gives for the first choice on which the user's function does not raise."""
+    failures = []
+    for choice in choices:
+        try:
+            return attempt(choice)
+        except FunctionError as error:
+            failures.append(error)
+    first, *others = failures
+    if others and str(others[0]) != str(first):
+        other = str(others[0].__cause__)[:400]
+        raise FunctionError(
+            f"{first}\nWith whole numbers and booleans read the other way, as floats or as they "
+            f"are, it failed with: {other}"
+        ) from first.__cause__
+    raise first

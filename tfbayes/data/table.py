@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
+from tfbayes.annotations import Nest, Values
 from tfbayes.data import columns
 from tfbayes.errors import ModelError
 
@@ -38,14 +39,12 @@ class TableSchema:
         frame = tidy_names(frame)
         require_columns(frame, list(self.levels))
         return {
-            name: columns.numbers(frame[name])
-            if levels is None
-            else columns.codes(frame[name], levels)
-            for name, levels in self.levels.items()
+            k: columns.numbers(frame[k]) if levels is None else columns.codes(frame[k], levels)
+            for k, levels in self.levels.items()
         }
 
     def _kept_levels(self, drop_first: int) -> dict[str, range]:
-        """The levels that get an indicator. All but `drop_first` categorical columns lose none."""
+        """The levels that get an indicator. The last `drop_first` factors lose their first."""
         categorical = [(k, v) for k, v in self.levels.items() if v is not None]
         keep_all = len(categorical) - drop_first
         return {k: range(int(i >= keep_all), len(v)) for i, (k, v) in enumerate(categorical)}
@@ -61,9 +60,7 @@ class TableSchema:
             names += [name] if levels is None else [f"{name}={levels[i]}" for i in kept[name]]
         return names
 
-    def matrix(
-        self, table: dict[str, tf.Tensor], dtype: tf.DType, drop_first: int = 0
-    ) -> tf.Tensor:
+    def matrix(self, table: Values, dtype: tf.DType, drop_first: int = 0) -> tf.Tensor:
         """The columns side by side, with an indicator column for each category."""
         kept = self._kept_levels(drop_first)
         parts = [
@@ -88,15 +85,15 @@ def require_columns(frame: pd.DataFrame, names: Sequence[str]) -> None:
     for name in names:
         if name not in present:
             raise ModelError(
-                f"Column '{name}' is missing. The model needs {[*names]}, and the table has {present}."
+                f"Column '{name}' is missing. The model needs {[*names]}. The table has {present}."
             )
         if present.count(name) > 1:
             raise ModelError(f"There are several columns named '{name}'. Rename or drop the rest.")
 
 
-def _on_matrix(operation: Callable[[Any, Any], Any], flipped: bool = False) -> Any:
-    def method(table: "Table", other: Any) -> tf.Tensor:
-        return operation(*(table.__tf_tensor__(), other)[:: -1 if flipped else 1])
+def _on_matrix(operation: Callable, flipped: bool = False) -> Nest:
+    def method(table: "Table", *others: Any) -> tf.Tensor:
+        return operation(*(table.__tf_tensor__(), *others)[:: -1 if flipped else 1])
 
     return method
 
@@ -106,7 +103,7 @@ class Table:
 
     __array_priority__ = 1000
 
-    def __init__(self, schema: TableSchema, table: dict[str, tf.Tensor], dtype: tf.DType) -> None:
+    def __init__(self, schema: TableSchema, table: Values, dtype: tf.DType) -> None:
         self._schema, self._table, self.dtype = schema, table, dtype
 
     def __tf_tensor__(self, dtype: Any = None, name: Any = None) -> tf.Tensor:
@@ -142,12 +139,7 @@ class Table:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __abs__(self) -> tf.Tensor:
-        return abs(self.__tf_tensor__())
-
-    def __neg__(self) -> tf.Tensor:
-        return -self.__tf_tensor__()
-
+    __abs__, __neg__ = _on_matrix(operator.abs), _on_matrix(operator.neg)
     __add__ = __radd__ = _on_matrix(operator.add)
     __mul__ = __rmul__ = _on_matrix(operator.mul)
     __sub__, __rsub__ = _on_matrix(operator.sub), _on_matrix(operator.sub, True)

@@ -10,12 +10,10 @@ import tensorflow as tf
 
 from tfbayes.annotations import Stored
 from tfbayes.data import columns
-from tfbayes.data.encoder import Encoder, read_weights
-from tfbayes.data.independence import rows_stand_alone
+from tfbayes.data.encoder import Encoder, TargetReader, read_weights, rows_stand_alone
 from tfbayes.data.rows.nests import Batch, require_some_weight
 from tfbayes.data.rows.rows import Given, Rows
 from tfbayes.data.table import require_columns
-from tfbayes.data.targets import TargetReader
 from tfbayes.errors import ModelError
 from tfbayes.formulas.specification import Specification, as_table, response_terms, usable_rows
 from tfbayes.formulas.terms.columns import Columns, Training

@@ -9,13 +9,12 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfbayes.annotations import Distribution, Nest, Stored, Values
-from tfbayes.data.encoder import Encoder
+from tfbayes.data.encoder import Encoder, TargetReader
 from tfbayes.data.reader import Reader, as_frame, count_rows, to_array
 from tfbayes.data.rows.nests import as_arrays, unweighted
 from tfbayes.data.rows.opening import open_rows
 from tfbayes.data.rows.rows import Given, Rows
 from tfbayes.data.table import without_unused_levels
-from tfbayes.data.targets import TargetReader
 from tfbayes.diagnostics import remedies
 from tfbayes.errors import ModelError
 from tfbayes.formulas.parameters import defaults
@@ -24,10 +23,11 @@ from tfbayes.likelihoods.families.family import Response
 from tfbayes.likelihoods.families.normal import GAUSSIAN
 from tfbayes.likelihoods.likelihood import Likelihood
 from tfbayes.likelihoods.observations import Observations
-from tfbayes.models.handle import holding
-from tfbayes.models.layout import Layout, Schema
 from tfbayes.models.model import Model
+from tfbayes.models.parameters.layout import Layout
+from tfbayes.models.parameters.schema import Schema
 from tfbayes.models.problem import Parameters, Problem, describe, model_problem
+from tfbayes.models.target import holding
 from tfbayes.ops import random
 from tfbayes.options import flag, positive_number
 from tfbayes.prediction.predictor import Predictor

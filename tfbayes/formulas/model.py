@@ -17,8 +17,8 @@ from tfbayes.formulas.parameters.priors import Priors
 from tfbayes.formulas.specification import Specification
 from tfbayes.formulas.terms.term import Arrays, Role
 from tfbayes.likelihoods.families.family import LINKS, Response
-from tfbayes.likelihoods.observed import observed_log_prob
-from tfbayes.models.layout import Schema
+from tfbayes.likelihoods.likelihood import observed_log_prob
+from tfbayes.models.parameters.schema import Schema
 from tfbayes.ops import random
 from tfbayes.runtime.compiled.program import ProgramCache
 

@@ -13,9 +13,9 @@ from tfbayes.formulas.model import FormulaModel
 from tfbayes.formulas.problem import regression_problem
 from tfbayes.formulas.specification import Specification
 from tfbayes.likelihoods.families import FAMILIES
-from tfbayes.models.handle import hold, problem_of
 from tfbayes.models.model import Model
 from tfbayes.models.problem import Problem
+from tfbayes.models.target import hold, problem_of
 from tfbayes.runtime.replicas import Replicas
 
 _PRIORS_SHOWN = 40

@@ -26,9 +26,9 @@ from tfbayes.errors import ModelError
 from tfbayes.formulas.linear import LinearModel
 from tfbayes.formulas.model import FormulaModel
 from tfbayes.legacy import regressions
-from tfbayes.models.layout import with_bijectors
+from tfbayes.models.parameters.layout import with_bijectors
+from tfbayes.models.parameters.supports import Angle, Covariance
 from tfbayes.models.problem import Problem
-from tfbayes.models.supports import Angle, Covariance
 from tfbayes.models.target import density_problem
 from tfbayes.models.written_model import read_for
 from tfbayes.networks.inputs import input_dtype

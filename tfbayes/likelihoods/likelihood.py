@@ -1,17 +1,23 @@
-"""`Likelihood`: all that fitting and prediction need to know about the rows of `y`."""
+"""`Likelihood`: the distribution of `y` at given parameters, and each row's log likelihood."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import tensorflow_probability as tfp
 
 from tfbayes.annotations import Distribution, Nest, Values
-from tfbayes.data.rows.nests import length
-from tfbayes.likelihoods.by_row import by_row
-from tfbayes.likelihoods.observed import observed_log_prob
+from tfbayes.data.rows.nests import Batch, length
+from tfbayes.errors import ModelError
+from tfbayes.likelihoods.support import log_prob_inside, unwrapped
 from tfbayes.runtime.compiled.program import ProgramCache
+
+tfd = tfp.distributions
+
+_COUNTS = (tfd.Poisson, tfd.NegativeBinomial, tfd.Binomial, tfd.Geometric)
 
 
 @dataclass(frozen=True)
@@ -58,3 +64,112 @@ class Likelihood:
         if "row_weights" not in data:
             return log_prob
         return log_prob * tf.cast(data["row_weights"], log_prob.dtype)
+
+
+def by_row(distribution: Distribution, num_rows: int, row_shape: tuple[int, ...]) -> Distribution:
+    """`distribution` with the rows as its first batch axis, each a value of `row_shape`'s size.
+
+    Anything else is refused: a mean of shape (n, 1) against a `y` of shape (n,) would otherwise
+    broadcast to (n, n) without a word.
+    """
+    if not isinstance(distribution, tfd.Distribution):
+        raise ModelError(
+            "likelihood(params, x) must return the TFP distribution of y, such as "
+            f"tfd.Normal(mean, scale), not {type(distribution).__name__}."
+        )
+    require_known_shape(distribution, "The likelihood")
+    while isinstance(distribution, tfd.Independent):
+        distribution = distribution.distribution
+    if isinstance(distribution, tfd.Sample) and distribution.batch_shape == ():
+        repeats = tuple(np.atleast_1d(tf.get_static_value(distribution.sample_shape)))
+        if repeats == (num_rows,):
+            distribution = distribution.distribution
+    batch, event = tuple(distribution.batch_shape), tuple(distribution.event_shape)
+    if batch[:1] == (num_rows,) and math.prod(batch[1:] + event) == math.prod(row_shape):
+        return distribution
+    if batch + event == row_shape or math.prod(batch + event) == math.prod(row_shape) == 1:
+        return tfd.BatchBroadcast(distribution, to_shape=(num_rows, *batch))
+    raise ModelError(
+        f"The likelihood has batch shape {batch} and event shape {event}, but y has shape "
+        f"{(num_rows, *row_shape)}. It needs one batch member for each row. Look for a column of "
+        "shape (n, 1) added to a vector of shape (n,)."
+    )
+
+
+def require_known_shape(distribution: Distribution, what: str) -> None:
+    if None in (distribution.batch_shape.rank, distribution.event_shape.rank):
+        raise ModelError(
+            f"{what} is a {type(distribution).__name__} distribution that does not state its "
+            "shape. Write its log density in a Target."
+        )
+
+
+def row_log_prob(distribution: Distribution, y: tf.Tensor, has_gaps: bool = False) -> tf.Tensor:
+    """The log likelihood of each row, for a distribution from `by_row`.
+
+    With `has_gaps`, a NaN in `y` is a value that was not observed, and counts for nothing.
+    """
+    y = tf.reshape(y, (*distribution.batch_shape, *distribution.event_shape))
+    if has_gaps:
+        gaps = tf.math.is_nan(y)
+        # Any value in the support will do. NaN would reach the gradient.
+        y = tf.where(gaps, tf.ones_like(y), y)
+    log_prob = log_prob_inside(distribution, tf.cast(y, distribution.dtype))
+    if has_gaps:
+        gaps = tf.reduce_any(gaps, tf.range(log_prob.shape.rank, y.shape.rank))
+        log_prob = tf.where(gaps, tf.zeros_like(log_prob), log_prob)
+    return tf.reduce_sum(log_prob, list(range(1, log_prob.shape.rank)))
+
+
+def observed_log_prob(distribution: Distribution, rows: Batch, has_gaps: bool) -> tf.Tensor:
+    """Each row's unweighted log likelihood, whether `y` is exact, censored or a soft label."""
+    if "soft_labels" in rows:
+        return _soft_log_prob(unwrapped(distribution), rows["soft_labels"], rows["y"])
+    log_prob = row_log_prob(distribution, rows["y"], has_gaps)
+    for side in ("above", "below"):
+        if side in rows:
+            beyond = _log_tail(distribution, rows["y"], rows[side], side)
+            log_prob = tf.where(rows[side], beyond, log_prob)
+    return log_prob
+
+
+def _soft_log_prob(distribution: Distribution, labels: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """Minus the cross-entropy. `y` has NaN at the steps that do not count."""
+    logits = tf.reshape(distribution.logits_parameter(), labels.shape)
+    if isinstance(distribution, tfd.Bernoulli):
+        terms = -tf.nn.sigmoid_cross_entropy_with_logits(labels, logits)
+    else:
+        terms = tf.reduce_sum(labels * tf.nn.log_softmax(logits), -1)
+    terms = tf.where(tf.math.is_nan(y), tf.zeros_like(y), tf.reshape(terms, y.shape))
+    return tf.reduce_sum(terms, list(range(1, y.shape.rank)))
+
+
+def _log_tail(distribution: Distribution, y: tf.Tensor, applies: tf.Tensor, side: str) -> tf.Tensor:
+    own = unwrapped(distribution)
+    if y.shape.rank != 1 or distribution.event_shape.rank:
+        raise ModelError("censored needs a y of one number a row. Leave it out, or use a Target.")
+    y = tf.reshape(tf.cast(y, own.dtype), distribution.batch_shape)
+    applies = tf.reshape(applies, y.shape)
+    if isinstance(own, _COUNTS) and side == "below":
+        y -= 1
+    if isinstance(own, tfd.Weibull):  # TFP goes by way of the CDF, which rounds to 1.
+        hazard = tf.exp(own.concentration * tf.math.log(y / own.scale))
+        return tf.reshape(-hazard if side == "above" else tfp.math.log1mexp(hazard), [-1])
+    try:
+        # Other rows are moved to the middle, since an infinite term there would spoil the gradient.
+        y = tf.where(applies, y, _middle(own, y))
+        mass = own.log_survival_function(y) if side == "above" else own.log_cdf(y)
+    except NotImplementedError as error:
+        raise ModelError(
+            f"censored needs the CDF of the {type(own).__name__} likelihood, which TFP does not "
+            "give. Choose another distribution."
+        ) from error
+    return tf.reshape(mass, [-1])
+
+
+def _middle(distribution: Distribution, y: tf.Tensor) -> tf.Tensor:
+    try:
+        mean = tf.stop_gradient(distribution.mean())
+    except NotImplementedError:
+        return y
+    return tf.where(tf.math.is_finite(mean), mean, y)

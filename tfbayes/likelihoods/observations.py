@@ -27,15 +27,11 @@ class NamesOfY(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Observations:
-    """The part of a problem that only a `Model` has.
-
-    Attributes:
-        given: The rows as the user passed them, and `rows` the same once encoded.
-    """
+    """A `Model`'s training rows, with their encoder and their likelihood."""
 
     encoder: Encoder
-    given: Rows
-    rows: Rows
+    given: Rows  # As the user passed them.
+    rows: Rows  # The same rows, encoded.
     likelihood: Likelihood
 
     def __post_init__(self) -> None:
@@ -43,9 +39,9 @@ class Observations:
 
     @cached_property
     def data(self) -> dict[str, Nest]:
-        """What the density is computed from: the rows at hand, and the `constants`.
+        """The log density's data: the rows in memory, and the `constants`.
 
-        Where those rows stand in for more, their log likelihood is multiplied by `weight`.
+        If those rows are a sample of a stream, their log likelihood is multiplied by `weight`.
         """
         data = {**self.rows.weighted_sample(), "constants": self.likelihood.constants}
         if source := self.rows.source:
@@ -53,7 +49,7 @@ class Observations:
         return data
 
     def standing_for_all(self, rows: Batch) -> dict[str, Nest]:
-        """Data in which a random part of the rows is weighted to stand for all."""
+        """The log density's data for a mini-batch, weighted up to the number of all rows."""
         weight = tf.constant(self.rows.count / length(rows), rows["y"].dtype)
         return {**rows, "constants": self.likelihood.constants, "weight": weight}
 

@@ -1,17 +1,22 @@
-"""Checking observations against the values that their distribution allows."""
+"""Observations outside their support, where many TFP densities are finite or NaN, not zero."""
+
+import math
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfbayes.annotations import Distribution
+from tfbayes.annotations import Bijector, Distribution
 from tfbayes.errors import ModelError
-from tfbayes.likelihoods.bounds import POSITIVE, UNIT_INTERVAL
-from tfbayes.likelihoods.by_row import unwrapped
 from tfbayes.likelihoods.families.family import REAL, Outcome, Support
 
-tfd = tfp.distributions
+tfb, tfd = tfp.bijectors, tfp.distributions
 
+# Supports that no parameter moves. Observations are checked against these once, on the host.
+_GAMMAS = (tfd.Chi, tfd.Chi2, tfd.Exponential, tfd.Gamma, tfd.GammaGamma, tfd.InverseGamma)
+_NORMALS = (tfd.HalfNormal, tfd.InverseGaussian, tfd.LogNormal, tfd.NoncentralChi2)
+_POSITIVE = (*_GAMMAS, *_NORMALS, tfd.LogLogistic, tfd.Weibull)
+_UNIT_INTERVAL = (tfd.Beta, tfd.ContinuousBernoulli, tfd.Kumaraswamy, tfd.LogitNormal)
 # How far from 1 the sum or the length of a vector may be, if it was rounded to two decimals.
 _ROUNDED = 0.03
 
@@ -23,10 +28,7 @@ def outcome_of(distribution: Distribution) -> Outcome:
 
 
 def check_support(distribution: Distribution, y: np.ndarray, stated: Support | None = None) -> None:
-    """Many log densities are finite outside their support, so test `y` against it here.
-
-    A family's `stated` support is used where it says more than that `y` is a number.
-    """
+    """Refuse a `y` outside a family's `stated` support, or else outside the distribution's."""
     distribution = unwrapped(distribution)
     whole, positive = (y == np.round(y)) & (y >= 0), y >= 0
     if stated and stated is not REAL:
@@ -34,10 +36,9 @@ def check_support(distribution: Distribution, y: np.ndarray, stated: Support | N
     elif isinstance(distribution, tfd.Bernoulli):
         valid, expected = (y == 0) | (y == 1), "0 or 1"
     elif isinstance(distribution, tfd.Categorical):
-        classes = (
-            distribution.probs if distribution.logits is None else distribution.logits
-        ).shape[-1]
-        valid, expected = whole & (y < classes), f"a class from 0 to {classes - 1}"
+        scores = distribution.probs if distribution.logits is None else distribution.logits
+        last = scores.shape[-1] - 1
+        valid, expected = whole & (y <= last), f"a class from 0 to {last}"
     elif isinstance(distribution, tfd.OrderedLogistic):
         last = distribution.cutpoints.shape[-1]
         valid, expected = whole & (y <= last), f"a class from 0 to {last}"
@@ -47,9 +48,9 @@ def check_support(distribution: Distribution, y: np.ndarray, stated: Support | N
         valid, expected = whole & (y <= most), "a count no larger than total_count"
     elif isinstance(distribution, tfd.Poisson | tfd.NegativeBinomial | tfd.Geometric):
         valid, expected = whole, "a count"
-    elif isinstance(distribution, POSITIVE):
+    elif isinstance(distribution, _POSITIVE):
         valid, expected = positive, "positive"
-    elif isinstance(distribution, UNIT_INTERVAL):
+    elif isinstance(distribution, _UNIT_INTERVAL):
         valid, expected = positive & (y <= 1), "between 0 and 1"
     elif isinstance(distribution, tfd.Dirichlet | tfd.FlatDirichlet | tfd.RelaxedOneHotCategorical):
         valid = positive & (np.abs(y.sum(-1, keepdims=True) - 1) < _ROUNDED)
@@ -72,7 +73,7 @@ def check_support(distribution: Distribution, y: np.ndarray, stated: Support | N
 
 
 def check_classes(distribution: Distribution, name: str, is_ordered: bool) -> None:
-    """Labels become the codes 0, 1, ..., which must not pass for measurements, counts or ranks."""
+    """Refuse a likelihood that would take labels' codes for measurements, counts or ranks."""
     distribution = unwrapped(distribution)
     while isinstance(distribution, tfd.Masked):
         distribution = distribution.distribution
@@ -88,3 +89,92 @@ def check_classes(distribution: Distribution, name: str, is_ordered: bool) -> No
             "Give its levels from lowest to highest, as in astype(pd.CategoricalDtype(['low', "
             "'medium', 'high'], ordered=True))."
         )
+
+
+def unwrapped(distribution: Distribution) -> Distribution:
+    """A distribution without the `BatchBroadcast` that `by_row` may have put around it."""
+    while isinstance(distribution, tfd.BatchBroadcast):
+        distribution = distribution.distribution
+    return distribution
+
+
+def log_prob_inside(distribution: Distribution, y: tf.Tensor) -> tf.Tensor:
+    """`distribution.log_prob(y)`, but -inf where `y` is outside a support that can move."""
+    distribution = unwrapped(distribution)
+    if isinstance(distribution, tfd.MixtureSameFamily | tfd.Mixture):
+        return _mixture_log_prob(distribution, y)
+    log_prob = distribution.log_prob(y)
+    if isinstance(distribution, _POSITIVE + _UNIT_INTERVAL):
+        return log_prob
+    return unless_outside(is_outside(distribution, y), log_prob)
+
+
+def unless_outside(outside: tf.Tensor | None, log_prob: tf.Tensor) -> tf.Tensor:
+    impossible = tf.constant(-math.inf, log_prob.dtype)
+    return log_prob if outside is None else tf.where(outside, impossible, log_prob)
+
+
+def is_outside(distribution: Distribution, y: tf.Tensor) -> tf.Tensor | None:
+    """Where `y` is outside the support, shaped like `log_prob(y)`. None if it has no bounds."""
+    distribution = unwrapped(distribution)
+    inner: Distribution = getattr(distribution, "distribution", None)
+    if isinstance(distribution, tfd.Independent):
+        count = distribution.event_shape.rank - inner.event_shape.rank
+        return _any(is_outside(inner, y), range(-count, 0))
+    if isinstance(distribution, tfd.Sample):
+        # The repeats lie between the batch and the event axes, and only leading axes broadcast.
+        first, rank = y.shape.rank - distribution.event_shape.rank, y.shape.rank
+        repeats = list(range(first, rank - inner.event_shape.rank))
+        moved = tf.transpose(y, repeats + [axis for axis in range(rank) if axis not in repeats])
+        return _any(is_outside(inner, moved), range(len(repeats)))
+    if isinstance(distribution, tfd.Masked):
+        outside = is_outside(inner, y)
+        return None if outside is None else outside & distribution.validity_mask
+    if type(distribution).__name__.strip("_") == "TransformedDistribution":  # Not its subclasses.
+        before = distribution.bijector.inverse(tf.identity(y))
+        unreached = _any(tf.math.is_nan(before), range(-inner.event_shape.rank, 0))
+        outside = is_outside(inner, before)
+        return unreached if outside is None else unreached | outside
+    bijector = _onto_interval(distribution)
+    return None if bijector is None else tf.math.is_nan(bijector.inverse(tf.identity(y)))
+
+
+def _any(mask: tf.Tensor | None, axes: range) -> tf.Tensor:
+    return None if mask is None else tf.reduce_any(mask, tf.constant(list(axes), tf.int32))
+
+
+def _onto_interval(distribution: Distribution) -> Bijector | None:
+    """The bijector onto a scalar distribution's support, if that is bounded. Angles are not."""
+    if distribution.event_shape.rank or isinstance(distribution, tfd.VonMises):
+        return None
+    try:
+        bijector = distribution.experimental_default_event_space_bijector()
+    except NotImplementedError:
+        return None
+    return None if isinstance(bijector, tfb.Identity) else bijector
+
+
+def _mixture_log_prob(mixture: Distribution, y: tf.Tensor) -> tf.Tensor:
+    is_one_family = isinstance(mixture, tfd.MixtureSameFamily)
+    parts = [mixture.components_distribution] if is_one_family else mixture.components
+    value = tf.expand_dims(y, -1 - mixture.event_shape.rank) if is_one_family else y
+    masks = [is_outside(part, value) for part in parts]
+    # A point mass is not a density, so its mixture is no sum of densities.
+    if all(mask is None for mask in masks) or has_point_mass(mixture):
+        return mixture.log_prob(y)
+    terms = []
+    for part, outside in zip(parts, masks, strict=True):
+        inside = value
+        if outside is not None and (bijector := _onto_interval(part)) is not None:
+            # A NaN outside would reach the gradient, although its term is dropped.
+            inside = tf.where(outside, tf.stop_gradient(bijector.forward(0 * value)), value)
+        terms.append(unless_outside(outside, part.log_prob(inside)))
+    shares = mixture.mixture_distribution if is_one_family else mixture.cat
+    if not is_one_family:
+        terms = [tf.stack(terms, -1)]
+    return tf.reduce_logsumexp(terms[0] + tf.nn.log_softmax(shares.logits_parameter()), -1)
+
+
+def has_point_mass(distribution: Distribution) -> bool:
+    parts = distribution.components if isinstance(distribution, tfd.Mixture) else ()
+    return any(isinstance(part, tfd.Deterministic) for part in parts)

@@ -9,7 +9,7 @@ import tensorflow_probability as tfp
 
 from tfbayes.errors import ModelError
 from tfbayes.inference.weighted.integrate import estimate_mean
-from tfbayes.models.distributions import as_named
+from tfbayes.models.parameters.distributions import as_named
 from tfbayes.ops.batch import sum_trailing
 from tfbayes.results.approximation import Approximation
 from tfbayes.results.estimate import Estimate

@@ -19,8 +19,7 @@ from tfbayes.inference.mcmc.metropolis.hastings import ConditionalProposalChains
 from tfbayes.inference.mcmc.metropolis.policy import metropolis_policy
 from tfbayes.inference.mcmc.metropolis.walk import RandomWalk
 from tfbayes.inference.mcmc.policy import ChainOptions
-from tfbayes.models.handle import Handle
-from tfbayes.models.target import as_problem
+from tfbayes.models.target import Target, as_problem
 from tfbayes.results.posterior import Posterior
 from tfbayes.runtime.precision import without_tf32
 from tfbayes.runtime.replicas import replicas_of
@@ -67,7 +66,7 @@ def metropolis_hastings(
     if proposal is not None and step_size is not None:
         raise ModelError("step_size is for the default random walk. Leave it or proposal out.")
     replicas = replicas_of(strategy)
-    target = as_problem(target, replicas=replicas) if isinstance(target, Handle) else target
+    target = as_problem(target, replicas=replicas) if isinstance(target, Target) else target
     problem, independent = problem_and_proposal(target, None if callable(proposal) else proposal)
     saved = open_checkpoint(checkpoint, problem, replicas)
     run = Run(

@@ -8,19 +8,17 @@ import math
 from dataclasses import replace
 
 import numpy as np
-import scipy.optimize
 import tensorflow as tf
 import tensorflow_probability as tfp
+from scipy.optimize import minimize
 
-from tfbayes.annotations import Values
+from tfbayes.annotations import Bijector, Values
 from tfbayes.models.densities.density import Density
-from tfbayes.models.layout import Layout, with_bijectors
+from tfbayes.models.parameters.layout import Layout, with_bijectors
+from tfbayes.models.parameters.supports import Angle
 from tfbayes.models.problem import Problem
-from tfbayes.models.supports import Angle
 from tfbayes.ops.circle import TURN, wrap
 from tfbayes.runtime.compiled.program import ProgramCache, to_numpy
-
-tfb = tfp.bijectors
 
 _DIRECTIONS = 8
 _MAX_ITERATIONS = 60
@@ -48,7 +46,7 @@ def _full_turns(layout: Layout) -> dict[str, float]:
     """The low end of each parameter's range that is 2 pi wide."""
     found = {}
     for name, bijector in layout.bijectors.items():
-        if isinstance(bijector, tfb.Sigmoid) and bijector.low is not None:
+        if isinstance(bijector, tfp.bijectors.Sigmoid) and bijector.low is not None:
             low, high = (np.asarray(tf.convert_to_tensor(v)) for v in (bijector.low, bijector.high))
             if np.ptp(low) == 0 and np.allclose(high - low, TURN, rtol=1e-4):
                 found[name] = float(low.flat[0])
@@ -61,7 +59,7 @@ def _find_centres(problem: Problem, lows: dict[str, float]) -> dict[str, np.ndar
     A parameter is an angle if its range is a full turn, and the density agrees at the two ends.
     """
     layout, start, data = problem.layout, problem.start, problem.data
-    free = with_bijectors(layout, {name: _Winding(low) for name, low in lows.items()})
+    free = with_bijectors(layout, {name: _winding(low) for name, low in lows.items()})
     density = Density(problem.log_prob, free, start, data, problem.is_batched)
     has_gradient = not density.in_python
     code = density.values_and_gradients if has_gradient else lambda *a: (density.values(*a),)
@@ -88,8 +86,7 @@ def _find_centres(problem: Problem, lows: dict[str, float]) -> dict[str, np.ndar
         slack = 4 * abs(further - inside) + gap * (1 + 30 * gap * abs(inside)) * math.prod(shape)
         return all(abs(each - inside) <= slack for each in across)
 
-    angles = [name for name in lows if is_periodic(name)]
-    if not angles:
+    if not (angles := [name for name in lows if is_periodic(name)]):
         return {}
     trials = [
         placed(point, {name: lows[name] + TURN * (k + 0.3) / _DIRECTIONS for name in angles})
@@ -103,9 +100,7 @@ def _find_centres(problem: Problem, lows: dict[str, float]) -> dict[str, np.ndar
 
     if has_gradient:
         options = {"maxiter": _MAX_ITERATIONS, "maxfun": 2 * _MAX_ITERATIONS}
-        point = scipy.optimize.minimize(
-            objective, point, jac=True, method="L-BFGS-B", options=options
-        ).x
+        point = minimize(objective, point, jac=True, method="L-BFGS-B", options=options).x
     modes, eighth = free.free.from_columns(np.nan_to_num(point)), TURN / _DIRECTIONS
     return {
         name: wrap(lows[name] + eighth * np.round((modes[name] - lows[name]) / eighth), lows[name])
@@ -113,15 +108,8 @@ def _find_centres(problem: Problem, lows: dict[str, float]) -> dict[str, np.ndar
     }
 
 
-class _Winding(tfb.Bijector):  # type: ignore[name-defined]
-    """Winds the line round the circle. It is not one to one, which a search for a mode can bear."""
-
-    def __init__(self, low: float) -> None:
-        super().__init__(forward_min_event_ndims=0, parameters={"low": low}, name="winding")
-        self._low = low
-
-    def _forward(self, x: tf.Tensor) -> tf.Tensor:
-        return wrap(x, self._low)
-
-    def _forward_log_det_jacobian(self, x: tf.Tensor) -> tf.Tensor:
-        return tf.zeros_like(x)
+def _winding(low: float) -> Bijector:
+    """Wrap the line onto the circle. This is not one to one, so is only for finding a mode."""
+    return tfp.bijectors.Inline(
+        lambda x: wrap(x, low), forward_log_det_jacobian_fn=tf.zeros_like, forward_min_event_ndims=0
+    )

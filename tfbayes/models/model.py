@@ -9,9 +9,8 @@ from tfbayes import options
 from tfbayes.data.rows.opening import open_rows
 from tfbayes.data.rows.rows import Given
 from tfbayes.errors import ModelError
-from tfbayes.models.handle import hold, holding, problem_of
 from tfbayes.models.problem import Problem
-from tfbayes.models.target import Target
+from tfbayes.models.target import Target, hold, holding, problem_of
 from tfbayes.models.written_model import written_problem
 from tfbayes.prediction.predictive import Predictive
 from tfbayes.prediction.predictor import Fitted

@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.annotations import Nest, Stored, Values
+from tfbayes.annotations import Stored, Values
 from tfbayes.models.problem import Problem
 from tfbayes.runtime.checkpoints.identity import is_close
 from tfbayes.runtime.compiled.program import map_rows, to_numpy
@@ -14,17 +14,16 @@ from tfbayes.runtime.compiled.program import map_rows, to_numpy
 Probe = dict[str, np.ndarray]
 
 
-def digest(tensors: Nest) -> str:
-    total = hashlib.sha256()
-    for part in tf.nest.flatten(tensors):
-        content = tf.io.serialize_tensor(part) if part.dtype == tf.string else None
-        total.update(f"{part.shape}{part.dtype.name}".encode())
-        total.update(part.numpy().tobytes() if content is None else content.numpy())
-    return total.hexdigest()
-
-
 def data_digest(problem: Problem) -> str:
-    return problem.memo.get("digest", lambda: digest(problem.fingerprint))
+    def digest() -> str:
+        total = hashlib.sha256()
+        for part in tf.nest.flatten(problem.fingerprint):
+            content = tf.io.serialize_tensor(part) if part.dtype == tf.string else None
+            total.update(f"{part.shape}{part.dtype.name}".encode())
+            total.update(part.numpy().tobytes() if content is None else content.numpy())
+        return total.hexdigest()
+
+    return problem.memo.get("digest", digest)
 
 
 def probe_points(start: np.ndarray) -> np.ndarray:
@@ -40,14 +39,10 @@ def log_prob_at(problem: Problem, points: np.ndarray) -> np.ndarray:
 
 
 def signature(problem: Problem, probe: Probe) -> Stored:
-    """What a file holds of its model. `log_prob` is at constrained `values`, with no Jacobian."""
+    """The probe that a file stores to recognise its model. `log_prob` has no Jacobian."""
     values, log_det = problem.layout.constrain_with_log_det(tf.constant(probe["points"]))
-    return {
-        "points": probe["points"],
-        "values": to_numpy(values),
-        "log_prob": probe["log_prob"] - log_det.numpy(),
-        "learned": problem.learned,
-    }
+    constrained = {"values": to_numpy(values), "log_prob": probe["log_prob"] - log_det.numpy()}
+    return {"points": probe["points"], **constrained, "learned": problem.learned}
 
 
 def has_density(problem: Problem, values: Values, log_prob: np.ndarray) -> bool:

@@ -1,4 +1,4 @@
-"""`Problem`: all that a method may know of what it is run on."""
+"""`Problem`: a log density with its parameters and data, as every inference method sees it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -9,28 +9,26 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes.annotations import Nest, Stored, Values
-from tfbayes.data.independence import rows_stand_alone
-from tfbayes.data.rows.nests import (
-    batch_of,
-    length,
-    require_some_weight,
-    row_bytes,
-    row_weights,
-    take,
-)
+from tfbayes.data.encoder import rows_stand_alone
+from tfbayes.data.rows import nests
+from tfbayes.data.rows.nests import batch_of, length
 from tfbayes.data.rows.rows import Rows
 from tfbayes.diagnostics.remedies import Remedies
 from tfbayes.diagnostics.verdict import Doubt
 from tfbayes.likelihoods.observations import Observations
-from tfbayes.models import prior_start
 from tfbayes.models.densities.density import Density
-from tfbayes.models.layout import Layout
+from tfbayes.models.parameters.layout import Layout
 from tfbayes.prediction.predictor import Predictor
 from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.memory import require_memory
 
 Kind = Literal["density", "model", "regression with effects", "network"]
 Structure = TypeVar("Structure")
+
+# Each round of candidate starts is shrunk towards the usual start by this factor, since the draws
+# of a vague prior overflow.
+_SPREADS = (1.0, 0.1, 1.0, 0.01, 1.0, 1.0)
+_CANDIDATES_A_ROUND = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,9 +38,9 @@ class Parameters:
     Attributes:
         layout: The map between the named parameters and one flat, unconstrained vector.
         start: The flat point at which methods begin.
-        log_prior: Of one point, and `sample_prior` gives `count` of them for a seed.
+        log_prior: The log prior density of one point. `sample_prior` takes a count and a seed.
         is_fixed: The coordinates of `start` that a search among the prior's draws must keep.
-        explain_start: Gives a cause, with its remedy, of having no density at these values.
+        explain_start: Says why the density is not finite at given values, and what to do.
     """
 
     layout: Layout
@@ -52,6 +50,11 @@ class Parameters:
     is_fixed: np.ndarray | bool = True
     explain_start: Callable[[Values], str | None] = lambda values: None
 
+    def near_start(self, distance: float = 0.0) -> Values:
+        """Values at `distance` from the start, where a slope of zero would hide how x is used."""
+        point = self.start + distance * np.cos(np.arange(self.layout.size) + 0.5)
+        return self.layout.constrain(tf.constant(point, self.layout.dtype))
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Problem(Generic[Structure]):
@@ -59,18 +62,18 @@ class Problem(Generic[Structure]):
 
     Attributes:
         kind: Chooses the engines, in the table of `methods/engines.py`.
-        structure: What its builder knows besides, for the engines and the files of its kind.
-        description: Its `repr`, by which a checkpoint recognises it too.
+        structure: The builder's own description of the model, for engines and files of its kind.
+        description: The `repr`, which checkpoints also compare.
         log_prob: The unnormalised log density of constrained `(params, data)`.
         data: An argument of every program, so that new data of the same shapes need no compile.
         probe_data: What the start is checked on. A few weighted rows may stand in for all.
         fingerprint: The tensors by which a checkpoint recognises the data.
         observations: None for a bare density, as is `predictor`.
-        learned: The numbers that its builder chose from the data, which files store.
+        learned: Numbers that the builder chose from the data, such as prior scales, for files.
         restore: Builds the problem again with such numbers from a file.
         check: Makes the checks that wait for the first method, and gives the checked problem.
-        remedies: What its user can do about a fault.
-        doubts: What is known to be wrong with it. Every verdict starts with these.
+        remedies: The advice that errors and verdicts give for this kind of problem.
+        doubts: Faults found while building the problem. Every verdict starts with these.
         cache: The compiled programs, which the same problem on other data shares.
         memo: What is costly to work out from this problem's own data, by key.
     """
@@ -118,7 +121,7 @@ class Problem(Generic[Structure]):
 
     @property
     def is_streamed(self) -> bool:
-        """If so, `data` holds only a weighted sample of the rows."""
+        """Whether the rows are too many to hold, so that `data` has only a weighted sample."""
         return bool(self.observations and self.observations.rows.source)
 
     @property
@@ -151,22 +154,22 @@ class Problem(Generic[Structure]):
 
     def other_starts(self) -> Iterator[np.ndarray]:
         """Batches of flat points to try, should `start` have no density or no gradient."""
-        is_fixed = self.parameters.is_fixed
-        return prior_start.other_starts(self.sample_prior, self.layout, self.start, is_fixed)
+        is_fixed, start = self.parameters.is_fixed, self.start
+        for index, spread in enumerate(() if np.all(is_fixed) else _SPREADS):
+            values = self.sample_prior(_CANDIDATES_A_ROUND, tf.constant((1, index)))
+            draws = self.layout.unconstrain(values).numpy()
+            points = np.where(is_fixed, start, start + spread * (draws - start))
+            yield points[np.isfinite(points).all(axis=1)]
 
     def in_memory(self) -> "Problem[Structure]":
         """The same problem with all its rows held, and not streamed."""
         return self.memo.get("in memory", self._held) if self.is_streamed else self
 
     def _held(self) -> "Problem[Structure]":
-        require_memory(
-            3.0 * row_bytes(batch_of(self.data)) * self.num_rows,
-            "This method needs all rows at once, and holding the dataset",
-            'Use fit_laplace, fit_vi with a batch_size, or sample with method="stochastic".',
-        )
-        rows = tf.nest.map_structure(
-            lambda *parts: tf.concat(parts, 0), *self.observed.rows.parts()
-        )
+        what = "This method needs all rows at once, and holding the dataset"
+        remedy = 'Use fit_laplace, fit_vi with a batch_size, or sample with method="stochastic".'
+        require_memory(3.0 * nests.row_bytes(batch_of(self.data)) * self.num_rows, what, remedy)
+        rows = tf.nest.map_structure(lambda *each: tf.concat(each, 0), *self.observed.rows.parts())
         observations = replace(self.observed, rows=Rows(rows))
         return replace(self, observations=observations, data=observations.data)
 
@@ -176,12 +179,10 @@ class Problem(Generic[Structure]):
         if self.observations is None:
             return False
         rows, likelihood = batch_of(self.data), self.observations.likelihood
-        # Off the start, where a slope of zero would hide what is done to x.
-        point = self.start + 0.1 * np.cos(np.arange(self.layout.size) + 0.5)
-        values = self.layout.constrain(tf.constant(point, self.dtype))
+        values = self.parameters.near_start(0.1)
 
         def log_likelihoods(places: np.ndarray) -> tf.Tensor:
-            return likelihood.log_prob(values, self.data | take(rows, places))
+            return likelihood.log_prob(values, self.data | nests.take(rows, places))
 
         try:
             return rows_stand_alone(log_likelihoods, min(length(rows), likelihood.most_rows), True)
@@ -201,30 +202,18 @@ def model_problem(
     parameters: Parameters, predictor: Predictor, **others: Nest
 ) -> Problem[Structure]:
     """The problem whose density is a prior times a likelihood for each row."""
-    observations, layout, log_prior = (
-        predictor.observations,
-        parameters.layout,
-        parameters.log_prior,
-    )
+    layout, log_prior = parameters.layout, parameters.log_prior
+    observations = predictor.observations
     likelihood, data, source = observations.likelihood, observations.data, observations.rows.source
     assert log_prior
-    require_some_weight(row_weights(batch_of(data)))
+    nests.require_some_weight(nests.row_weights(batch_of(data)))
 
     def log_prob(params: Any, data: Nest) -> tf.Tensor:
         values = layout.schema.unpack(params)
         total = tf.cast(tf.reduce_sum(likelihood.log_prob(values, data)), layout.dtype)
         return log_prior(values, data["constants"]) + data.get("weight", 1) * total
 
-    usual: Nest = {
-        "probe_data": data,
-        "fingerprint": tf.constant(source.fingerprint) if source else data,
-    }
-    return Problem(
-        parameters=parameters,
-        log_prob=log_prob,
-        data=data,
-        observations=observations,
-        predictor=predictor,
-        cache=likelihood.cache,
-        **usual | others,
-    )
+    fingerprint = tf.constant(source.fingerprint) if source else data
+    fields: Nest = {"data": data, "probe_data": data, "fingerprint": fingerprint}
+    fields |= {"observations": observations, "predictor": predictor, "cache": likelihood.cache}
+    return Problem(parameters=parameters, log_prob=log_prob, **fields | others)

@@ -2,28 +2,30 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from tfbayes.annotations import Nest
 from tfbayes.data.alignment import check_rows
-from tfbayes.data.integers import first_that_runs, readers
-from tfbayes.data.reader import Reader
+from tfbayes.data.reader import Reader, first_that_runs, readers
+from tfbayes.data.rows.streams import is_dataset
 from tfbayes.diagnostics import checks, remedies
 from tfbayes.errors import ModelError, warn_at_caller
 from tfbayes.models.angles import with_centred_angles
-from tfbayes.models.distributions import Named, as_named, is_distribution
-from tfbayes.models.handle import Handle, hold, holding, problem_of
-from tfbayes.models.layout import flat_start, layout_from_init
-from tfbayes.models.prior_start import typical_start
+from tfbayes.models.parameters.distributions import Named, as_named, is_distribution
+from tfbayes.models.parameters.start import flat_start, layout_from_init, typical_start
 from tfbayes.models.problem import Parameters, Problem, describe
+from tfbayes.runtime.collectives import is_in_cluster
 from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.replicas import Replicas
 
+# Builds a problem, with the given replicas sharing the reading of its dataset.
+Build = Callable[[Replicas], Problem]
 
-class Target(Handle):
+
+class Target:
     """An unnormalised log density, with the structure and constraints of its parameters.
 
     Compiled programs are cached on the target, so keep it to reuse them. NumPy arrays and numbers
@@ -38,6 +40,8 @@ class Target(Handle):
         batched: Whether `log_prob` already takes a leading batch axis.
         dtype: float32 or float64. By default float64 if `init` holds a float64 array or tensor.
     """
+
+    _get: Build  # Set by `hold`. The `Problem` is hidden, since its members are not public API.
 
     def __init__(
         self,
@@ -66,22 +70,53 @@ class Target(Handle):
             )
         return holding(type(self), lambda _: density.on(data).checked())
 
+    @property
+    def dtype(self) -> tf.DType:
+        """The dtype of the parameters."""
+        return self._get(Replicas()).dtype
+
+    def __repr__(self) -> str:
+        return repr(self._get(Replicas()))
+
+
+Held = TypeVar("Held", bound=Target)
+
+
+def hold(target: Held, build: Build, data: Any = None) -> Held:
+    """Build the problem now or, for a dataset in a cluster, once a method brings a strategy."""
+    built: dict[int, Problem] = {}
+
+    def on_first_use(replicas: Replicas) -> Problem:
+        """The problem is the same for any number of workers, but all must help to build it."""
+        if (count := replicas.num_workers) not in built and (count > 1 or not built):
+            built[count] = build(replicas)
+        return built[max(built)]
+
+    now = None if is_dataset(data) and is_in_cluster() else build(Replicas())
+    target._get = on_first_use if now is None else lambda _: now  # noqa: SLF001 (its own module)
+    return target
+
+
+def holding(kind: type[Held], build: Build, data: Any = None) -> Held:
+    """A new target of class `kind`, made without calling its constructor."""
+    return hold(object.__new__(kind), build, data)
+
+
+def problem_of(target: Target, replicas: Replicas | None = None) -> Problem:
+    return target._get(replicas or Replicas()).checked()  # noqa: SLF001 (its own module)
+
 
 @dataclass(frozen=True, eq=False)
 class WrittenDensity:
-    """The user's function, with how it is given any data.
-
-    Attributes:
-        example: The data that `reader` was learned from, and `data` those of this problem.
-    """
+    """The user's log density function, and the reader of its data."""
 
     name: str
     function: Callable[..., Any]
     parameters: Parameters
     is_batched: bool = False
     reader: Reader | None = None
-    example: Any = None
-    data: Any = None
+    example: Any = None  # The data that `reader` was learned from.
+    data: Any = None  # The data of this problem.
     cache: ProgramCache = field(default_factory=ProgramCache)
 
     def on(self, data: Any) -> Problem["WrittenDensity"]:
@@ -90,9 +125,8 @@ class WrittenDensity:
         tensors = reader.read(data) if reader else ()
 
         def log_prob(params: Any, data: Nest) -> tf.Tensor:
-            return (
-                function(params, reader.present(data, layout.dtype)) if reader else function(params)
-            )
+            arguments = [reader.present(data, layout.dtype)] if reader else []
+            return function(params, *arguments)
 
         return Problem(
             kind="density",
@@ -111,21 +145,20 @@ class WrittenDensity:
 
 
 def density_problem(density: WrittenDensity, data: Any) -> Problem[WrittenDensity]:
-    """Without data, the function is not called until a method needs it."""
+    """Build a `Target`'s problem. Without data, `log_prob` is first called by a method."""
     if data is None:
         return density.on(None)
 
     def attempt(reader: Reader) -> Problem:
-        return (
-            replace(density, reader=reader, example=data, cache=ProgramCache()).on(data).checked()
-        )
+        trial = replace(density, reader=reader, example=data, cache=ProgramCache())
+        return trial.on(data).checked()
 
     return first_that_runs(attempt, readers(data, "data", density.parameters.layout.dtype, True))
 
 
 def _check(problem: Problem) -> Problem:
     density = problem.density()
-    density.rehearse(problem.start, problem.data)
+    density.rehearse(problem.data)
     doubts = tuple(checks.broadcast(density.broadcast, "log_prob"))
     for doubt in doubts:  # Now, and not only after a long run.
         warn_at_caller(doubt.sentence, UserWarning)
@@ -146,7 +179,7 @@ def as_problem(
     """
     if isinstance(target, Problem):
         return target.checked()
-    if isinstance(target, Handle):
+    if isinstance(target, Target):
         return problem_of(target, replicas)
     if is_distribution(target):
         named = as_named(target, "target")

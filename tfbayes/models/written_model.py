@@ -9,28 +9,22 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes.annotations import Distribution, Nest, Values
-from tfbayes.data.encoder import Encoder
-from tfbayes.data.independence import require_rows_stand_alone
-from tfbayes.data.integers import first_that_runs, readers
-from tfbayes.data.reader import Reader, count_rows
+from tfbayes.data.encoder import Encoder, TargetReader, require_rows_stand_alone
+from tfbayes.data.reader import Reader, count_rows, first_that_runs, readers
 from tfbayes.data.rows.nests import Batch, length, some_rows, take
 from tfbayes.data.rows.rows import Given, Rows
-from tfbayes.data.targets import TargetReader
 from tfbayes.diagnostics import remedies
 from tfbayes.errors import FunctionError, ModelError, PrivateAPIError
-from tfbayes.likelihoods.bounds import has_spike
-from tfbayes.likelihoods.by_row import by_row, row_log_prob, unwrapped
-from tfbayes.likelihoods.likelihood import Likelihood
+from tfbayes.likelihoods.likelihood import Likelihood, by_row, observed_log_prob, row_log_prob
 from tfbayes.likelihoods.observations import Observations
-from tfbayes.likelihoods.observed import observed_log_prob
-from tfbayes.likelihoods.support import check_classes, check_support
+from tfbayes.likelihoods.support import check_classes, check_support, has_point_mass, unwrapped
 from tfbayes.models.angles import with_centred_angles
-from tfbayes.models.distributions import as_named
-from tfbayes.models.groups import find_labels
-from tfbayes.models.prior_start import start_with, typical_start
+from tfbayes.models.axis_labels import find_labels, try_trace
+from tfbayes.models.parameters.distributions import as_named
+from tfbayes.models.parameters.start import start_with, typical_start
 from tfbayes.models.problem import Parameters, Problem, describe, model_problem
 from tfbayes.prediction.predictor import Predictor
-from tfbayes.runtime.compiled import graphs, rehearsal
+from tfbayes.runtime.compiled import rehearsal
 from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.memory import is_out_of_memory, out_of_memory
 
@@ -41,16 +35,12 @@ _ROWS_A_PASS = 2**16
 
 @dataclass(frozen=True, eq=False)
 class WrittenModel(Encoder):
-    """The user's likelihood, and the reading of `x` and `y` on which it runs.
-
-    Attributes:
-        example: The rows that the readers were learned from.
-    """
+    """The user's likelihood function, with the readers of its `x` and `y`."""
 
     name: str
     function: Callable[[Any, Any], Any]
     parameters: Parameters
-    example: Rows
+    example: Rows  # The rows that the readers were learned from.
     x_reader: Reader
     y_reader: TargetReader
     cache: ProgramCache = field(default_factory=ProgramCache)
@@ -67,16 +57,16 @@ class WrittenModel(Encoder):
 
     def encode(self, given: Given) -> Batch:
         rows = super().encode(given)
-        distribution, _ = self.try_out(self.values_at(0.0), rows["x"], rows["y"])
+        distribution, _ = self.try_out(self.parameters.near_start(), rows["x"], rows["y"])
         for name in self.y_reader.levels:
             check_classes(distribution, name, self.y_reader.is_ordered)
         self.check_one_hot(rows["x"])
         if {"above", "below"} & set(rows):
-            observed_log_prob(distribution, rows, False)  # It refuses what has no CDF.
+            observed_log_prob(distribution, rows, False)  # Refuses a likelihood with no CDF.
         return rows
 
     def on(self, given: Rows, rows: Rows | None = None) -> Problem["WrittenModel"]:
-        """The problem of these rows. `rows` are the same, if they are encoded already."""
+        """This model's problem on `given`. Pass `rows` too if they are already encoded."""
         rows = rows or given.encoded(self.encode)
         row_shape = tuple(rows.sample["y"].shape[1:])
         likelihood = Likelihood(self.distribution, row_shape, (), self.targets, self.cache)
@@ -95,16 +85,10 @@ class WrittenModel(Encoder):
         layout = self.parameters.layout
         return self.function(layout.schema.pack(values), self.x_reader.present(x, layout.dtype))
 
-    def values_at(self, distance: float) -> Values:
-        """Those at the start or, since a slope of zero there hides what is done to x, near it."""
-        layout = self.parameters.layout
-        point = self.parameters.start + distance * np.cos(np.arange(layout.size) + 0.5)
-        return layout.constrain(tf.constant(point, layout.dtype))
-
     def try_out(
         self, values: Values, x: Nest, y: tf.Tensor | None, row_shape: tuple[int, ...] = ()
     ) -> tuple[Distribution, np.ndarray]:
-        """On the CPU, which checks indices: the distribution at `x`, and the terms of any `y`."""
+        """Evaluate the distribution and any log likelihoods on the CPU, which checks indices."""
         try:
             with rehearsal.on_cpu():
                 shape = row_shape if y is None else tuple(y.shape[1:])
@@ -126,15 +110,14 @@ class WrittenModel(Encoder):
             self.distribution(values, x)
             return ()
 
-        arguments = self.values_at(0.0), x
-        if self.cache.get("has one_hot", lambda: _uses_one_hot(function, *arguments)):
+        arguments = self.parameters.near_start(), x
+        if "OneHot" in self.cache.get("op types", lambda: try_trace(function, *arguments)):
             rehearsal.check_one_hot(function, arguments, "likelihood")
 
     def _explain_start(self, observations: Observations, values: Values) -> str | None:
-        distribution, log_prob = self.try_out(
-            values, observations.data["x"], observations.data["y"]
-        )
-        if has_spike(unwrapped(distribution)):
+        data = observations.data
+        distribution, log_prob = self.try_out(values, data["x"], data["y"])
+        if has_point_mass(unwrapped(distribution)):
             return (
                 "The likelihood mixes a point mass with a density, and tfd.Mixture evaluates both "
                 "at every row. Use tfd.Inflated, which is made for that."
@@ -161,7 +144,7 @@ class WrittenModel(Encoder):
             if table.num_categorical:
                 lines.append(
                     'For a category, x["name"] holds the codes 0, 1, ... in that order. A declared '
-                    "level without rows has one too, unless you call cat.remove_unused_categories()."
+                    "level without rows has one too, until you call cat.remove_unused_categories()."
                 )
         if "bool" in text:
             lines.append("To use a column as a mask, pass tf.cast(column, tf.bool).")
@@ -179,9 +162,9 @@ class _WrittenPredictor(Predictor):
         # The function may close over arrays with a value for each row that it was fitted to.
         count = length(inputs)
         size = count if count == self.observations.rows.count else _ROWS_A_PASS
+        values, row_shape = model.parameters.near_start(), self.observations.likelihood.row_shape
         for start in range(0, count, size):
-            part = take(inputs, slice(start, start + size))
-            model.try_out(model.values_at(0.0), part, None, self.observations.likelihood.row_shape)
+            model.try_out(values, take(inputs, slice(start, start + size)), None, row_shape)
         model.check_one_hot(inputs)
         return inputs
 
@@ -201,9 +184,8 @@ def written_problem(
     model, rows = read_for(name, function, parameters, given)
     _require_separate_rows(model, rows.sample)
     if table := model.x_reader.table:
-        labels = find_labels(
-            model.distribution, model.values_at(0.0), rows.sample["x"], table.levels
-        )
+        values = parameters.near_start()
+        labels = find_labels(model.distribution, values, rows.sample["x"], table.levels)
         parameters = replace(parameters, layout=layout.labelled(labels))
     if init is not None:
         start, is_fixed = start_with(parameters.layout, parameters.start, init)
@@ -214,7 +196,7 @@ def written_problem(
 def read_for(
     name: str, function: Callable[[Any, Any], Any], parameters: Parameters, given: Rows
 ) -> tuple[WrittenModel, Rows]:
-    """Learn the readers from the rows, and encode those."""
+    """Learn how to read `x` and `y` from the given rows, and encode those rows."""
     x, y, *_ = given.sample
     y_reader = TargetReader.of(y, parameters.layout.dtype)
     x = np.zeros((count_rows(y_reader.read(y), "y"), 0)) if x is None else x
@@ -227,7 +209,7 @@ def read_for(
 
 
 def _require_separate_rows(model: WrittenModel, rows: Batch) -> None:
-    values = model.values_at(0.3)
+    values = model.parameters.near_start(0.3)
 
     def log_likelihoods(y: tf.Tensor, x: Nest) -> np.ndarray:
         return model.try_out(values, x, y)[1]
@@ -235,16 +217,7 @@ def _require_separate_rows(model: WrittenModel, rows: Batch) -> None:
     for each in (some_rows(rows, _FEW_ROWS), rows):
         try:
             log_likelihoods(each["y"], each["x"])
-        except ModelError:  # It closes over arrays that have a value for every row.
+        except ModelError:  # The likelihood closes over arrays with a value for every row.
             continue
         require_rows_stand_alone(partial(log_likelihoods, each["y"]), each["x"], "likelihood")
         return
-
-
-def _uses_one_hot(function: Callable[..., tuple], *arguments: Nest) -> bool:
-    try:
-        return "OneHot" in graphs.op_types(graphs.trace(function, *arguments))
-    except PrivateAPIError:
-        raise
-    except Exception:  # A likelihood in NumPy, or with Python branches, has no plain trace.
-        return False

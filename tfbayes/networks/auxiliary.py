@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tfbayes.annotations import Distribution, Nest, Values
 from tfbayes.errors import ModelError
-from tfbayes.likelihoods.by_row import row_log_prob
 from tfbayes.likelihoods.families.family import LINKS, Response
+from tfbayes.likelihoods.likelihood import row_log_prob
 from tfbayes.networks.heads import NOISE, Head
 from tfbayes.options import positive_number
 

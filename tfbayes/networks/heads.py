@@ -11,10 +11,10 @@ import tensorflow as tf
 from tfbayes import options
 from tfbayes.annotations import Distribution, Values
 from tfbayes.errors import FunctionError, ModelError, PrivateAPIError
-from tfbayes.likelihoods.by_row import by_row, row_log_prob
 from tfbayes.likelihoods.families import FAMILIES
 from tfbayes.likelihoods.families.family import Auxiliary, Family
 from tfbayes.likelihoods.families.normal import GAUSSIAN
+from tfbayes.likelihoods.likelihood import by_row, row_log_prob
 from tfbayes.likelihoods.support import check_support
 from tfbayes.networks.outputs import Output
 from tfbayes.networks.targets import Pairing

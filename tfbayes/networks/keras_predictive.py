@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from tfbayes import options
 from tfbayes.annotations import Values
-from tfbayes.data.integers import first_that_runs
+from tfbayes.data.encoder import TargetReader
+from tfbayes.data.reader import first_that_runs
 from tfbayes.data.rows.streams import is_dataset, stream_of
-from tfbayes.data.targets import TargetReader
 from tfbayes.errors import FunctionError, ModelError
 from tfbayes.likelihoods.likelihood import Likelihood
 from tfbayes.networks.inputs import (

@@ -6,9 +6,9 @@ from tfbayes.data.rows.opening import open_rows
 from tfbayes.data.rows.rows import Given, Rows
 from tfbayes.data.rows.streams import is_dataset
 from tfbayes.errors import ModelError
-from tfbayes.models.handle import hold, problem_of
 from tfbayes.models.model import Model
 from tfbayes.models.problem import Problem
+from tfbayes.models.target import hold, problem_of
 from tfbayes.networks.inputs import batch_rank
 from tfbayes.networks.problem import NetworkChoices, bind, network_problem
 from tfbayes.networks.weights import require_keras, weight_values

@@ -14,7 +14,7 @@ from tfbayes.data.rows.rows import Rows
 from tfbayes.likelihoods.families.family import LINKS
 from tfbayes.likelihoods.likelihood import Likelihood
 from tfbayes.likelihoods.observations import Observations
-from tfbayes.models.layout import Layout
+from tfbayes.models.parameters.layout import Layout
 from tfbayes.networks import auxiliary
 from tfbayes.networks import prior as network_prior
 from tfbayes.networks.encoder import NetworkEncoder

@@ -8,13 +8,14 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfbayes.annotations import Nest, Values
-from tfbayes.data.independence import require_rows_stand_alone
-from tfbayes.data.integers import first_that_runs
+from tfbayes.data.encoder import require_rows_stand_alone
+from tfbayes.data.reader import first_that_runs
 from tfbayes.data.rows.nests import batch_of, length, some_rows, unweighted
 from tfbayes.data.rows.rows import Rows
 from tfbayes.diagnostics import remedies
 from tfbayes.errors import warn_at_caller
-from tfbayes.models.layout import Layout, Schema
+from tfbayes.models.parameters.layout import Layout
+from tfbayes.models.parameters.schema import Schema
 from tfbayes.models.problem import Parameters, Problem, model_problem
 from tfbayes.networks import auxiliary
 from tfbayes.networks import prior as network_prior

@@ -10,8 +10,8 @@ import pandas as pd
 import tensorflow as tf
 
 from tfbayes.data.alignment import in_order, names_of
+from tfbayes.data.encoder import TargetReader
 from tfbayes.data.reader import count_rows, is_container
-from tfbayes.data.targets import TargetReader
 from tfbayes.errors import ModelError
 from tfbayes.likelihoods.families.family import Family
 from tfbayes.networks.outputs import Anatomy, Output

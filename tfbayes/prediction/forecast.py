@@ -10,10 +10,9 @@ import tensorflow_probability as tfp
 from tfbayes.annotations import Distribution, Nest
 from tfbayes.diagnostics import statistics
 from tfbayes.errors import ModelError
-from tfbayes.likelihoods.by_row import unwrapped
 from tfbayes.likelihoods.families.family import Outcome
-from tfbayes.likelihoods.observed import observed_log_prob
-from tfbayes.likelihoods.support import check_support, outcome_of
+from tfbayes.likelihoods.likelihood import observed_log_prob
+from tfbayes.likelihoods.support import check_support, outcome_of, unwrapped
 from tfbayes.ops.circle import wrap
 from tfbayes.prediction import normal_mixture
 from tfbayes.prediction.sweep import Sweep

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from tfbayes.annotations import Distribution, Nest
 from tfbayes.data.reader import count_rows
-from tfbayes.likelihoods.by_row import unwrapped
 from tfbayes.likelihoods.likelihood import Likelihood
+from tfbayes.likelihoods.support import unwrapped
 from tfbayes.runtime.compiled import graphs
 from tfbayes.runtime.compiled.batching import PointFunction
 from tfbayes.runtime.compiled.program import to_numpy

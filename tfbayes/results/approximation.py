@@ -16,8 +16,8 @@ from tfbayes import options
 from tfbayes.annotations import Stored, Values
 from tfbayes.diagnostics import statistics
 from tfbayes.errors import ModelError
-from tfbayes.models.layout import LONE_NAME, Layout
-from tfbayes.models.values import constrain
+from tfbayes.models.parameters.layout import Layout, constrain
+from tfbayes.models.parameters.schema import LONE_NAME
 from tfbayes.prediction.predictor import Fitted
 from tfbayes.results.base import Result
 from tfbayes.results.draws import DrawSet

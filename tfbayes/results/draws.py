@@ -8,7 +8,7 @@ import numpy as np
 
 from tfbayes.annotations import Values
 from tfbayes.diagnostics import statistics
-from tfbayes.models.layout import Schema
+from tfbayes.models.parameters.schema import Schema
 
 _PREDICTION_DRAWS = 20_000
 

@@ -13,7 +13,7 @@ from tfbayes.annotations import Stored
 from tfbayes.data.views import read_only, scalar_or_array
 from tfbayes.diagnostics import convergence, statistics
 from tfbayes.errors import ModelError
-from tfbayes.models.layout import LONE_NAME, Schema
+from tfbayes.models.parameters.schema import LONE_NAME, Schema
 from tfbayes.prediction.predictor import Fitted
 from tfbayes.results.base import Result
 from tfbayes.results.draws import DrawSet

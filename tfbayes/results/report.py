@@ -7,7 +7,7 @@ import numpy as np
 
 from tfbayes.annotations import Stored
 from tfbayes.diagnostics.verdict import Diagnostics, Doubt
-from tfbayes.models.layout import Schema
+from tfbayes.models.parameters.schema import Schema
 from tfbayes.models.probe import Probe, signature
 from tfbayes.models.problem import Problem
 from tfbayes.prediction.adjusted import Calibration

@@ -13,8 +13,9 @@ from tfbayes.errors import ModelError
 from tfbayes.formulas.coordinates.layout import RegressionLayout
 from tfbayes.legacy import readings as legacy_readings
 from tfbayes.legacy import results as legacy_results
-from tfbayes.models.distributions import is_distribution
-from tfbayes.models.layout import Layout, Schema
+from tfbayes.models.parameters.distributions import is_distribution
+from tfbayes.models.parameters.layout import Layout
+from tfbayes.models.parameters.schema import Schema
 from tfbayes.models.probe import has_density
 from tfbayes.models.problem import Problem
 from tfbayes.models.target import Target, as_problem

@@ -30,7 +30,7 @@ Require = Callable[[tuple], np.ndarray]
 
 
 class Totals(NamedTuple):
-    """What adds up over the shards of a stream. `moments` has those of `y` in each chunk."""
+    """Sums that add up over a stream's shards. `moments` lists `_moments_of_y` by chunk."""
 
     num_rows: int
     num_bytes: int
@@ -40,21 +40,14 @@ class Totals(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """What the first pass showed, once the workers have combined theirs.
-
-    Attributes:
-        rows: All the rows, or else a sample of the distinct ones.
-        counts: How often each row of a sample occurs. None if `rows` are all of them.
-        is_shuffled: Whether another pass may bring the rows in another order.
-        required: The rows that a `Require` chose from all, if there was one.
-    """
+    """What the first pass showed, once the workers have combined theirs."""
 
     num_rows: int
     fingerprint: str
-    rows: tuple
-    counts: np.ndarray | None
-    is_shuffled: bool
-    required: tuple | None
+    rows: tuple  # All the rows, or else a sample of the distinct ones.
+    counts: np.ndarray | None  # How often each sampled row occurs. None if `rows` are all of them.
+    is_shuffled: bool  # Whether another pass may bring the rows in another order.
+    required: tuple | None  # The rows that a `Require` chose from all, if there was one.
     num_dropped: int
 
 
@@ -80,16 +73,11 @@ class HashSample:
 
 
 class FirstPass:
-    """Counts a stream's rows, and holds them if they take no more than `most_held` bytes.
-
-    Attributes:
-        held: The chunks, or None if they are too large.
-        digests: Of each chunk, which tell whether a later pass has the same rows in the same order.
-    """
+    """Counts a stream's rows, and holds them if they take no more than `most_held` bytes."""
 
     def __init__(self, stream: Stream, most_held: float) -> None:
-        self.held: list[tuple] | None = []
-        self.digests: list[bytes] = []
+        self.held: list[tuple] | None = []  # The chunks, or None if they are too large.
+        self.digests: list[bytes] = []  # By chunk, to tell if a later pass has the same order.
         self.num_rows = self.num_bytes = self.num_dropped = 0
         for chunk, dropped in stream.counted_chunks():
             self.num_dropped += dropped
@@ -103,8 +91,7 @@ class FirstPass:
             if most_held == math.inf:
                 remedy = "Pass a part of it, with take()."
                 require_memory(3.0 * self.num_bytes, "Holding the dataset", remedy)
-            is_held = self.held is not None and self.num_bytes <= most_held
-            self.held = [*(self.held or ()), chunk] if is_held else None
+            self.held = [*(self.held or ()), chunk] if self.num_bytes <= most_held else None
         if stream.num_rows and self.num_rows < stream.num_rows:
             raise ModelError(
                 f"num_rows is {stream.num_rows:,}, but the dataset ends after {self.num_rows:,} "
@@ -118,7 +105,7 @@ class FirstPass:
 class SamplingPass(FirstPass):
     """A first pass over training rows, which also checks and samples them.
 
-    It then begins a second pass, and goes as far as it takes to see whether the two agree.
+    A second pass then runs until it is clear whether the two passes agree.
     """
 
     def __init__(self, stream: Stream, most_held: float, require: Require | None) -> None:
@@ -143,7 +130,7 @@ class SamplingPass(FirstPass):
         self._hash_sum += int(keys.sum())
 
     def _is_reordered(self, stream: Stream) -> bool:
-        """Whether a second pass has another order. It warns if that pass has other rows."""
+        """Whether a second pass has another order. Warn if that pass has other rows."""
         second = HashSample(self.sample.size)
         for keys in map(hashes, stream.chunks()):
             if not len(second.keys) and digest(keys) == self.digests[0]:
@@ -157,7 +144,7 @@ class SamplingPass(FirstPass):
             warn_at_caller(
                 f"Two passes over the dataset differ in {changed:.0%} of their rows, as they do "
                 "under random augmentation. The posterior takes each row for an observation, so it "
-                "would read those changes as noise in y. Pass the dataset without its augmentation.",
+                "would read those changes as noise in y. Pass the dataset without augmentation.",
                 UserWarning,
             )
         return True
@@ -190,9 +177,8 @@ def conclude(
         _warn_if_sorted(np.array(totals.moments))
     rows, counts = (sample.rows, sample.counts) if held is None else (joined(held), None)
     fingerprint = f"{totals.num_rows} rows, {totals.hash_sum % 2**64:x}"
-    return Survey(
-        totals.num_rows, fingerprint, rows, counts, is_shuffled, required, totals.num_dropped
-    )
+    dropped = totals.num_dropped
+    return Survey(totals.num_rows, fingerprint, rows, counts, is_shuffled, required, dropped)
 
 
 def _check_finite(chunk: tuple, offset: int) -> None:
@@ -207,7 +193,7 @@ def _check_finite(chunk: tuple, offset: int) -> None:
 
 
 def _warn_of_repeats(counts: np.ndarray) -> None:
-    """Rows that are equal by chance have uneven counts, and those of a repeat have even ones."""
+    """Detect `repeat()`, which gives all rows equal counts, unlike duplicates by chance."""
     if len(counts) < _LEAST_DISTINCT:
         return
     times = counts.mean() if np.ptp(counts) <= 1 else np.gcd.reduce(counts.astype(np.int64))

@@ -34,7 +34,7 @@ def open_rows(
     """The rows of arrays, or of a dataset of `(x, y)` or `(x, y, weight)` in `given.x`.
 
     Args:
-        replicas: They share the reading of a dataset.
+        replicas: The workers that share the reading of a dataset.
         x_rank: The number of axes in a batch of the first input.
         keeps_text: Whether a dataset's text in `x` stays text. Otherwise it is read as categories.
     """
@@ -79,7 +79,7 @@ def open_stream(
         chosen = statistics.resample(counts, max(len(counts), _LEAST_RESAMPLED))
         sample, counts = take(sample, chosen), np.ones(len(chosen))
     if found.required:
-        # Add those that the sample lacks with weight 1, and rescale the rest to the row count.
+        # Add missing category rows with weight 1, and rescale the other weights to the row count.
         extra = take(found.required, ~np.isin(hashes(found.required), hashes(sample)))
         counts = counts * max(found.num_rows - length(extra), 1) / counts.sum()
         sample, counts = joined([sample, extra]), np.r_[counts, np.ones(length(extra))]
@@ -88,20 +88,16 @@ def open_stream(
 
 
 class OrderedRows(NamedTuple):
-    """Rows to predict at, whose answers must line up with them.
-
-    Attributes:
-        parts: Gives this worker's `x` in parts, each with the place of its first row among all.
-        example: Some rows of `x`, if this worker's are too many to hold. Else there is one part.
-    """
+    """Rows to predict at, whose answers must line up with them."""
 
     num_rows: int
+    # Gives this worker's `x` in parts, each with the place of its first row among all.
     parts: Callable[[], Iterator[tuple[Nest, int]]]
-    example: Nest = None
+    example: Nest = None  # A row of `x` if the rows are streamed. Otherwise there is one part.
 
 
 def open_in_order(stream: Stream, replicas: Replicas) -> OrderedRows:
-    """A small dataset is read once. A large one is read again for each pass, and must not change."""
+    """Open a dataset to predict at. A large one is read anew at each pass, so must not change."""
     # Files that are interleaved would come in another order if each worker took its own.
     own = "" if replicas.num_workers == 1 or stream.mixes_rows else own_files(stream, replicas)
     stream = stream if isinstance(own, str) else own

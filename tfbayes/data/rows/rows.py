@@ -30,34 +30,23 @@ class Given(NamedTuple):
 
 
 class Source(NamedTuple):
-    """A dataset that is too large to hold.
-
-    Attributes:
-        fingerprint: A hash of all its rows, which does not depend on their order.
-        counts: How many of its rows each sampled row counts for, up to a common factor.
-        shard: This worker's files, if the workers could split them.
-    """
+    """A dataset that is too large to hold."""
 
     stream: Stream
     num_rows: int
-    fingerprint: str
-    counts: np.ndarray
-    shard: Shard | None
+    fingerprint: str  # A hash of all its rows, which does not depend on their order.
+    counts: np.ndarray  # How many rows each sampled row counts for, up to a common factor.
+    shard: Shard | None  # This worker's files, if the workers could split them.
     row_bytes: int
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """They are `Given` values when opened, and a `Batch` of tensors once `encoded`.
+    """A model's rows: `Given` values when opened, and a `Batch` of tensors once `encoded`."""
 
-    Attributes:
-        sample: All the rows or, if they are streamed from a `source`, a random sample.
-        order: The place at which each row came, if a shuffled dataset was sorted.
-    """
-
-    sample: Nest
+    sample: Nest  # All the rows or, if they are streamed from a `source`, a random sample.
     source: Source | None = None
-    order: np.ndarray | None = None
+    order: np.ndarray | None = None  # Each row's first position, if a shuffled dataset was sorted.
     encode: Callable[[Given], Nest] = lambda given: given
 
     def encoded(self, encode: Callable[[Given], Batch]) -> "Rows":
@@ -68,7 +57,7 @@ class Rows:
         return self.source.num_rows if self.source else length(self.sample)
 
     def weighted_sample(self) -> Batch:
-        """The encoded sample, with `row_weights` that make it stand for all the rows' mix."""
+        """The encoded sample, with `row_weights` that make it represent all the rows."""
         if self.source is None:
             return self.sample
         weights = row_weights(self.sample) * self.source.counts
@@ -122,19 +111,16 @@ class Rows:
         """
         assert self.source
         shard = self._shard_for(replicas)
-        stream, counts = (
-            (shard.stream, shard.counts) if shard else (self.source.stream, [self.count])
-        )
+        stream = shard.stream if shard else self.source.stream
+        counts = shard.counts if shard else [self.count]
         worker = replicas.worker if shard else 0
         while True:
             numbers = range(first, first + _WINDOWS_PLANNED + 1)
             ends = [rows_by_shard(counts, k * size)[worker] for k in numbers]
             own = _repeated(stream, ends[0] % max(counts[worker], 1), np.diff(ends).tolist())
             for _ in range(_WINDOWS_PLANNED):
-                parts = (
-                    gather_rows(replicas, stream.structure, own.__next__) if shard else next(own)
-                )
-                yield self._encode_part(joined(parts))
+                read = gather_rows(replicas, stream.structure, own.__next__) if shard else next(own)
+                yield self._encode_part(joined(read))
             first = numbers[-1]
 
     @property
@@ -166,6 +152,5 @@ def _repeated(stream: Stream, skipped: int, sizes: list[int]) -> Iterator[list[t
         for size in sizes:
             yield [next(parts)] if size else []
     except (ModelError, StopIteration) as error:  # The run is under way.
-        raise InferenceError(
-            str(error) or "Reading the dataset failed: it is now empty."
-        ) from error
+        message = str(error) or "Reading the dataset failed: it is now empty."
+        raise InferenceError(message) from error

@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from tfbayes.annotations import Nest
 from tfbayes.data.rows import first_pass, limits
-from tfbayes.data.rows.files import FileList
 from tfbayes.data.rows.first_pass import HashSample, Require, SamplingPass, Survey, Totals
 from tfbayes.data.rows.nests import hashes, joined, take
+from tfbayes.data.rows.pipelines import FileList
 from tfbayes.data.rows.streams import Stream
 from tfbayes.errors import ModelError, warn_at_caller
 from tfbayes.runtime.replicas import Replicas
@@ -26,24 +26,15 @@ _DIFFERENT = (
 
 
 class Shard(NamedTuple):
-    """This worker's part of a dataset.
-
-    Attributes:
-        counts: The rows of each worker.
-        is_private: Whether this worker has no way to read the others' rows.
-    """
+    """This worker's part of a dataset."""
 
     stream: Stream
-    counts: list[int]
-    is_private: bool
-
-
-def is_private(stream: Stream) -> bool:
-    """As elsewhere in `tf.distribute`, sharding is turned off to give each worker its own data."""
-    return _policy(stream) == _POLICY.OFF
+    counts: list[int]  # Each worker's number of rows.
+    is_private: bool  # Whether this worker has no way to read the others' rows.
 
 
 def _policy(stream: Stream) -> tf.data.experimental.AutoShardPolicy:
+    """The sharding policy. As elsewhere in `tf.distribute`, OFF gives each worker its own data."""
     return stream.source.options().experimental_distribute.auto_shard_policy
 
 
@@ -58,7 +49,7 @@ def own_files(stream: Stream, replicas: Replicas) -> Stream | str:
         obstacle = files.obstacle or "it has fewer files than there are workers"
     else:
         obstacle = None
-    plans = replicas.all_gather(lambda: [is_private(stream), obstacle or files.digest])
+    plans = replicas.all_gather(lambda: [_policy(stream) == _POLICY.OFF, obstacle or files.digest])
     if all(private for private, _ in plans):
         return stream
     if any(each != plans[0] for each in plans):
@@ -78,7 +69,7 @@ def survey_among(
         return first_pass.survey(stream, limits.RESIDENT_BYTES, require), None
     if not isinstance(own := own_files(stream, replicas), str):
         found, counts = _survey_shards(own, replicas, require)
-        return found, Shard(own, counts, is_private(stream))
+        return found, Shard(own, counts, _policy(stream) == _POLICY.OFF)
     found = replicas.everywhere(lambda: first_pass.survey(stream, limits.RESIDENT_BYTES, require))
     if found.counts is not None:
         warn_at_caller(
@@ -90,7 +81,7 @@ def survey_among(
 
 
 def _agree_on_survey(own: Survey, replicas: Replicas) -> Survey:
-    """All take the first worker's: a shuffle before drop_remainder drops other rows on each."""
+    """Adopt the first worker's survey: shuffling before drop_remainder makes workers differ."""
     facts = [own.fingerprint, own.num_rows]
     prints, sizes = zip(*replicas.all_gather(lambda: facts), strict=True)
     if len(set(prints)) == 1:
@@ -109,7 +100,7 @@ def _agree_on_survey(own: Survey, replicas: Replicas) -> Survey:
 def _survey_shards(
     own: Stream, replicas: Replicas, require: Require | None
 ) -> tuple[Survey, list[int]]:
-    """Merge the workers' first passes. Also returns the number of rows of each."""
+    """Merge the workers' first passes. Also returns each worker's number of rows."""
 
     def gather(*parts: tuple | None) -> list[tuple]:
         return gather_rows(replicas, own.structure, lambda: [*filter(None, parts)])
@@ -118,7 +109,13 @@ def _survey_shards(
     facts = [seen.totals, seen.is_shuffled, seen.sample.size, seen.sample.keys, seen.sample.counts]
     totals, shuffled, sizes, keys, counts = zip(*replicas.all_gather(lambda: facts), strict=True)
     by_worker = [Totals(*each) for each in totals]
-    _refuse_copies(by_worker)
+    marks = [(each.num_rows, each.hash_sum) for each in by_worker if each.num_rows > 1]
+    if len(marks) > 1 and len(set(marks)) == 1:
+        raise ModelError(
+            "Every worker has read the very same rows, so each would count several times. With "
+            "auto_shard_policy OFF, give each worker rows of its own. Otherwise list each file "
+            "once."
+        )
     total = Totals(*(sum(each[1:], each[0]) for each in zip(*by_worker, strict=True)))
     sample, held, required = HashSample(max(sizes)), None, None
     if not total.num_rows:
@@ -134,19 +131,9 @@ def _survey_shards(
         chosen = np.concatenate(is_low)
         sample.add(joined(rows), np.concatenate(keys)[chosen], np.concatenate(counts)[chosen])
         required = first_pass.required_rows(gather(seen.required), require) if require else None
-    is_shuffled = any(shuffled) or is_private(own)  # Private shards have no order in common.
+    is_shuffled = any(shuffled) or _policy(own) == _POLICY.OFF  # Private shards have no order.
     found = first_pass.conclude(total, sample, held, is_shuffled, required)
     return found, [each.num_rows for each in by_worker]
-
-
-def _refuse_copies(by_worker: list[Totals]) -> None:
-    marks = [(each.num_rows, each.hash_sum) for each in by_worker if each.num_rows > 1]
-    if len(marks) > 1 and len(set(marks)) == 1:
-        raise ModelError(
-            "Every worker has read the very same rows, so each would count several times. With "
-            "auto_shard_policy OFF, give each worker rows of its own. Otherwise list each file "
-            "once."
-        )
 
 
 def gather_rows(replicas: Replicas, like: Nest, read: Callable[[], list[tuple]]) -> list[tuple]:

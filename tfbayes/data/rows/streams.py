@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfbayes.annotations import Nest
 from tfbayes.data.rows import limits
 from tfbayes.data.rows.nests import as_arrays, length, take
-from tfbayes.data.rows.stages import has_stage, is_endless
+from tfbayes.data.rows.pipelines import has_stage, is_endless
 from tfbayes.errors import ModelError
 
 _ROWS_A_BATCH, _ROWS_OF_UNKNOWN_SIZE = 1024, 256
@@ -31,20 +31,13 @@ def is_dataset(value: Any) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Stream:
-    """A dataset whose rows come as tuples of arrays. Each pass starts it afresh.
-
-    Attributes:
-        x_rank: The number of axes in a batch of the first input, to tell batches from single rows.
-        num_rows: Ends each pass after so many rows.
-        num_inputs: If given, whatever comes beside that many inputs is dropped.
-        filters: Each in turn maps a tuple of arrays to a mask of the rows to keep.
-    """
+    """A dataset whose rows come as tuples of arrays. Each pass starts it afresh."""
 
     source: tf.data.Dataset
-    x_rank: int
-    num_rows: int | None = None
-    num_inputs: int | None = None
-    filters: tuple[Callable[[tuple], np.ndarray], ...] = ()
+    x_rank: int  # The number of axes in a batch of the first input, to tell batches from rows.
+    num_rows: int | None = None  # Ends each pass after so many rows.
+    num_inputs: int | None = None  # If given, whatever comes beside that many inputs is dropped.
+    filters: tuple[Callable[[tuple], np.ndarray], ...] = ()  # Each gives a mask of rows to keep.
 
     @property
     def mixes_rows(self) -> bool:

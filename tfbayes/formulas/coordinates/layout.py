@@ -14,8 +14,9 @@ from tfbayes.formulas.coordinates.blocks import (
     PartialCorrelations,
 )
 from tfbayes.formulas.coordinates.effects import Rotated, Standardised
-from tfbayes.models import stored_bijectors
-from tfbayes.models.layout import Layout, Schema
+from tfbayes.models.parameters import stored_bijectors
+from tfbayes.models.parameters.layout import Layout
+from tfbayes.models.parameters.schema import Schema
 
 tfb = tfp.bijectors
 

@@ -9,7 +9,7 @@ import tensorflow_probability as tfp
 
 from tfbayes.annotations import Bijector, Distribution, Nest, Stored
 from tfbayes.errors import ModelError
-from tfbayes.models.supports import support
+from tfbayes.models.parameters.supports import support
 
 tfb, tfd = tfp.bijectors, tfp.distributions
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from tfbayes.annotations import Nest
 from tfbayes.models.densities.summed import SummedDensity
+from tfbayes.models.parameters.layout import constrain
 from tfbayes.models.problem import Problem, Structure
-from tfbayes.models.values import constrain
 from tfbayes.runtime.compiled.program import map_rows
 
 _BATCH_COST = 2**24

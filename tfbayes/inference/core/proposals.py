@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from tfbayes.annotations import Distribution, Nest, Values
 from tfbayes.errors import ModelError
-from tfbayes.models.distributions import Named, as_named, is_distribution, value_key
-from tfbayes.models.layout import Layout
+from tfbayes.models.parameters.distributions import Named, as_named, is_distribution, value_key
+from tfbayes.models.parameters.layout import Layout
 from tfbayes.models.problem import Problem
 from tfbayes.models.target import as_problem
 from tfbayes.ops import random

@@ -12,7 +12,7 @@ from tfbayes.diagnostics import checks
 from tfbayes.diagnostics.verdict import announce
 from tfbayes.errors import ModelError
 from tfbayes.inference.weighted.running_mean import RunningMean
-from tfbayes.models.distributions import Independent, Named
+from tfbayes.models.parameters.distributions import Independent, Named
 from tfbayes.ops import quasi as sobol
 from tfbayes.results.estimate import Estimate
 from tfbayes.runtime import seeds

@@ -33,11 +33,7 @@ class Response(NamedTuple):
 
 
 class Link(NamedTuple):
-    """A link function.
-
-    Attributes:
-        level: From the response, a typical value of the predictor and the size of a large change.
-    """
+    """A link function. `level` gives a typical predictor, and the size of a large change in it."""
 
     forward: Callable[[float], float]
     inverse: Callable[[tf.Tensor], tf.Tensor]
@@ -61,17 +57,11 @@ LINKS = {
 
 
 class Auxiliary(NamedTuple):
-    """A family's own parameter beside the predictor, such as a noise scale or a shape.
+    """A family's own parameter beside the predictor, such as a noise scale or a shape."""
 
-    Attributes:
-        typical: A rough estimate from the response.
-        prior: The default prior, given that estimate as a tensor whose dtype it must take.
-        link: "log" for a positive parameter, or "logit" for a probability.
-    """
-
-    typical: Callable[[Response], float]
-    prior: Callable[[tf.Tensor], Distribution]
-    link: str = "log"
+    typical: Callable[[Response], float]  # A rough estimate from the response.
+    prior: Callable[[tf.Tensor], Distribution]  # The default, from that estimate and in its dtype.
+    link: str = "log"  # "log" for a positive parameter, or "logit" for a probability.
 
 
 def shape_parameter(typical: Callable[[Response], float]) -> dict[str, Auxiliary]:
@@ -100,8 +90,8 @@ class Family:
     """A likelihood by name, for formulas, networks and layers alike.
 
     Attributes:
-        distribution: Of `y`, given the predictor on the link's scale and, by keyword, the
-            `parameters` and whatever it `needs`.
+        distribution: Gives the distribution of `y` from the predictor on the link's scale and, by
+            keyword, the `parameters` and whatever the family `needs`.
         link: A key of `LINKS`.
         classes: How labels are read, if `y` may hold them. With "unordered", the predictor has a
             last axis with a logit for each class.
@@ -127,9 +117,9 @@ class Family:
 
     @property
     def outcome(self) -> Outcome:
-        return (
-            "bernoulli" if self.classes == "two" else "categorical" if self.classes else "numeric"
-        )
+        if self.classes == "two":
+            return "bernoulli"
+        return "categorical" if self.classes else "numeric"
 
     @property
     def has_output_per_class(self) -> bool:
@@ -150,5 +140,5 @@ class Family:
 
 
 def diagonal_root(roots: tf.Tensor) -> tf.Tensor:
-    """An `information_root` for outputs that each inform one value, from each one's own root."""
+    """An `information_root` for a diagonal Fisher information, from its entries' square roots."""
     return tf.linalg.diag(tf.reshape(roots, [-1, math.prod(roots.shape[1:])]))

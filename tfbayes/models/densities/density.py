@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfbayes.annotations import Nest, Values
 from tfbayes.data.rows.nests import length, take
 from tfbayes.errors import ModelError, PrivateAPIError
-from tfbayes.models.layout import Layout
+from tfbayes.models.parameters.layout import Layout
 from tfbayes.runtime.compiled import graphs
 from tfbayes.runtime.compiled.batching import PointFunction, UserFunction
 
@@ -19,9 +19,7 @@ class Density:
     """`log_prob(params, data)` with its constraints' Jacobian, checked for shape as it is built.
 
     `values` and `values_and_gradients` are graph code on `(points, data)`.
-
-    Args:
-        is_term: Whether it is only a term of a density. It then has no Jacobian, and is float64.
+    With `is_term`, `log_prob` is one term of a sum, so gets no Jacobian and is float64.
     """
 
     def __init__(
@@ -34,8 +32,8 @@ class Density:
         is_term: bool = False,
     ) -> None:
         self._layout, self._is_term = layout, is_term
-        point = layout.schema.pack(layout.constrain(tf.constant(start, layout.dtype)))
-        self._user = UserFunction(log_prob, point, data, name="log_prob", batched=batched)
+        self._start = self._params_at(start)
+        self._user = UserFunction(log_prob, self._start, data, name="log_prob", batched=batched)
         self.is_batched = self._user.batched
         self.cost = self._user.cost + 4 * layout.size
         self.in_python, self.broadcast = self._user.in_python, self._user.broadcast
@@ -50,10 +48,12 @@ class Density:
                 "points, pass batched=True."
             )
 
-    def rehearse(self, start: np.ndarray, data: Nest) -> None:
+    def _params_at(self, flat: np.ndarray) -> Nest:
         layout = self._layout
-        point = layout.schema.pack(layout.constrain(tf.constant(start, layout.dtype)))
-        self._user.rehearse(point, data)
+        return layout.schema.pack(layout.constrain(tf.constant(flat, layout.dtype)))
+
+    def rehearse(self, data: Nest) -> None:
+        self._user.rehearse(self._start, data)
 
     def constrained(self, values: Values, data: Nest) -> np.ndarray:
         """The user's own log density at a few constrained points, without compiling."""
@@ -83,21 +83,15 @@ class Density:
         return value + log_det if layout.is_constrained() else value
 
     def _check_batched(self, start: np.ndarray, data: Nest) -> None:
-        """Rows must not mix. The batch size matches no other axis, so that none can pass for it."""
-        layout = self._layout
-        shapes = [*layout.schema.shapes.values(), *(part.shape for part in tf.nest.flatten(data))]
+        """Check that points do not affect one another, in a batch whose size no other axis has."""
+        shapes = [*self._layout.schema.shapes.values(), *(k.shape for k in tf.nest.flatten(data))]
         taken = {size for shape in shapes for size in shape}
         count = next(size for size in range(5, 6 + len(taken)) if size not in taken)
         points = start + 1e-2 * np.arange(count)[:, None]
-
-        def call(rows: np.ndarray) -> np.ndarray:
-            params = layout.schema.pack(layout.constrain(tf.constant(rows, layout.dtype)))
-            return np.asarray(self._user.fn(params, data))
-
+        batches = points, np.concatenate([points[:1], points[1:] + 0.3])
         remedy = "Sum over the other axes only, or write it for one point and leave batched out."
         try:
-            together = call(points)
-            shifted = call(np.concatenate([points[:1], points[1:] + 0.3]))
+            together, shifted = (np.array(self._user.fn(self._params_at(k), data)) for k in batches)
         except PrivateAPIError:
             raise
         except Exception as error:

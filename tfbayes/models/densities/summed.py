@@ -7,7 +7,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -16,8 +15,7 @@ from tfbayes.annotations import Nest
 from tfbayes.data.rows import limits
 from tfbayes.data.rows.nests import Batch, batch_of, length, row_bytes, take
 from tfbayes.models.densities.density import Density
-from tfbayes.models.densities.for_chains import ChainDensity
-from tfbayes.models.densities.pooled import Pooling
+from tfbayes.models.densities.for_chains import ChainDensity, pooling_of
 from tfbayes.models.problem import Problem
 from tfbayes.runtime.compiled.program import map_rows
 from tfbayes.runtime.memory import require_memory
@@ -25,18 +23,14 @@ from tfbayes.runtime.replicas import Replicas
 
 # The numbers that a point takes in one part: few enough for a CPU's cache, or enough to fill a GPU.
 _PART_COST_ON_CPU, _PART_COST_ON_GPU = 2**18, 2**26
-# Each is a node in the graph of a step.
+# Each part is a node in the graph of a step.
 _MOST_PARTS_A_DEVICE = 128
 
 
 class SummedDensity:
-    """All workers must make the same calls.
+    """Evaluates the sum over this worker's rows and the others'. All must make the same calls.
 
-    Args:
-        must_hold: Whether this worker's rows must be held in memory, however many they are.
-
-    Attributes:
-        part_cost: About how many numbers a point takes in one part.
+    With `must_hold`, this worker's rows are held in memory, however many they are.
     """
 
     def __init__(
@@ -48,7 +42,7 @@ class SummedDensity:
         holds = must_hold or not problem.is_streamed or count * size <= limits.RESIDENT_BYTES
         row_cost = problem.cost / problem.num_rows
         self._size = _part_size(count, row_cost, replicas, None if holds else size)
-        self.part_cost = math.ceil(self._size * row_cost)
+        self.part_cost = math.ceil(self._size * row_cost)  # The numbers computed in one part.
         self._key = ("parts", self._size, replicas.num_workers, *replicas.devices)
         self._held_bytes = count * size * problem.is_streamed if holds else None
         prior = partial(Density, partial(_log_prior, problem), problem.layout, problem.start)
@@ -57,21 +51,16 @@ class SummedDensity:
     def _parts(self) -> Iterable[Batch]:
         if self._held_bytes is None:
             return self._read_parts()
-        size = self._held_bytes
+        return self._problem.memo.get(self._key, partial(self._hold_parts, self._held_bytes))
 
-        def hold() -> list[Batch]:
-            require_memory(
-                1.2 * size,
-                "This method needs all rows at every step, and holding this worker's",
-                'Add workers, or use method="stochastic", fit_vi or fit_laplace.',
-                on_device=True,
-            )
-            return list(self._read_parts())
-
-        return self._problem.memo.get(self._key, hold)
+    def _hold_parts(self, num_bytes: int) -> list[Batch]:
+        what = "This method needs all rows at every step, and holding this worker's"
+        remedy = 'Add workers, or use method="stochastic", fit_vi or fit_laplace.'
+        require_memory(1.2 * num_bytes, what, remedy, on_device=True)
+        return list(self._read_parts())
 
     def _read_parts(self) -> Iterator[Batch]:
-        """All of one size, so that one program serves them. A short one repeats its last row."""
+        """Parts of one size, so that one program serves all. A short one repeats its last row."""
         size, parts = self._size, self._problem.observed.rows.parts(self._replicas, self._size)
         for rows, device in zip(parts, itertools.cycle(self._replicas.devices), strict=False):
             if (count := length(rows)) < size:
@@ -87,7 +76,7 @@ class SummedDensity:
         return problem.cache.get(key, lambda: Density(*arguments, is_term=True))
 
     def evaluate(self, name: str, points: np.ndarray, size: int) -> Nest:
-        """What the `Density`'s member of that name gives, `size` points at a time."""
+        """Sum the "values" or "values_and_gradients" over all rows, `size` points at a time."""
         cache, replicas = self._problem.cache, self._replicas
 
         def of_part(part: Batch) -> Nest:
@@ -113,42 +102,34 @@ class SummedDensity:
 
         def compile_parts() -> tuple[list, list[list[Callable]], bool]:
             parts, codes, is_expensive = problem.memo.get(key, lambda: self._cheapest(probe_points))
-            pairs = [
-                (self._prior.values_and_gradients, self._constants),
-                *zip(codes, parts, strict=True),
-            ]
-            calls = [
-                [self._compiled(*pair, points, by) for pair in pairs]
-                for by in (True, not is_expensive)
-            ]
-            return [self._constants, *parts], calls, is_expensive
+            data = [self._constants, *parts]
+            pairs = list(zip([self._prior.values_and_gradients, *codes], data, strict=True))
+            whole = [self._compiled(*pair, points, True) for pair in pairs]
+            cheap = [self._compiled(*pair, points, not is_expensive) for pair in pairs]
+            return data, [whole, cheap], is_expensive
 
         data, calls, is_expensive = replicas.everywhere(compile_parts)
-        whole, gradient_only = (partial(_graph_sum, replicas, each) for each in calls)
+        whole, cheap = (partial(_graph_sum, replicas, each) for each in calls)
         # Workers whose rows pool differently must still take the same sums.
         is_expensive = any(replicas.all_gather(lambda: is_expensive))
         code_key = (self._key, replicas.strategy, is_expensive, *calls[0])
-        return ChainDensity(
-            whole, data, problem.cost, code_key, gradient_only if is_expensive else None, True
-        )
+        gradient_only = cheap if is_expensive else None
+        return ChainDensity(whole, data, problem.cost, code_key, gradient_only, is_summed=True)
 
     def _cheapest(self, points: np.ndarray) -> tuple[list, list[Callable], bool]:
-        """This worker's parts, pooled if they can be, the code for each, and if values are expensive."""
+        """This worker's parts, pooled if possible, their code, and whether values are costly."""
         if not (parts := list(self._parts())):
             return [], [], False
         terms, cache = [self._term(part) for part in parts], self._problem.cache
-        pooling = Pooling.of(terms[0], cache, points[0], parts[0])
+        pooling = pooling_of(terms[0], cache, points[0], parts[0])
         if len(set(terms)) == 1:
             program = cache.program(("plain", terms[0]), terms[0].values, False)
             expected = np.sum([map_rows(program, points, 1, part) for part in parts], 0)
             if pooled := pooling.over(parts, points, expected):
                 is_expensive = pooling.value_is_expensive(pooled.cost)
                 return [pooled.data], [pooled.values_and_gradients], is_expensive
-        return (
-            parts,
-            [k.values_and_gradients for k in terms],
-            pooling.value_is_expensive(terms[0].cost),
-        )
+        codes = [term.values_and_gradients for term in terms]
+        return parts, codes, pooling.value_is_expensive(terms[0].cost)
 
     def _compiled(self, code: Callable, data: Nest, points: np.ndarray, with_values: bool) -> Nest:
         def joined(points: tf.Tensor, data: Nest) -> tf.Tensor:
@@ -161,12 +142,11 @@ class SummedDensity:
 
 
 def _graph_sum(replicas: Replicas, calls: list, points: tf.Tensor, data: list) -> tuple:
-    """The first of the `calls` and of the `data` is the prior's."""
+    """Add up the parts on their devices. The first of `calls` and of `data` is the prior's."""
     prior = calls[0](points, *tf.nest.flatten(data[0]))
     terms = [tf.zeros_like(prior)]
-    for call, part, device in zip(
-        calls[1:], data[1:], itertools.cycle(replicas.devices), strict=False
-    ):
+    devices = itertools.cycle(replicas.devices)
+    for call, part, device in zip(calls[1:], data[1:], devices, strict=False):
         with tf.device(device):
             terms.append(call(points, *tf.nest.flatten(part)))
     # In a fixed order, which `add_n` does not keep, so that a run can be repeated.
@@ -174,10 +154,8 @@ def _graph_sum(replicas: Replicas, calls: list, points: tf.Tensor, data: list) -
     return total[:, 0], tf.cast(total[:, 1:], points.dtype)
 
 
-def _part_size(
-    count: int, row_cost: float, replicas: Replicas, streamed_bytes: float | None
-) -> int:
-    """`streamed_bytes` is a row's size, if the rows are not held."""
+def _part_size(count: int, row_cost: float, replicas: Replicas, streamed_bytes: int | None) -> int:
+    """The number of rows in a part. `streamed_bytes` is a row's size, if the rows are not held."""
     num_devices = len(replicas.devices)
     best_cost = _PART_COST_ON_CPU if replicas.on_cpu else _PART_COST_ON_GPU
     each = max(math.ceil(count * row_cost / best_cost / num_devices), 1)
@@ -188,12 +166,12 @@ def _part_size(
     return max(math.ceil(count / min(each * num_devices, max(count, 1))), 2)
 
 
-def _log_prior(problem: Problem, params: Any, data: Nest) -> tf.Tensor:
+def _log_prior(problem: Problem, params: Nest, data: Nest) -> tf.Tensor:
     assert problem.parameters.log_prior
     return problem.parameters.log_prior(problem.layout.schema.unpack(params), data["constants"])
 
 
-def _log_likelihood(problem: Problem, params: Any, part: Batch) -> tf.Tensor:
+def _log_likelihood(problem: Problem, params: Nest, part: Batch) -> tf.Tensor:
     terms = problem.observed.likelihood.log_prob(problem.layout.schema.unpack(params), part)
     is_real = tf.range(terms.shape[0], dtype=tf.int64) < part["count"]
     return tf.reduce_sum(tf.where(is_real, tf.cast(terms, tf.float64), np.float64(0)))

@@ -18,7 +18,7 @@ from tfbayes.data.rows.nests import (
     some_rows,
     unweighted,
 )
-from tfbayes.likelihoods.by_row import row_log_prob
+from tfbayes.likelihoods.likelihood import row_log_prob
 from tfbayes.networks.linearised.surrogate import Linearised
 from tfbayes.networks.linearised.trials import Trials
 from tfbayes.networks.network import BayesianNetwork

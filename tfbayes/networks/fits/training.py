@@ -17,7 +17,7 @@ from tfbayes.data.rows.nests import (
     unweighted,
 )
 from tfbayes.diagnostics.verdict import Doubt
-from tfbayes.likelihoods.observed import observed_log_prob
+from tfbayes.likelihoods.likelihood import observed_log_prob
 from tfbayes.networks import auxiliary
 from tfbayes.networks.heads import NOISE, Head
 from tfbayes.networks.linearised.jacobian import Chunk

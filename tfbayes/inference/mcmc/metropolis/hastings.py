@@ -14,7 +14,7 @@ from tfbayes.inference.core.proposals import Proposal, match_shapes
 from tfbayes.inference.core.run import Run
 from tfbayes.inference.mcmc.metropolis.chains import MetropolisChains
 from tfbayes.inference.mcmc.policy import Findings
-from tfbayes.models.distributions import Named, as_named
+from tfbayes.models.parameters.distributions import Named, as_named
 from tfbayes.ops.mcmc import metropolis
 from tfbayes.runtime.block import State
 from tfbayes.runtime.compiled import graphs

@@ -1,12 +1,12 @@
 """The bijector onto a distribution's support, with a Jacobian that suits TFP's densities."""
 
 import math
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from tfbayes.annotations import Bijector, Distribution, Nest
 from tfbayes.ops.circle import wrap
 
 tfb, tfd = tfp.bijectors, tfp.distributions
@@ -72,9 +72,8 @@ class Covariance(tfb.FillTriangular):  # type: ignore[name-defined]
 
     def _inverse(self, y: tf.Tensor) -> tf.Tensor:
         factor = y if self._as_factor else tf.linalg.cholesky(y)
-        return super()._inverse(
-            tf.linalg.set_diag(factor, tf.math.log(tf.linalg.diag_part(factor)))
-        )
+        log_diagonal = tf.math.log(tf.linalg.diag_part(factor))
+        return super()._inverse(tf.linalg.set_diag(factor, log_diagonal))
 
     def _forward_log_det_jacobian(self, x: tf.Tensor) -> tf.Tensor:
         log_diagonal = tf.linalg.diag_part(super()._forward(x))
@@ -90,7 +89,7 @@ class Covariance(tfb.FillTriangular):  # type: ignore[name-defined]
 class Angle(tfb.Bijector):  # type: ignore[name-defined]
     """Onto the circle [low, low + 2 pi), with its two ends meeting opposite `centre`."""
 
-    def __init__(self, low: float, centre: Any) -> None:
+    def __init__(self, low: float, centre: Nest) -> None:
         parameters = {"low": low, "centre": centre}
         super().__init__(forward_min_event_ndims=0, parameters=parameters, name="angle")
         self._low, self._centre = low, np.asarray(centre)
@@ -107,7 +106,7 @@ class Angle(tfb.Bijector):  # type: ignore[name-defined]
         return math.log(2 * math.pi) - tf.nn.softplus(x) - tf.nn.softplus(-x)
 
 
-def corrected(bijector: Any) -> Any:
+def corrected(bijector: Bijector) -> Bijector:
     """`bijector`, with `Simplex` in place of each `SoftmaxCentered`."""
     if type(bijector) is tfb.SoftmaxCentered:
         return Simplex()
@@ -118,8 +117,8 @@ def corrected(bijector: Any) -> Any:
     return bijector
 
 
-def support(distribution: Any) -> Any:
-    """None for a distribution that is discrete, does not state its support, or has a `fault`."""
+def support(distribution: Distribution) -> Bijector | None:
+    """The bijector onto the support. None if that is discrete or unstated, or for a `fault`."""
     # These wrappers only repeat a part, whose own bijector broadcasts and is easier to store.
     while isinstance(distribution, tfd.Independent) or (
         isinstance(distribution, tfd.Sample) and distribution.batch_shape == ()
@@ -140,7 +139,7 @@ def support(distribution: Any) -> Any:
         return _common_support([distribution.components_distribution])
     if isinstance(distribution, tfd.Mixture):
         return _common_support(distribution.components)
-    if _wraps(distribution, _MATRICES):  # TFP's bijector would be built on the faulty one.
+    if _is_or_wraps(distribution, _MATRICES):  # TFP's bijector would be built on the faulty one.
         inner = support(distribution.distribution)
         if isinstance(distribution, tfd.TransformedDistribution):
             return inner and tfb.Chain([distribution.bijector, inner])
@@ -151,35 +150,30 @@ def support(distribution: Any) -> Any:
         return None
 
 
-def fault(distribution: Any) -> str | None:
+def fault(distribution: Distribution) -> str | None:
     """Why a continuous distribution cannot be a prior, and what to write in its place."""
-    for kinds, reason in _REFUSED.items():
-        if isinstance(distribution, kinds) or _wraps(distribution, kinds):
-            return reason
-    return None
+    return next((why for kinds, why in _REFUSED.items() if _is_or_wraps(distribution, kinds)), None)
 
 
-def _wraps(distribution: Any, kinds: Any) -> bool:
-    inner = getattr(distribution, "distribution", None)
-    return isinstance(inner, tfd.Distribution) and (
-        isinstance(inner, kinds) or _wraps(inner, kinds)
-    )
+def _is_or_wraps(distribution: Distribution, kinds: Nest) -> bool:
+    while isinstance(distribution, tfd.Distribution) and not isinstance(distribution, kinds):
+        distribution = getattr(distribution, "distribution", None)
+    return isinstance(distribution, kinds)
 
 
-def _common_support(components: list[Any]) -> Any:
+def _common_support(components: list[Distribution]) -> Bijector | None:
     """A mixture states no support, but has its components' if that is one fixed set."""
-    first, *others = map(support, components)
-    alike = first is not None and all(type(other) is type(first) for other in others)
-    if not alike or isinstance(first, tfb.Chain):
+    bijectors: list[Bijector] = [support(each) for each in components]
+    if len(set(map(type, bijectors))) > 1 or not isinstance(bijectors[0], _FIXED):
         return None
-    has_bounds = any(each.parameters.get("low") is not None for each in (first, *others))
-    return None if has_bounds or not isinstance(first, _FIXED) else first
+    has_bounds = any(each.parameters.get("low") is not None for each in bijectors)
+    return None if has_bounds else bijectors[0]
 
 
 _FIXED = (tfb.Identity, tfb.Exp, tfb.Softplus, tfb.Sigmoid, Simplex)
 _MATRICES = (tfd.LKJ, tfd.WishartLinearOperator)
 _REPEATERS = (tfd.BatchBroadcast, tfd.BatchReshape, tfd.Independent, tfd.Sample)
-_REFUSED: dict[Any, str] = {
+_REFUSED: dict[Nest, str] = {
     (tfd.VonMisesFisher, tfd.PowerSpherical, tfd.SphericalUniform): (
         "lives on a sphere, and TFP's bijector for it reaches only one orthant. For a direction in "
         "the plane, use a VonMises angle. Otherwise give a vector a Normal prior, and divide it by "

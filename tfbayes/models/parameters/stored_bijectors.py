@@ -5,41 +5,35 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfbayes.annotations import Nest, Stored
-from tfbayes.models.supports import Angle, Correlation, Covariance, Simplex
+from tfbayes.models.parameters.supports import Angle, Correlation, Covariance, Simplex
 
 tfb = tfp.bijectors
 
 # A file can name these and nothing else. Each is listed with the arguments that define it.
 _KNOWN: dict[str, tuple[str, ...]] = {
     "Angle": ("low", "centre"),
-    "Ascending": (),
     "Chain": ("bijectors",),
-    "CholeskyOuterProduct": (),
     "Correlation": ("as_factor",),
-    "CorrelationCholesky": (),
     "Covariance": ("as_factor",),
     "Cumsum": ("axis",),
-    "Exp": (),
     "FillScaleTriL": ("diag_bijector", "diag_shift"),
     "FillTriangular": ("upper",),
-    "Identity": (),
     "Invert": ("bijector",),
-    "Reciprocal": (),
     "Scale": ("scale", "log_scale"),
     "Shift": ("shift",),
     "Sigmoid": ("low", "high"),
-    "Simplex": (),
-    "SoftmaxCentered": (),
     "Softplus": ("hinge_softness", "low"),
-    "Square": (),
-    "Tanh": (),
     "TransformDiagonal": ("diag_bijector",),
+    # These take no arguments.
+    **dict.fromkeys(["Exp", "Identity", "Reciprocal", "Square", "Tanh"], ()),
+    **dict.fromkeys(["Ascending", "Simplex", "SoftmaxCentered"], ()),
+    **dict.fromkeys(["CholeskyOuterProduct", "CorrelationCholesky"], ()),
 }
 _OWN = {each.__name__: each for each in (Angle, Correlation, Covariance, Simplex)}
 
 
 def describe(value: Nest) -> Stored:
-    """Bijectors and numbers, in lists and dicts. A bijector that is not known is a `LookupError`."""
+    """Turn nested bijectors and numbers into plain values. Unknown ones raise `LookupError`."""
     if isinstance(value, tfb.Bijector):
         name = type(value).__name__.lstrip("_")
         if not type(value).__module__.startswith(("tensorflow_probability.", "tfbayes.")):

@@ -1,10 +1,11 @@
-"""Sharding a `tf.data` pipeline by file: the same pipeline, on a run of its list of files.
+"""Looking inside a `tf.data` pipeline: its stages, and its list of files, by which to shard it.
 
 TensorFlow's own automatic sharding knows only some readers, deals files out in turn, which loses
 the rows' order, and shards pipelines whose meaning that changes, such as those with `take`.
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -12,7 +13,7 @@ import re
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.data.rows.stages import stages_of
+from tfbayes.errors import moved, private_member
 
 # Stages that give the same rows in all, however their input is divided.
 _ROW_BY_ROW = frozenset(
@@ -25,14 +26,11 @@ _MOST_MEASURED = 32
 
 
 class FileList:
-    """The list of names that a pipeline starts from, with any labels beside them.
-
-    Attributes:
-        obstacle: Why the pipeline cannot be sharded by file, or None if it can.
-    """
+    """The list of names that a pipeline starts from, with any labels beside them."""
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
         self._dataset, self.count = dataset, 0
+        # Why the pipeline cannot be sharded by file, or None if it can.
         self.obstacle: str | None = "it does not start from a list of files"
         if not _starts_from_names(dataset):
             return
@@ -61,8 +59,10 @@ class FileList:
                 self._lists = {k.name: _value(k) for k in inputs}
             elif found[1] not in _ROW_BY_ROW:
                 return f"it has a {found[1]} stage"
-            elif found[1].endswith("Batch") and _drops_remainder(constant(node.input[-1])):
-                return "it batches with drop_remainder"
+            elif found[1].endswith("Batch"):
+                last = constant(node.input[-1])
+                if last.attr["dtype"].type == tf.bool and _value(last):
+                    return "it batches with drop_remainder"
         sizes = {len(each) if each.ndim else 1 for each in self._lists.values()}
         self.count = min(sizes, default=0)
         return None if self.count else "it does not start from a list of files"
@@ -99,8 +99,8 @@ class FileList:
 
 
 def _starts_from_names(dataset: tf.data.Dataset) -> bool:
-    """Check this before copying a pipeline, since copying one of arrays would copy the arrays."""
-    source = stages_of(dataset)[-1]
+    """Whether the source is a list of names. Copying a pipeline of arrays would copy them all."""
+    source = _stages_of(dataset)[-1]
     kinds = [part.dtype for part in tf.nest.flatten(source.element_spec)]
     is_list = kinds[0] == tf.string and kinds.count(tf.string) == 1
     return is_list or "Csv" in type(source).__name__
@@ -112,5 +112,37 @@ def _value(constant: tf.compat.v1.NodeDef) -> np.ndarray:
     return np.asarray(values.numpy(), values.dtype.as_numpy_dtype)
 
 
-def _drops_remainder(node: tf.compat.v1.NodeDef) -> bool:
-    return node.attr["dtype"].type == tf.bool and bool(_value(node))
+def _stages_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """The stages from the last back to the source. Only TensorFlow's private API shows them."""
+    stages = [dataset]
+    for stage in stages:
+        stages += private_member(stage, "_inputs")()
+        # A reader of several files at once hides its interleaving stage.
+        inner = getattr(stage, "_impl", None)
+        stages += [inner] if "Interleave" in type(inner).__name__ else []
+    return stages
+
+
+def has_stage(dataset: tf.data.Dataset, *kinds: str) -> bool:
+    return any(kind in type(each).__name__ for each in _stages_of(dataset) for kind in kinds)
+
+
+def is_endless(dataset: tf.data.Dataset) -> bool:
+    _require_known_stages()
+    if dataset.cardinality() != tf.data.UNKNOWN_CARDINALITY:
+        return dataset.cardinality() == tf.data.INFINITE_CARDINALITY
+    # A filter hides the length of what it is given, and so does a repeat of an unknown length.
+    kind, inputs = type(dataset).__name__, private_member(dataset, "_inputs")()
+    if "Repeat" in kind and private_member(dataset, "_count") < 0:
+        return True
+    return bool(inputs) and "Take" not in kind and all(map(is_endless, inputs))
+
+
+@functools.cache
+def _require_known_stages() -> None:
+    """Fail loudly if TensorFlow has renamed a stage, which would otherwise go unrecognised."""
+    reader = tf.data.TextLineDataset(["never opened"], num_parallel_reads=2)
+    example = reader.flat_map(tf.data.Dataset.from_tensors).shuffle(1).repeat().take(1)
+    for kind in ("Interleave", "FlatMap", "Shuffle", "Repeat", "Take"):
+        if not has_stage(example, kind):
+            raise moved(f"the {kind} dataset", "tensorflow.data")

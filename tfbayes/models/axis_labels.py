@@ -1,25 +1,22 @@
 """Naming a parameter's entries after the categories that index it, or the columns it multiplies."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import tensorflow as tf
 
+from tfbayes.annotations import Nest, Values
 from tfbayes.errors import PrivateAPIError
+from tfbayes.models.parameters.schema import AxisLabels
 from tfbayes.runtime.compiled import graphs
-
-Axes = dict[str, list[list[str] | None]]
 
 _ENTRY_BY_ENTRY = frozenset({"AddV2", "Sub", "Mul", "RealDiv", "Neg", "Exp", "Identity", "Cast"})
 
 
-def find_labels(
-    likelihood: Callable[[Any, Any], Any], values: dict, x: Any, levels: dict[str, Any]
-) -> Axes:
-    """The labels along each axis of those `values` that have any."""
-    found: Axes = {}
+def find_labels(likelihood: Callable, values: Values, x: Nest, levels: dict) -> AxisLabels:
+    """Find parameters' axis labels in the likelihood's graph. `levels` are the categories of x."""
+    found: AxisLabels = {}
 
-    def look(values: dict, x: Any) -> tuple:
+    def label_axes(values: Values, x: Nest) -> None:
         likelihood(values, x)
         columns = x if isinstance(x, dict) else dict.fromkeys(levels, x)
         categories = [(columns[name], labels) for name, labels in levels.items() if labels]
@@ -29,18 +26,21 @@ def find_labels(
                     for name in (name for name, value in values.items() if value is source):
                         axes = found.setdefault(name, [None] * source.shape.rank)
                         axes[own] = axes[own] or [str(each) for each in labels]
-        return ()
 
+    return found if try_trace(label_axes, values, x) else {}
+
+
+def try_trace(function: Callable, *arguments: Nest) -> frozenset[str]:
+    """Trace `function`, and return the types of its ops. Empty if it cannot be traced."""
     try:
-        graphs.trace(look, values, x)
+        return graphs.op_types(graphs.trace(function, *arguments))
     except PrivateAPIError:
         raise
-    except Exception:  # A likelihood in NumPy or with Python branches just goes without labels.
-        return {}
-    return found
+    except Exception:  # A likelihood in NumPy, or with Python branches.
+        return frozenset()
 
 
-def _labelled(op: Any, categories: list[tuple]) -> Iterator[tuple[tf.Tensor, int, list]]:
+def _labelled(op: tf.Operation, categories: list[tuple]) -> Iterator[tuple[tf.Tensor, int, list]]:
     """Any input of `op` that has an axis of known labels, with that axis and the labels."""
     if op.type == "GatherV2" and (axis := tf.get_static_value(op.inputs[2])) is not None:
         source, axis = op.inputs[0], int(axis) % op.inputs[0].shape.rank
@@ -59,16 +59,13 @@ def _labelled(op: Any, categories: list[tuple]) -> Iterator[tuple[tf.Tensor, int
 
 
 def _sources(tensor: tf.Tensor, axis: int) -> list[tuple[tf.Tensor, int]]:
-    """`tensor` and those that it is made from, each with the axis that becomes `axis`."""
+    """`tensor` and the tensors upstream of it, each with its axis that becomes `axis`."""
     found, seen = [(tensor, axis)], set()
     for each, own in found:
         if (each.name, own) not in seen:
             seen.add((each.name, own))
-            found += [
-                (k, at)
-                for k, at in _inputs(each, own)
-                if at >= 0 and k.shape[at] == each.shape[own]
-            ]
+            inputs = _inputs(each, own)
+            found += [(k, at) for k, at in inputs if at >= 0 and k.shape[at] == each.shape[own]]
     return found
 
 
@@ -83,15 +80,10 @@ def _inputs(tensor: tf.Tensor, axis: int) -> list[tuple[tf.Tensor, int]]:
     if op.type == "GatherV2" and axis > 0 and op.inputs[0].shape.rank == rank:
         return [(op.inputs[0], axis)]
     if op.type in ("Reshape", "ExpandDims", "Squeeze", "StridedSlice") and tensor.shape[axis] > 1:
-        before, after = (
-            [at for at, n in enumerate(k.shape) if n != 1] for k in (op.inputs[0], tensor)
-        )
-        if [op.inputs[0].shape[at] for at in before] == [
-            tensor.shape[at] for at in after
-        ] and not _reverses(op):
-            return [(op.inputs[0], before[after.index(axis)])]
+        source = op.inputs[0]
+        before, after = ([at for at, n in enumerate(k.shape) if n != 1] for k in (source, tensor))
+        is_alike = [source.shape[at] for at in before] == [tensor.shape[at] for at in after]
+        is_slice = op.type == "StridedSlice"
+        if is_alike and not (is_slice and (tf.get_static_value(op.inputs[3]) < 0).any()):
+            return [(source, before[after.index(axis)])]
     return []
-
-
-def _reverses(op: Any) -> bool:
-    return op.type == "StridedSlice" and bool((tf.get_static_value(op.inputs[3]) < 0).any())

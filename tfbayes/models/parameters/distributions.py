@@ -2,19 +2,19 @@
 
 import inspect
 from collections.abc import Hashable, Mapping
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfbayes.annotations import Stored, Values
+from tfbayes.annotations import Bijector, Distribution, Nest, Stored, Values
 from tfbayes.errors import ModelError, private_member
-from tfbayes.likelihoods.bounds import is_outside, unless_outside
-from tfbayes.likelihoods.by_row import require_known_shape
-from tfbayes.models.layout import LONE_NAME, Layout, Schema, float_dtype
-from tfbayes.models.supports import fault, support
+from tfbayes.likelihoods.likelihood import require_known_shape
+from tfbayes.likelihoods.support import is_outside, unless_outside
+from tfbayes.models.parameters.layout import Layout, float_dtype
+from tfbayes.models.parameters.schema import LONE_NAME, Schema
+from tfbayes.models.parameters.supports import fault, support
 from tfbayes.ops import random
 
 tfb, tfd = tfp.bijectors, tfp.distributions
@@ -46,24 +46,24 @@ def as_named(distribution: Any, role: str) -> "Named":
                 f"tfd.Normal(0.0, 1.0), or a function of other parameters that gives one, not "
                 f"{part!r}."
             )
-    if any(map(callable, distribution.values())):
-        for name, part in distribution.items():
-            arguments = inspect.signature(part).parameters if callable(part) else {}
-            for key, argument in arguments.items():
-                required = argument.default is argument.empty and "VAR" not in argument.kind.name
-                if required and key not in distribution:
-                    raise ModelError(
-                        f"The {role} for '{name}' takes '{key}', which is not a parameter. The "
-                        f"parameters are {', '.join(distribution)}."
-                    )
-        return Joint(tfd.JointDistributionNamedAutoBatched(dict(distribution)), role)
-    return Independent(dict(distribution), lone=False)
+    functions = {name: part for name, part in distribution.items() if callable(part)}
+    if not functions:
+        return Independent(dict(distribution), lone=False)
+    for name, function in functions.items():
+        for key, argument in inspect.signature(function).parameters.items():
+            required = argument.default is argument.empty and "VAR" not in argument.kind.name
+            if required and key not in distribution:
+                raise ModelError(
+                    f"The {role} for '{name}' takes '{key}', which is not a parameter. The "
+                    f"parameters are {', '.join(distribution)}."
+                )
+    return Joint(tfd.JointDistributionNamedAutoBatched(dict(distribution)), role)
 
 
 class Independent:
     """Independent parts. A part's batch axes count as axes of its value."""
 
-    def __init__(self, parts: dict[str, Any], lone: bool) -> None:
+    def __init__(self, parts: dict[str, Distribution], lone: bool) -> None:
         self.parts = parts
         for name, part in parts.items():
             require_known_shape(part, f"'{name}'")
@@ -75,20 +75,19 @@ class Independent:
         """The log density of one point."""
         return sum(tf.reduce_sum(part.log_prob(values[k])) for k, part in self.parts.items())
 
-    def sample(self, count: int | None, seed: Any) -> Values:
+    def sample(self, count: int | None, seed: Nest) -> Values:
         seeds = random.split(seed, len(self.parts)) if len(self.parts) > 1 else [seed]
         return {
             name: part.sample(() if count is None else count, seed=seed)
             for (name, part), seed in zip(self.parts.items(), seeds, strict=True)
         }
 
-    def distributions(self, values: Values) -> dict[str, Any]:
+    def distributions(self, values: Values) -> dict[str, Distribution]:
         return self.parts
 
     def layout(self) -> Layout:
-        dtype = common_dtype(self.dtypes)
-        bijectors = {name: _support(name, part) for name, part in self.parts.items()}
-        return Layout(self.schema, bijectors, dtype)
+        dtype = _common_dtype(self.dtypes)
+        return Layout(self.schema, {k: _support(k, part) for k, part in self.parts.items()}, dtype)
 
     def key(self) -> Hashable:
         return self.schema.lone, tuple((k, value_key(part)) for k, part in self.parts.items())
@@ -97,43 +96,36 @@ class Independent:
 class Joint:
     """A joint distribution, pinned or not. Users see its parts as a dict by name."""
 
-    def __init__(self, joint: Any, role: str) -> None:
+    def __init__(self, joint: Distribution, role: str) -> None:
         self.joint = joint
         self._pinned = isinstance(joint, Pinned)
         structure = joint.dtype
         if isinstance(structure, Mapping):
             self._names = list(structure)
-        elif isinstance(
-            joint, tfd.JointDistribution | Pinned
-        ):  # TFP has no public way to these names.
+        elif isinstance(joint, tfd.JointDistribution | Pinned):  # TFP keeps these names private.
             self._names = list(private_member(joint, "_flat_resolve_names")())
         else:
             self._names = [f"var{index}" for index in range(len(structure))]
         example = self.sample(None, _EXAMPLE_SEED)
         self.schema = Schema({name: tuple(part.shape) for name, part in example.items()}, False)
         self.dtypes = {name: part.dtype for name, part in example.items()}
-        self._bounded_pins: list[str] = []
-        if self._pinned:  # TFP does not check that an observation lies in its support.
-            self._bounded_pins = [
-                name
-                for name, part in self.distributions(example).items()
-                if name in joint.pins
-                and is_outside(part, tf.convert_to_tensor(joint.pins[name], part.dtype)) is not None
-            ]
+        self._whole = Joint(joint.distribution, "joint distribution") if self._pinned else self
+        # TFP does not check that an observation lies in its support.
+        self._has_bounded_pins = self._pinned and bool(self._pins_outside(example))
         if tf.executing_eagerly() and (shape := self.log_prob(example).shape) != ():
             raise ModelError(
                 f"The {role} gives log densities of shape {shape} for one point: some part has "
                 "batch axes. Wrap that part in tfd.Sample or tfd.Independent."
             )
 
-    def structured(self, values: Values) -> Any:
+    def structured(self, values: Values) -> Nest:
         structure = self.joint.dtype
         if isinstance(structure, Mapping):
-            kind: Any = type(structure)
+            kind: Nest = type(structure)
             return kind((name, values[name]) for name in structure)
         return tf.nest.pack_sequence_as(structure, [values[name] for name in self._names])
 
-    def named(self, structure: Any) -> Values:
+    def named(self, structure: Nest) -> Values:
         if isinstance(structure, Mapping):
             return {name: structure[name] for name in self._names}
         return dict(zip(self._names, structure, strict=True))
@@ -141,13 +133,18 @@ class Joint:
     def log_prob(self, values: Values) -> tf.Tensor:
         method = self.joint.unnormalized_log_prob if self._pinned else self.joint.log_prob
         log_prob = method(self.structured(values))
-        parts = self.distributions(values) if self._bounded_pins else {}
-        for name in self._bounded_pins:
-            pin = tf.convert_to_tensor(self.joint.pins[name], parts[name].dtype)
-            log_prob = unless_outside(tf.reduce_any(is_outside(parts[name], pin)), log_prob)
+        for outside in self._pins_outside(values) if self._has_bounded_pins else ():
+            log_prob = unless_outside(tf.reduce_any(outside), log_prob)
         return log_prob
 
-    def sample(self, count: int | None, seed: Any) -> Values:
+    def _pins_outside(self, values: Values) -> list[tf.Tensor]:
+        """For each pinned part with a bounded support, a mask of the values outside it."""
+        pins = self.joint.pins
+        parts = ((v, pins[k]) for k, v in self.distributions(values).items() if k in pins)
+        masks = (is_outside(part, tf.convert_to_tensor(pin, part.dtype)) for part, pin in parts)
+        return [mask for mask in masks if mask is not None]
+
+    def sample(self, count: int | None, seed: Nest) -> Values:
         method = self.joint.sample_unpinned if self._pinned else self.joint.sample
         if count is None:
             return self.named(method(seed=tf.convert_to_tensor(seed, tf.int32)))
@@ -161,22 +158,21 @@ class Joint:
 
     def layout(self) -> Layout:
         """Fixed constraints where the parts' supports are fixed, else the joint's own."""
-        dtype = common_dtype(self.dtypes)
+        dtype = _common_dtype(self.dtypes)
         for name, part in self.distributions(self.sample(None, _EXAMPLE_SEED)).items():
             if name in self.dtypes and fault(part):
                 _support(name, part)
         general = JointLayout(self, dtype)
         trials = [tf.constant(np.sin(np.arange(general.size) + k), dtype) for k in (1, 3)]
-        fixed = self._fixed_layout(general.constrain(trials[0]), dtype)
-        if fixed is not None and fixed.free.shapes == general.free.shapes:
-            columns = [
-                self.schema.to_columns(layout.constrain(trials[1])) for layout in (general, fixed)
-            ]
-            if np.allclose(columns[0], columns[1]):
-                return fixed
-        return general
+        if not (parts := self.distributions(general.constrain(trials[0]))):
+            return general
+        fixed = Layout(self.schema, {k: _support(k, parts[k]) for k in self._names}, dtype)
+        if fixed.free.shapes != general.free.shapes:
+            return general
+        ours, theirs = (self.schema.to_columns(k.constrain(trials[1])) for k in (general, fixed))
+        return fixed if np.allclose(ours, theirs) else general
 
-    def distributions(self, values: Values) -> dict[str, Any]:
+    def distributions(self, values: Values) -> dict[str, Distribution]:
         """Each part's distribution given `values`, pinned parts too. Empty if it has no parts."""
         if not _has_parts(self.joint):
             return {}
@@ -186,19 +182,8 @@ class Joint:
         )
         return whole.named(parts)
 
-    @cached_property
-    def _whole(self) -> "Joint":
-        return Joint(self.joint.distribution, "joint distribution") if self._pinned else self
-
-    def _fixed_layout(self, values: Values, dtype: tf.DType) -> Layout | None:
-        if not (parts := self.distributions(values)):
-            return None
-        return Layout(
-            self.schema, {name: _support(name, parts[name]) for name in self._names}, dtype
-        )
-
     def key(self) -> Hashable:
-        return _Identity(self.joint)
+        return self.joint
 
 
 Named = Independent | Joint
@@ -210,14 +195,11 @@ class JointLayout(Layout):
     def __init__(self, joint: Joint, dtype: tf.DType) -> None:
         self._joint = joint
         try:
-            # TFP has no public way to choose the bijectors of a joint's parts.
-            self._bijector = (
-                private_member(_JOINT_MODULE, "_DefaultJointBijector")(
-                    joint.joint, bijector_fn=support
-                )
-                if _has_parts(joint.joint)
-                else joint.joint.experimental_default_event_space_bijector()
-            )
+            if _has_parts(joint.joint):  # TFP has no public way to choose the parts' bijectors.
+                make = private_member(_JOINT_MODULE, "_DefaultJointBijector")
+                self._bijector = make(joint.joint, bijector_fn=support)
+            else:
+                self._bijector = joint.joint.experimental_default_event_space_bijector()
             example = joint.structured(joint.sample(None, _EXAMPLE_SEED))
             free = joint.named(self._bijector.inverse(example))
         except (NotImplementedError, AttributeError, TypeError) as error:
@@ -247,30 +229,26 @@ class JointLayout(Layout):
         free = self._joint.structured(self.split(flat))
         return tf.cast(self._bijector.forward_log_det_jacobian(free, ranks), self.dtype)
 
-    def bijector(self) -> Any:
-        named = tfb.Restructure({name: name for name in self.schema.shapes}, self._template())
-        to_joint = tfb.Invert(named)
+    def bijector(self) -> Bijector:
+        names = {name: name for name in self.schema.shapes}
+        named = tfb.Restructure(names, self._joint.structured(names))
         plain = Layout(self.free, {}, self.dtype).bijector()
         joint, bijector = self._joint.joint, self._bijector
         if _has_parts(joint) and joint.use_vectorized_map:  # Its parts take one point at a time.
-            bijector = private_member(_JOINT_MODULE, "_DefaultJointBijectorAutoBatched")(
-                joint, bijector_fn=support
-            )
-        return tfb.Chain([named, bijector, to_joint, plain])
+            make = private_member(_JOINT_MODULE, "_DefaultJointBijectorAutoBatched")
+            bijector = make(joint, bijector_fn=support)
+        return tfb.Chain([named, bijector, tfb.Invert(named), plain])
 
     def stored(self) -> Stored:
         raise LookupError("A joint's constraints are code.")
 
-    def _template(self) -> Any:
-        return self._joint.structured({name: name for name in self.schema.shapes})
 
-
-def _has_parts(joint: Any) -> bool:
+def _has_parts(joint: Distribution) -> bool:
     inner = joint.distribution if isinstance(joint, Pinned) else joint
     return isinstance(inner, tfd.JointDistribution)
 
 
-def common_dtype(dtypes: dict[str, tf.DType]) -> tf.DType:
+def _common_dtype(dtypes: dict[str, tf.DType]) -> tf.DType:
     if not dtypes:
         raise ModelError("The problem has no parameters. Give at least one distribution.")
     if len({float_dtype(dtype, f"'{name}'") for name, dtype in dtypes.items()}) > 1:
@@ -283,9 +261,8 @@ def common_dtype(dtypes: dict[str, tf.DType]) -> tf.DType:
     return next(iter(dtypes.values()))
 
 
-def _support(name: str, distribution: Any) -> Any:
-    bijector = support(distribution)
-    if bijector is None:
+def _support(name: str, distribution: Distribution) -> Bijector:
+    if (bijector := support(distribution)) is None:
         reason = fault(distribution) or (
             "is discrete or does not state its support. Sum a discrete parameter out, or write a "
             "Target with constraints"
@@ -294,30 +271,15 @@ def _support(name: str, distribution: Any) -> Any:
     return bijector
 
 
-def kind_of(distribution: Any) -> str:
-    """Its class, and those of the distributions that it wraps, as in "Sample of Normal"."""
-    inner, name = (
-        getattr(distribution, "distribution", None),
-        type(distribution).__name__.strip("_"),
-    )
+def kind_of(distribution: Distribution) -> str:
+    """The class names of a distribution and of those it wraps, as in "Sample of Normal"."""
+    name = type(distribution).__name__.strip("_")
+    inner = getattr(distribution, "distribution", None)
     return f"{name} of {kind_of(inner)}" if isinstance(inner, tfd.Distribution) else name
 
 
-class _Identity:
-    """A key that is equal for the very same object, which it keeps alive."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
-
-
 def value_key(distribution: Any) -> Hashable:
-    """Equal for distributions of equal kind and parameters, so that they share programs."""
+    """A cache key that distributions of the same class and parameters have in common."""
 
     def describe(value: Any) -> Any:
         if isinstance(value, tfd.Distribution | tfb.Bijector | tf.linalg.LinearOperator):
@@ -331,6 +293,6 @@ def value_key(distribution: Any) -> Hashable:
             return array.shape, array.dtype.str, array.tobytes()
         if value is None or isinstance(value, str | int | float | tf.DType):
             return type(value), value
-        return _Identity(distribution)
+        return distribution  # It holds code, so it is equal only to itself.
 
     return describe(distribution)

@@ -1,0 +1,1 @@
+"""Parameters: their names, priors, constraints and starting values."""

@@ -1,0 +1,164 @@
+"""Starting points: from the user's `init`, or from draws of the prior, with checks on both."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from tfbayes.annotations import Bijector, Values
+from tfbayes.data.alignment import in_order
+from tfbayes.errors import ModelError
+from tfbayes.models.parameters.distributions import Independent, Named, kind_of
+from tfbayes.models.parameters.layout import Layout, float_dtype
+from tfbayes.models.parameters.schema import LONE_NAME, Schema
+from tfbayes.models.parameters.supports import Correlation, Covariance, Simplex
+
+_NUM_DRAWS = 21
+
+
+def typical_start(named: Named, layout: Layout) -> np.ndarray:
+    """Zero for each coordinate where that is plausible, else the median of some draws."""
+    draws = named.sample(_NUM_DRAWS, tf.constant((0, 0)))
+    flat = layout.unconstrain(draws)
+    _check_round_trip(named, layout, draws, layout.constrain(tf.identity(flat)))
+    for name, part in named.parts.items() if isinstance(named, Independent) else ():
+        is_nan = np.isnan(part.log_prob(draws[name]))
+        if is_nan.any() and is_nan[np.isfinite(flat).all(axis=1)].sum() > 1:
+            raise ModelError(
+                f"'{name}' has a {kind_of(part)} distribution, whose log density in TFP is NaN at "
+                "its own draws. Check its numbers, or choose another distribution."
+            )
+    low, median, high = np.sort(flat.numpy(), axis=0)[[1, _NUM_DRAWS // 2, -2]]
+    usable = np.isfinite(low) & np.isfinite(high) & ((low > 0) | (high < 0))
+    return np.where(usable, median, np.zeros_like(median))
+
+
+def _check_round_trip(named: Named, layout: Layout, draws: Values, back: Values) -> None:
+    for name in draws:
+        before, after = (np.reshape(each[name], (_NUM_DRAWS, -1)) for each in (draws, back))
+        with np.errstate(all="ignore"):
+            size = np.abs(before) + np.median(np.abs(before), axis=0)
+            lost = ~(np.abs(after - before) <= 0.01 * size + 1e-30) & np.isfinite(before)
+        # These reach their whole support, but give NaN for a draw that rounding put on its edge.
+        if isinstance(layout.bijectors.get(name), Simplex | Correlation | Covariance):
+            lost &= np.isfinite(after)
+        # One draw may be lost to rounding far out in a tail.
+        if (count := int(lost.any(axis=1).sum())) > 1:
+            part = named.distributions({key: value[0] for key, value in draws.items()}).get(name)
+            raise ModelError(
+                f"'{name}' has a {'joint' if part is None else kind_of(part)} distribution, whose "
+                f"default bijector in TFP cannot reach {count} of {_NUM_DRAWS} of its own draws. "
+                "Choose another distribution, or write a Target with constraints that cover them."
+            )
+
+
+def start_with(layout: Layout, start: np.ndarray, init: Any) -> tuple[np.ndarray, np.ndarray]:
+    """`start` with the values that `init` names, and a mask of the coordinates that those fix."""
+    schema = layout.schema
+    if not isinstance(init, Mapping) and not schema.lone:
+        raise ModelError(f"init must be a dict with some of the names {list(schema.shapes)}.")
+    values = {k: np.asarray(v) for k, v in layout.constrain(tf.constant(start)).items()}
+    given = init if isinstance(init, Mapping) else schema.unpack(init)
+    for name, value in given.items():
+        if name not in schema.shapes:
+            raise ModelError(
+                f"init names '{name}', which is not in the prior. The parameters are "
+                f"{', '.join(schema.shapes)}."
+            )
+        if (labels := schema.coordinates.get(name)) and isinstance(value, pd.Series):
+            value = in_order(value.rename(str).to_dict(), labels, "init") or value
+        array = _initial_value(name, value, layout.dtype)
+        if array.shape not in ((), schema.shapes[name]):
+            raise ModelError(
+                f"init gives '{name}' the shape {array.shape}, but it has {schema.shapes[name]}."
+            )
+        values[name] = np.broadcast_to(array, schema.shapes[name])
+    fixed = {name: np.full(shape, name in given) for name, shape in layout.free.shapes.items()}
+    return flat_start(layout, values), layout.free.to_columns(fixed)
+
+
+def layout_from_init(init: Any, constraints: Any, dtype: Any) -> tuple[Layout, Values]:
+    """The layout that `init` and `constraints` describe, and `init` as named arrays."""
+    lone = not isinstance(init, Mapping)
+    given = {LONE_NAME: init} if lone else dict(init)
+    if dtype is None:
+        wide = any(getattr(value, "dtype", None) == "float64" for value in given.values())
+        dtype = tf.float64 if wide else tf.float32
+    dtype = float_dtype(dtype)
+    values = {name: _initial_value(name, value, dtype) for name, value in given.items()}
+    schema = Schema({name: value.shape for name, value in values.items()}, lone)
+    bijectors = {} if constraints is None else _named_constraints(constraints, schema)
+    return Layout(schema, bijectors, dtype), values
+
+
+def _initial_value(name: Any, value: Any, dtype: tf.DType) -> np.ndarray:
+    try:
+        if not isinstance(name, str) or value is None:
+            raise TypeError("a name must be a string, and a value must be given")
+        array = np.array(value, dtype.as_numpy_dtype)
+    except (TypeError, ValueError) as error:
+        raise ModelError(
+            f"init must be a number, an array or a flat dict of them, but {name!r} is not: {error}"
+        ) from error
+    if not np.isfinite(array).all():
+        raise ModelError(f"The starting value of '{name}' is not finite. Give finite numbers.")
+    return array
+
+
+def _named_constraints(constraints: Any, schema: Schema) -> dict[str, Bijector]:
+    if not isinstance(constraints, Mapping):
+        if not schema.lone:
+            raise ModelError("init is a dict, so constraints must be a dict of bijectors by name.")
+        constraints = {LONE_NAME: constraints}
+    for name, bijector in constraints.items():
+        if name not in schema.shapes:
+            raise ModelError(
+                f"constraints names '{name}', which is not in init. The parameters are "
+                f"{', '.join(schema.shapes)}."
+            )
+        if bijector is not None and not isinstance(bijector, tfp.bijectors.Bijector):
+            raise ModelError(
+                f"The constraint on '{name}' must be a TFP bijector, such as tfb.Exp() for a "
+                f"positive value, not {bijector!r}."
+            )
+    return {name: bijector for name, bijector in constraints.items() if bijector is not None}
+
+
+def _check_batch_shape(name: str, bijector: Bijector, shape: tuple[int, ...]) -> None:
+    try:
+        fits = bijector.experimental_batch_shape(x_event_ndims=len(shape)) == ()
+    except NotImplementedError:  # A user's own bijector need not say.
+        return
+    except ValueError:
+        fits = False
+    if not fits:
+        raise ModelError(
+            f"The constraint on '{name}' has more axes than the parameter, whose shape is {shape}. "
+            "Give init one value for each bound."
+        )
+
+
+def flat_start(layout: Layout, values: Values) -> np.ndarray:
+    """`values` as a flat vector, checked to lie inside their constraints."""
+    tensors = {name: tf.constant(value, layout.dtype) for name, value in values.items()}
+    for name, bijector in layout.bijectors.items():
+        _check_batch_shape(name, bijector, layout.free.shapes[name])
+    try:
+        flat = layout.unconstrain(tensors)
+        back = layout.constrain(tf.identity(flat))
+    except (TypeError, ValueError, tf.errors.OpError) as error:
+        raise ModelError(
+            f"The constraints on {', '.join(layout.bijectors)} do not accept the starting values. "
+            f"Their own numbers must be {layout.dtype.name}, like the parameters: {error}"
+        ) from error
+    free = layout.split(flat)
+    for name, value in values.items():
+        if not (np.isfinite(free[name]).all() and np.allclose(back[name], value, 1e-3, 1e-6)):
+            raise ModelError(
+                f"The starting value of '{name}', {np.array2string(np.asarray(value), threshold=8)}"
+                ", is on or outside the boundary of its constraint. Start strictly inside it."
+            )
+    return flat.numpy()
