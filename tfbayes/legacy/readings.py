@@ -31,9 +31,9 @@ from tfbayes.models.parameters.supports import Angle, Covariance
 from tfbayes.models.problem import Problem
 from tfbayes.models.target import density_problem
 from tfbayes.models.written_model import read_for
-from tfbayes.networks.inputs import input_dtype
 from tfbayes.networks.network import BayesianNetwork
 from tfbayes.networks.problem import NetworkChoices, bind, read_network
+from tfbayes.networks.reading.inputs import input_dtype
 from tfbayes.ops.networks.keras_call import mixed_layers
 from tfbayes.runtime.compiled.program import ProgramCache
 

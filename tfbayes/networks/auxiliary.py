@@ -32,7 +32,7 @@ def given_noise(noise: Any, head: Head) -> np.ndarray | None:
 
 
 def constant_of(name: str) -> str:
-    """The key, among the network's constants, of the typical value that sets a parameter's prior."""
+    """The key in the network's constants of the typical value that sets a parameter's prior."""
     return "y_scale" if name == NOISE else f"typical {name}"
 
 
@@ -49,24 +49,18 @@ def prior(head: Head, name: str, constants: Nest) -> Distribution:
 
 
 def estimate(
-    head: Head,
-    names: list[str],
-    outputs: np.ndarray,
-    y: np.ndarray,
-    constants: Nest,
-    copies: float = 1,
+    head: Head, names: list[str], outputs: Nest, y: Nest, constants: Nest, copies: float = 1
 ) -> tuple[Values, Values]:
-    """Given the outputs: each named parameter's mode on its link's scale, and its sd there.
+    """Estimate each named parameter's mode and sd, on its link's scale, given the outputs.
 
-    Each row counts for so many `copies`. Gaussian noise is the residuals' root mean square.
+    Each row counts `copies` times. Gaussian noise is the residuals' root mean square.
     """
     shape = head.auxiliary_shape
     if head.is_gaussian:
         squares = np.square(y - outputs.reshape(y.shape), dtype=float).reshape(-1, *shape)
         variance = np.nansum(squares, 0) / np.maximum(np.sum(~np.isnan(squares), 0), 1)
-        return {
-            NOISE: np.log(np.maximum(variance**0.5, 1e-5 * np.asarray(constants["y_scale"])))
-        }, {}
+        floor = 1e-5 * np.asarray(constants["y_scale"])
+        return {NOISE: np.log(np.maximum(variance**0.5, floor))}, {}
     keys = constants.keys() & {NOISE, *map(constant_of, names)}
     constants = {key: tf.constant(np.asarray(constants[key], np.float64)) for key in keys}
     links = [LINKS[head.parameters[name].link] for name in names]
@@ -81,12 +75,8 @@ def estimate(
             total += sum(tf.reduce_sum(prior(head, k, constants).log_prob(own[k])) for k in names)
         return -float(total), -tape.gradient(total, free).numpy().ravel()
 
-    start = np.ravel(
-        [
-            link.forward(constants[constant_of(k)].numpy())
-            for k, link in zip(names, links, strict=True)
-        ]
-    )
+    typical = [constants[constant_of(name)].numpy() for name in names]
+    start = np.ravel([link.forward(each) for link, each in zip(links, typical, strict=True)])
     bounds = scipy.optimize.Bounds(start - 12, start + 12)
     mode = scipy.optimize.minimize(cost, start, jac=True, bounds=bounds).x
     # Outputs do not share a parameter, so one difference serves them all.

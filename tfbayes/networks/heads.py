@@ -16,18 +16,18 @@ from tfbayes.likelihoods.families.family import Auxiliary, Family
 from tfbayes.likelihoods.families.normal import GAUSSIAN
 from tfbayes.likelihoods.likelihood import by_row, row_log_prob
 from tfbayes.likelihoods.support import check_support
-from tfbayes.networks.outputs import Output
-from tfbayes.networks.targets import Pairing
+from tfbayes.networks.reading.outputs import Output
+from tfbayes.networks.reading.targets import Pairing
 from tfbayes.ops.networks.gauss_newton import symmetric_root
 from tfbayes.ops.networks.joining import Joining, Manner
 
 NOISE = "noise_scale"
-# By how many outputs a value of `y` takes.
+# How to join several outputs, by the number of outputs that one value of `y` takes.
 _MANNERS: dict[int | None, Manner] = {1: "side_by_side", 2: "means_first", None: "by_class"}
 
 
 def family_of(likelihood: Any) -> Family | None:
-    """None for the user's own function."""
+    """Look up a named likelihood's family. The user's own function has None."""
     if callable(likelihood):
         return None
     names = [name for name, each in FAMILIES.items() if not each.needs]
@@ -61,7 +61,7 @@ def _takes_logits(name: str, output: Output) -> bool:
     if output.activation != activation or not output.has_logits:
         raise ModelError(
             f'The network ends in a {output.activation}, which likelihood="{name}" cannot undo. '
-            f'End it with logits, or with activation="{activation}" on the last layer of each output.'
+            f'End it with logits, or with activation="{activation}" on each output layer.'
         )
     return True
 
@@ -71,12 +71,11 @@ class Head:
     """A likelihood on a network. Its methods take outputs as [row, width], and logits for classes.
 
     Attributes:
-        family: That of the network's own scale, which is log y for a lognormal. None for the
-            user's own `function`.
+        family: The family on the network's scale: normal for a lognormal. None for a `function`.
         shape: The shape of one row of the network's joined outputs.
-        joining: How they are joined.
+        joining: How the outputs are joined.
         outputs: The network's outputs, in that order.
-        typical: Values of the family's own parameters, for what needs only rough ones.
+        typical: Rough values of the family's own parameters, for computing a mean.
     """
 
     name: str
@@ -135,16 +134,12 @@ class Head:
         return self.family is not None and self.family is not FAMILIES[self.name]
 
     @property
-    def is_in_units_of_y(self) -> bool:
-        return self.family is not None and self.family.link == "identity"
-
-    @property
     def is_classifier(self) -> bool:
         return self.family is not None and self.family.classes is not None
 
     @property
     def num_classes(self) -> int | None:
-        """None unless there is one output for each class."""
+        """The number of classes if each has an output, and otherwise None."""
         return self.shape[-1] if self.family and self.family.has_output_per_class else None
 
     def check_shape_of_y(self, row_shape: tuple[int, ...]) -> None:
@@ -171,7 +166,7 @@ class Head:
         check_support(distribution, y, self.family.support if self.family else None)
 
     def refuse_classifier(self, y: np.ndarray) -> None:
-        """Left at the default likelihood, a classifier would be fitted as a regression."""
+        """Refuse a classifier left at the default likelihood, which would fit a regression."""
         if not self.is_gaussian or y[0].size != self.width:
             return
         is_flat = len(self.shape) == 1
@@ -187,7 +182,7 @@ class Head:
                 )
 
     def like_y(self, counted: np.ndarray, row_shape: tuple[int, ...]) -> np.ndarray:
-        """A mask on the joined outputs, as one on the values of `y`."""
+        """Turn a mask on the joined outputs into a mask on the values of `y`."""
         each, rest = divmod(math.prod(row_shape), math.prod(self.shape[:-1]))
         if rest:  # The user's function pools the steps, and is given all of them.
             return np.ones((len(counted), *row_shape), bool)
@@ -196,7 +191,7 @@ class Head:
     def distribution(
         self, outputs: tf.Tensor, values: Values, row_shape: tuple, spread: tf.Tensor | None = None
     ) -> Distribution:
-        """`values` has the family's own parameters, and may have others."""
+        """The distribution of `y`, given the outputs and the family's parameters in `values`."""
         rows, own = outputs.shape[0], {name: values[name] for name in self.parameters}
         outputs = tf.reshape(outputs, (rows, *self.shape))
         if self.family is None:
@@ -213,7 +208,7 @@ class Head:
         return self.distribution(flat, self.typical or {}, ()).mean().numpy()
 
     def curvature_root(self, outputs: tf.Tensor, y: tf.Tensor, own: Values) -> tf.Tensor:
-        """R, [row, width, width], where RR' is the log likelihood's curvature in the outputs.
+        """A square root, [row, width, width], of the log likelihood's curvature in the outputs.
 
         That is the Fisher information if the family states it, or else the Hessian's positive part.
         """
@@ -241,7 +236,7 @@ class Head:
         return float(1 - np.square(targets - mean.reshape(targets.shape)).sum() / spread)
 
     def as_means(self, y: np.ndarray) -> np.ma.MaskedArray:
-        """`y` in the units of the likelihood's mean, so classes one-hot, with its gaps masked."""
+        """Put `y` in the units of the likelihood's mean (classes one-hot), and mask its gaps."""
         if self.num_classes is not None and y[0].size != self.width:  # Else they are soft.
             y = (y[..., None] == np.arange(self.num_classes)) + 0 * y[..., None]
         return np.ma.masked_invalid(y)

@@ -6,20 +6,15 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes import options
-from tfbayes.annotations import Values
+from tfbayes.annotations import Distribution, Nest, Values
 from tfbayes.data.encoder import TargetReader
 from tfbayes.data.reader import first_that_runs
 from tfbayes.data.rows.streams import is_dataset, stream_of
 from tfbayes.errors import FunctionError, ModelError
 from tfbayes.likelihoods.likelihood import Likelihood
-from tfbayes.networks.inputs import (
-    InputReader,
-    batch_rank,
-    check_indices,
-    input_dtype,
-    input_readers,
-)
-from tfbayes.networks.targets import class_numbers
+from tfbayes.networks.reading import inputs as network_inputs
+from tfbayes.networks.reading.inputs import InputReader, batch_rank, input_dtype, input_readers
+from tfbayes.networks.reading.targets import class_numbers
 from tfbayes.networks.weights import require_keras
 from tfbayes.ops.keras_backend import keras_for
 from tfbayes.ops.networks import keras_call
@@ -66,13 +61,13 @@ def keras_predictive(model: Any, x: Any, *, num_draws: int = 500, seed: Any = No
     return Predictive(over_stream(stream, at, Replicas()), x)
 
 
-def _likelihood(network: Any, states: list[Any], inputs: Any) -> Likelihood:
-    """Its parameters are the `states` of the layers' seed generators."""
+def _likelihood(network: Any, states: list[Any], inputs: Nest) -> Likelihood:
+    """The model's likelihood, whose parameters are the `states` of its seed generators."""
     loss, dtype = network.loss, input_dtype(network)
     keras = keras_for("keras_predictive")
     weights = [tf.constant(variable.numpy()) for variable in network.weights]
 
-    def distribution(values: Values, x: Any, weights: Any) -> Any:
+    def distribution(values: Values, x: Nest, weights: Nest) -> Distribution:
         drawn = [tf.cast(values["seeds"][at], state.dtype) for at, state in enumerate(states)]
         variables = [*network.weights, *states]
         with keras.StatelessScope(list(zip(variables, [*weights, *drawn], strict=True))):
@@ -87,8 +82,8 @@ def _likelihood(network: Any, states: list[Any], inputs: Any) -> Likelihood:
             f"The model failed on x: {error}\nTrain it first, and pass x as to model.predict."
         ) from error
     if any(isinstance(layer, keras.layers.Embedding) for layer in all_layers(network)):
-        with keras.StatelessScope():  # Its layers would otherwise advance their seeds.
-            check_indices(network, inputs, _ROWS_A_PASS)
+        with keras.StatelessScope():  # The layers would otherwise advance their seeds.
+            network_inputs.check_indices(network, inputs, _ROWS_A_PASS)
     shape = (*example.batch_shape[1:], *example.event_shape)
     classes = None if tuple(example.event_shape) else example.logits.shape[-1]
 

@@ -9,8 +9,8 @@ from tfbayes.errors import ModelError
 from tfbayes.models.model import Model
 from tfbayes.models.problem import Problem
 from tfbayes.models.target import hold, problem_of
-from tfbayes.networks.inputs import batch_rank
 from tfbayes.networks.problem import NetworkChoices, bind, network_problem
+from tfbayes.networks.reading.inputs import batch_rank
 from tfbayes.networks.weights import require_keras, weight_values
 from tfbayes.runtime.replicas import Replicas
 
@@ -71,7 +71,7 @@ def neural_network(
 def open_both(
     network: Any, given: Given, validation: Any, num_rows: Any, replicas: Replicas | None = None
 ) -> tuple[Rows, Rows | None]:
-    """The training rows and the validation rows."""
+    """Open the training rows and any validation rows."""
     rank = batch_rank(network)
     is_pair = isinstance(validation, tuple | list) and len(validation) in (2, 3)
     if not (validation is None or is_pair or is_dataset(validation)):

@@ -3,13 +3,12 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.annotations import Distribution, Nest, Values
-from tfbayes.data.rows.nests import Batch, as_arrays, length, some_rows
+from tfbayes.annotations import Distribution, Nest, Stored, Values
+from tfbayes.data.rows.nests import Batch, as_arrays, batch_of, length, some_rows, unweighted
 from tfbayes.data.rows.rows import Rows
 from tfbayes.likelihoods.families.family import LINKS
 from tfbayes.likelihoods.likelihood import Likelihood
@@ -17,8 +16,8 @@ from tfbayes.likelihoods.observations import Observations
 from tfbayes.models.parameters.layout import Layout
 from tfbayes.networks import auxiliary
 from tfbayes.networks import prior as network_prior
-from tfbayes.networks.encoder import NetworkEncoder
 from tfbayes.networks.heads import NOISE, Head
+from tfbayes.networks.reading.encoder import NetworkEncoder
 from tfbayes.networks.weights import Weights
 from tfbayes.ops import random
 from tfbayes.ops.networks import keras_call
@@ -35,11 +34,11 @@ class BayesianNetwork:
     """The `structure` of a network's problem.
 
     Attributes:
-        noise_scale: If the user gave it. Otherwise it is among the parameters.
+        noise_scale: The user's fixed noise sd, or None if the noise is a parameter.
         example: The rows that the encoder was learned from.
         given: The training rows as the user passed them, and `rows` the same once encoded.
         constants: The values of the "fixed" weights, the priors' "scales", and the like.
-        validation: `x` and `y`, of rows that count equally.
+        validation: The validation `x` and `y`, resampled to equal weights.
     """
 
     weights: Weights
@@ -57,9 +56,8 @@ class BayesianNetwork:
 
     @cached_property
     def observations(self) -> Observations:
-        is_observed = (
-            partial(self.encoder.is_observed, self.row_shape) if self.head.is_masked else None
-        )
+        mask_of = partial(self.encoder.is_observed, self.row_shape)
+        is_observed = mask_of if self.head.is_masked else None
         parts = self.distribution, self.row_shape, self.constants, self.encoder.targets, self.cache
         likelihood = Likelihood(*parts, is_observed, self.weights.rows_a_pass)
         return Observations(self.encoder, self.given, self.rows, likelihood)
@@ -91,8 +89,8 @@ class BayesianNetwork:
         return most if self.weights.is_expensive else None
 
     @property
-    def facts(self) -> dict[str, Any]:
-        """What every method reports of the model."""
+    def facts(self) -> dict[str, Stored]:
+        """The entries that every method adds to `info`."""
         size = sum(map(math.prod, self.weights.shapes.values()))
         return {"likelihood": self.head.name, "weights": self.weights.choice, "num_weights": size}
 
@@ -107,6 +105,10 @@ class BayesianNetwork:
             self.all_outputs(self.layout.free.from_columns(size * step), x) for size in (-3, 1, 5)
         )
         return bool(np.abs(low + high - 2 * middle).max() < 1e-4 * np.abs(high - low).max())
+
+    def unweighted_rows(self, count: int) -> Batch:
+        """Up to `count` training rows, resampled to equal weights."""
+        return some_rows(unweighted(batch_of(self.data)), count)
 
     def flat_scales(self) -> np.ndarray:
         """A typical size for each flat coordinate."""
@@ -132,7 +134,7 @@ class BayesianNetwork:
         return own
 
     def outputs(self, values: Values, x: Nest, constants: Nest) -> tf.Tensor:
-        """Of shape [row, width], before any final softmax or sigmoid."""
+        """Run the network. Its outputs are [row, width], before any final softmax or sigmoid."""
         places = self.weights.places
         own = [values[name] for name in places]
         everything = keras_call.substitute(constants["fixed"], list(places.values()), own)
@@ -140,7 +142,7 @@ class BayesianNetwork:
         return tf.reshape(tf.cast(outputs, self.dtype), [-1, self.head.width])
 
     def all_outputs(self, values: Values, x: Nest) -> np.ndarray:
-        """`outputs` for any number of rows, a batch at a time."""
+        """Run the network on any number of rows, a batch at a time."""
         program = self.cache.program("outputs", lambda x, v, c: self.outputs(v, x, c), False)
         size = min(self.weights.rows_a_pass, length(x))
         own = {name: tf.cast(values[name], self.dtype) for name in self.weights.places}
@@ -148,9 +150,8 @@ class BayesianNetwork:
 
     def distribution(self, values: Values, x: Nest, constants: Nest) -> Distribution:
         outputs = self.outputs(values, x, constants)
-        return self.head.distribution(
-            outputs, constants | values, self.row_shape, constants.get(SPREAD)
-        )
+        spread = constants.get(SPREAD)
+        return self.head.distribution(outputs, constants | values, self.row_shape, spread)
 
     def log_prior(self, values: Values, constants: Nest) -> tf.Tensor:
         scales, is_learned = constants["scales"], self.prior_scale is None
@@ -161,16 +162,11 @@ class BayesianNetwork:
         return tf.add_n(terms)
 
     def sample_prior(self, count: int, seed: tf.Tensor, constants: Nest) -> Values:
-        shapes, scales, is_learned = (
-            self.layout.schema.shapes,
-            constants["scales"],
-            not self.prior_scale,
-        )
+        shapes, scales = self.layout.schema.shapes, constants["scales"]
+        is_learned = self.prior_scale is None
         return {
-            name: network_prior.sample((count, *shape), scales[name], is_learned, own)
+            name: network_prior.sample((count, *shapes[name]), scales[name], is_learned, own)
             if name in scales
             else auxiliary.prior(self.head, name, constants).sample(count, seed=own)
-            for (name, shape), own in zip(
-                shapes.items(), random.split(seed, len(shapes)), strict=True
-            )
+            for name, own in zip(shapes, random.split(seed, len(shapes)), strict=True)
         }

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
@@ -10,10 +10,11 @@ import tensorflow as tf
 from tfbayes.annotations import Nest, Values
 from tfbayes.data.rows.nests import Batch
 from tfbayes.data.rows.streams import Stream, stream_of
-from tfbayes.networks.inputs import batch_rank
 from tfbayes.networks.linearised.forecast import linearised_forecast
+from tfbayes.networks.linearised.outputs import GaussianOutputs
 from tfbayes.networks.linearised.surrogate import Linearised
 from tfbayes.networks.network import SPREAD, BayesianNetwork
+from tfbayes.networks.reading.inputs import batch_rank
 from tfbayes.networks.serving import predictive_model
 from tfbayes.prediction.adjusted import Conformal, Exponentiated
 from tfbayes.prediction.forecast import DrawsForecast, Forecast
@@ -24,13 +25,10 @@ from tfbayes.prediction.predictor import Fitted, Predictor, Serving
 class NetworkPredictor(Predictor):
     network: BayesianNetwork
 
-    @property
-    def affordable_draws(self) -> int | None:
-        return self.network.affordable_draws
-
-    @property
-    def values_a_row(self) -> int:
-        return self.network.head.width
+    @classmethod
+    def of(cls, network: BayesianNetwork) -> Self:
+        draws, width = network.affordable_draws, network.head.width
+        return cls(network.observations, network, affordable_draws=draws, values_a_row=width)
 
     def stream(self, dataset: Any) -> Stream:
         count = len(tf.nest.flatten(self.network.encoder.x_reader.reader.spec))
@@ -43,19 +41,21 @@ class NetworkPredictor(Predictor):
         return Exponentiated(found) if head.on_log_scale else found
 
     def on_own_scale(self, fitted: Fitted, inputs: Nest, num_draws: int | None = None) -> Forecast:
-        """The forecast of `y`, or of log y if the network predicts that, without conformal bounds."""
+        """The forecast of `y`, or of log y for a lognormal, without conformal intervals."""
         if isinstance(fit := fitted.surrogate, Linearised):
-            return linearised_forecast(self.network, fit, inputs, num_draws, _spread(fitted))
+            outputs = GaussianOutputs(self.network, fit, inputs)
+            return linearised_forecast(outputs, num_draws, _spread(fitted))
         return super().forecast(fitted, inputs, num_draws)
 
     def mixture(
         self, fitted: Fitted, draws: Values, weights: np.ndarray | None, inputs: Nest
     ) -> DrawsForecast:
-        network, likelihood = self.network, self.observations.likelihood
+        likelihood = self.observations.likelihood
         if isinstance(fit := fitted.surrogate, Linearised):
-            return linearised_forecast(network, fit, inputs, None, _spread(fitted)).at_draws(draws)
+            outputs = GaussianOutputs(self.network, fit, inputs)
+            return linearised_forecast(outputs, None, _spread(fitted)).at_draws(draws)
         if fitted.calibration:
-            spread = {SPREAD: tf.constant(_spread(fitted), network.dtype)}
+            spread = {SPREAD: tf.constant(_spread(fitted), self.network.dtype)}
             likelihood = replace(likelihood, constants=likelihood.constants | spread)
         return DrawsForecast(likelihood, draws, weights, inputs)
 

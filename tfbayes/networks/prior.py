@@ -1,17 +1,16 @@
 """The prior on a network's weights.
 
 Each tensor is normal with mean zero and a scale of its own. Unless that scale is given, its square
-has a weak inverse-gamma prior and is integrated out. So it is learned, yet makes no funnel.
+has a weak inverse-gamma prior and is integrated out, which learns the scale without a funnel.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.annotations import Values
+from tfbayes.annotations import Nest, Values
 from tfbayes.networks.weights import Weights
 from tfbayes.ops import random
 
@@ -27,9 +26,8 @@ def log_prob(weight: tf.Tensor, scale: tf.Tensor, learned: bool) -> tf.Tensor:
     if not learned:
         return common - 0.5 * square - 0.5 * size * math.log(2 * math.pi)
     power = (_DEGREES + size) / 2
-    constant = (
-        math.lgamma(power) - math.lgamma(_DEGREES / 2) - size / 2 * math.log(_DEGREES * math.pi)
-    )
+    log_gammas = math.lgamma(power) - math.lgamma(_DEGREES / 2)
+    constant = log_gammas - size / 2 * math.log(_DEGREES * math.pi)
     return common + constant - power * tf.math.log1p(square / _DEGREES)
 
 
@@ -43,23 +41,20 @@ def sample(shape: tuple[int, ...], scale: tf.Tensor, learned: bool, seed: tf.Ten
     return draws * tf.math.rsqrt(tf.reduce_mean(tf.square(noise), 0))
 
 
-def learned_scale(sum_of_squares: Any, count: Any, reference: Any) -> Any:
-    """The scale that `count` weights point to."""
+def learned_scale(sum_of_squares: Nest, count: Nest, reference: Nest) -> Nest:
+    """Estimate a prior sd from `count` weights, shrunk towards the `reference` scale."""
     return np.sqrt((sum_of_squares + _DEGREES * np.square(reference)) / (count + _DEGREES))
 
 
 def reference_scales(weights: Weights, start: Values) -> dict[str, float]:
-    """Each tensor's present size. One that is near zero, like a new bias, takes its layer's."""
+    """Each tensor's root mean square. A bias, which may be near 0, takes its layer's largest."""
     sizes = {name: _root_mean_square(value) for name, value in start.items()}
-    return {
-        name: max(sizes[k] for k in sizes if k == name or _lends_scale(weights, k, name)) or 1.0
-        for name in sizes
-    }
 
+    def peers(name: str) -> list[str]:
+        in_layer = [k for k in sizes if weights.layers[k] == weights.layers[name]]
+        return in_layer if len(weights.shapes[name]) < 2 else [name]
 
-def _lends_scale(weights: Weights, lender: str, name: str) -> bool:
-    shapes = weights.shapes
-    return weights.layers[lender] == weights.layers[name] and len(shapes[name]) < 2
+    return {name: max(sizes[k] for k in peers(name)) or 1.0 for name in sizes}
 
 
 def output_scales(
@@ -76,14 +71,12 @@ def output_scales(
     rng, squares = np.random.default_rng(0), dict.fromkeys(names, 0.0)
     for _ in range(_NUM_PROBES):
         signs = tf.constant(rng.choice([-1, 1], values.shape), values.dtype)
-        slopes: Any = tape.gradient(values, watched, signs, unconnected_gradients="zero")
+        slopes: Nest = tape.gradient(values, watched, signs, unconnected_gradients="zero")
         for name in names:
             squares[name] += np.square(tf.convert_to_tensor(slopes[name]), dtype=float).sum()
     # A bias must reach the level of y; a kernel only its spread.
-    level, spread = (
-        _root_mean_square(y),
-        _root_mean_square(y - np.ma.filled(np.ma.masked_invalid(y).mean(0), 0)),
-    )
+    level = _root_mean_square(y)
+    spread = _root_mean_square(y - np.ma.filled(np.ma.masked_invalid(y).mean(0), 0))
     count = _NUM_PROBES * values.shape.num_elements()
     return {
         name: (spread or level if start[name].ndim > 1 else level) / math.sqrt(square / count)

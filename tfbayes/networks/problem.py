@@ -1,6 +1,7 @@
 """Building a network's `Problem`: reading the network, and then binding it to rows."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,22 +11,22 @@ import tensorflow_probability as tfp
 from tfbayes.annotations import Nest, Values
 from tfbayes.data.encoder import require_rows_stand_alone
 from tfbayes.data.reader import first_that_runs
-from tfbayes.data.rows.nests import batch_of, length, some_rows, unweighted
+from tfbayes.data.rows import nests
+from tfbayes.data.rows.nests import Batch, batch_of, length, row_weights, some_rows, unweighted
 from tfbayes.data.rows.rows import Rows
 from tfbayes.diagnostics import remedies
-from tfbayes.errors import warn_at_caller
+from tfbayes.errors import ModelError, warn_at_caller
 from tfbayes.models.parameters.layout import Layout
 from tfbayes.models.parameters.schema import Schema
 from tfbayes.models.problem import Parameters, Problem, model_problem
 from tfbayes.networks import auxiliary
 from tfbayes.networks import prior as network_prior
-from tfbayes.networks.encoder import NetworkEncoder
 from tfbayes.networks.heads import NOISE, Head, family_of
-from tfbayes.networks.inputs import InputReader, input_readers
 from tfbayes.networks.network import PROBE_ROWS, BayesianNetwork
 from tfbayes.networks.predictor import NetworkPredictor
-from tfbayes.networks.targets import NetworkTargets, Pairing
-from tfbayes.networks.validation.rows import read_validation
+from tfbayes.networks.reading.encoder import NetworkEncoder
+from tfbayes.networks.reading.inputs import InputReader, input_readers
+from tfbayes.networks.reading.targets import NetworkTargets, Pairing
 from tfbayes.networks.weights import PASS_COST, Weights, weight_values
 from tfbayes.ops.networks import keras_call
 from tfbayes.options import positive_number
@@ -33,6 +34,8 @@ from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.replicas import Replicas
 
 _BIJECTORS = {"log": tfp.bijectors.Exp, "logit": tfp.bijectors.Sigmoid}
+# Validation rows: the fewest for a conformal 95% interval, and enough to measure coverage to 1%.
+_LEAST_ROWS, _MOST_ROWS = 19, 20_000
 
 
 class NetworkChoices(NamedTuple):
@@ -45,16 +48,16 @@ class NetworkChoices(NamedTuple):
 
 
 def read_network(keras_model: Any, given: Rows, choices: NetworkChoices) -> BayesianNetwork:
-    """Find its uncertain weights, its likelihood and how it takes `x`. It is not yet bound."""
+    """Find a network's uncertain weights, likelihood and input form. `bind` adds the rows."""
     x, y, *_ = given.sample
-    prior_scale, family = (
-        positive_number("prior_scale", choices.prior_scale),
-        family_of(choices.likelihood),
-    )
+    prior_scale = positive_number("prior_scale", choices.prior_scale)
+    family = family_of(choices.likelihood)
+    # Reading a large array twice would take as long as all the rest, so probe a clean one's rows.
+    is_floats = isinstance(x, np.ndarray) and x.ndim > 1 and x.size > 0 and x.dtype.kind == "f"
+    probed = some_rows(x, PROBE_ROWS) if is_floats and np.isfinite(x.sum()) else x
 
     def inspect(reader: InputReader) -> tuple[InputReader, Weights]:
-        # Reading a large array twice would take as long as all the rest.
-        few = some_rows(reader.read(some_rows(x, PROBE_ROWS) if _is_plain(x) else x), PROBE_ROWS)
+        few = some_rows(reader.read(probed), PROBE_ROWS)
         return reader, Weights(keras_model, few, choices.weights)
 
     x_reader, weights = first_that_runs(inspect, input_readers(keras_model, x))
@@ -79,9 +82,8 @@ def network_problem(
     problem = bind(read_network(keras_model, given, choices), given, validation, values)
     network, start = problem.structure, problem.layout.free.from_columns(problem.start)
     few = some_rows(problem.data["x"], PROBE_ROWS)
-    require_rows_stand_alone(
-        lambda x: network.outputs(start, x, network.constants), few, "the network"
-    )
+    outputs = partial(network.outputs, start, constants=network.constants)
+    require_rows_stand_alone(outputs, few, "the network")
     if mixed := keras_call.mixed_layers(keras_model):
         warn_at_caller(
             f"The network has the {mixed[0].dtype_policy.name} policy, whose rounding would hide "
@@ -102,36 +104,33 @@ def bind(
     encoder = replace(network.encoder, values=values, has_soft_labels=False)
     rows = given.encoded(encoder.encode)
     encoder = replace(encoder, has_soft_labels="soft_labels" in rows.sample)
-    network = replace(
-        network, encoder=encoder, given=given, rows=replace(rows, encode=encoder.encode)
-    )
+    rows = replace(rows, encode=encoder.encode)
+    network = replace(network, encoder=encoder, given=given, rows=rows, validation=None)
     network, start = _with_constants(network, values)
-    network = replace(
-        network, validation=read_validation(network, validation) if validation else None
-    )
+    if validation:
+        network = replace(network, validation=_read_validation(network, validation))
 
     data, layout = network.data, network.layout
     own = batch_of(data)
-    hashed = (
-        tf.constant(rows.source.fingerprint) if rows.source else (own.pop("x"), own.pop("y"), own)
-    )
+    source = rows.source
+    hashed = tf.constant(source.fingerprint) if source else (own.pop("x"), own.pop("y"), own)
     facts = ", ".join(f"{name}={value!r}" for name, value in network.facts.items())
     flat = layout.free.to_columns(start).astype(layout.dtype.as_numpy_dtype)
     return model_problem(
         Parameters(layout, flat, network.log_prior, network.sample_prior),
-        NetworkPredictor(network.observations, network),
+        NetworkPredictor.of(network),
         kind="network",
         structure=network,
         description=f"NetworkModel({keras_model.name}: {facts}; {layout.dtype.name})",
         probe_data=_affordable_part(data, max(PASS_COST // network.weights.row_cost, 1)),
-        # The other constants are computed, and a GPU rounds them otherwise in each process.
+        # The other constants are computed, and a GPU rounds them differently in each process.
         fingerprint=(hashed, network.constants["fixed"], network.validation or ()),
         remedies=remedies.NETWORK,
     )
 
 
 def _with_constants(network: BayesianNetwork, values: Nest) -> tuple[BayesianNetwork, Values]:
-    """Add the fixed weights and the priors' numbers. Also returns the unconstrained start."""
+    """Add the fixed weights and the priors' constants. Also returns the unconstrained start."""
     weights, head, rows = network.weights, network.head, unweighted(network.rows.weighted_sample())
     y, few = rows["y"].numpy().astype(float), some_rows(rows["x"], PROBE_ROWS)
     head.refuse_classifier(y)
@@ -143,28 +142,23 @@ def _with_constants(network: BayesianNetwork, values: Nest) -> tuple[BayesianNet
     scales = network_prior.reference_scales(weights, start)
     if network.prior_scale is not None:
         scales = dict.fromkeys(scales, network.prior_scale)
-    elif head.is_in_units_of_y and weights.last:
-        scales |= network_prior.output_scales(
-            lambda own: network.outputs(own, few, constants), start, weights.last, y
-        )
+    elif head.family and head.family.link == "identity" and weights.last:
+        at_few = partial(network.outputs, x=few, constants=constants)
+        scales |= network_prior.output_scales(at_few, start, weights.last, y)
     names = network.learned_auxiliaries
-    numbers = {
-        auxiliary.constant_of(name): auxiliary.typical_value(head, name, y) for name in names
-    }
+    numbers = {auxiliary.constant_of(k): auxiliary.typical_value(head, k, y) for k in names}
     numbers |= {} if network.noise_scale is None else {NOISE: network.noise_scale}
-    as_tensors = tf.nest.map_structure(
-        lambda k: tf.constant(k, network.dtype), numbers | {"scales": scales}
-    )
-    network = replace(network, constants=constants | as_tensors)
+    as_tensor = partial(tf.constant, dtype=network.dtype)
+    constants |= tf.nest.map_structure(as_tensor, numbers | {"scales": scales})
+    network = replace(network, constants=constants)
     if names:
-        start |= auxiliary.estimate(head, names, network.all_outputs(start, rows["x"]), y, numbers)[
-            0
-        ]
+        outputs = network.all_outputs(start, rows["x"])
+        start |= auxiliary.estimate(head, names, outputs, y, numbers)[0]
     return replace(network, head=replace(head, typical=network.auxiliaries(start))), start
 
 
 def _affordable_part(data: Nest, count: int) -> Nest:
-    """Up to `count` rows that stand for all, since all at once may not fit in memory."""
+    """Up to `count` rows, weighted up to the full data, which may not fit in memory at once."""
     if count >= (total := length(batch_of(data))):
         return data
     rows = some_rows(batch_of(data), count)
@@ -172,6 +166,31 @@ def _affordable_part(data: Nest, count: int) -> Nest:
     return {**data, **rows, "weight": weight}
 
 
-def _is_plain(x: Any) -> bool:
-    is_matrix = isinstance(x, np.ndarray) and x.ndim > 1 and x.size > 0 and x.dtype.kind == "f"
-    return is_matrix and bool(np.isfinite(x.sum()))
+def _read_validation(network: BayesianNetwork, given: Rows) -> Batch:
+    """Encode and check the validation `x` and `y`, and resample them to equal weights."""
+    family = network.head.family
+    if not (family and (family.is_normal or family.classes)):
+        raise ModelError(
+            "validation tunes a temperature or a Gaussian noise, and this likelihood has neither "
+            "that tfbayes knows. Leave it out, and check predict(x).score(y) yourself."
+        )
+    try:
+        rows = given.encoded(network.encoder.encode).weighted_sample()
+    except ModelError as error:
+        raise ModelError(f"In validation: {error}") from error
+    if length(rows) < _LEAST_ROWS or not row_weights(rows).any():
+        raise ModelError(
+            f"validation has {np.count_nonzero(row_weights(rows))} rows, which are too few to tune "
+            f"on. Pass at least {_LEAST_ROWS}, and better several hundred."
+        )
+    training, own = network.data["x"], nests.hashes(some_rows(rows["x"], 2000))
+    # Where x takes few values, other rows are bound to repeat it.
+    if len(np.unique(own)) > 0.95 * len(own) and np.isin(own, nests.hashes(training)).mean() > 0.5:
+        warn_at_caller(
+            "Most validation rows are also training rows, so what is tuned on them will be too "
+            "sure. Set aside rows that the network was not trained on.",
+            UserWarning,
+        )
+    if length(rows := unweighted(rows)) > _MOST_ROWS:
+        rows = nests.take(rows, np.random.default_rng(0).permutation(length(rows))[:_MOST_ROWS])
+    return {"x": rows["x"], "y": rows["y"]}

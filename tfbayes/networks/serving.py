@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfbayes.annotations import Nest, Stored, Values
 from tfbayes.errors import ModelError
 from tfbayes.networks.heads import NOISE, Head
-from tfbayes.networks.linearised.forecast import NUM_OUTPUT_DRAWS, standard_draws
+from tfbayes.networks.linearised.outputs import NUM_OUTPUT_DRAWS, standard_draws
 from tfbayes.networks.linearised.surrogate import Linearised
 from tfbayes.networks.network import BayesianNetwork
 from tfbayes.ops.keras_backend import keras_for
@@ -48,20 +48,12 @@ def predictive_model(network: BayesianNetwork, fitted: Fitted, request: Serving)
     uncertain = [values[name].astype(dtype) for name in weights.places]
     everything = keras_call.substitute(to_numpy(network.constants["fixed"]), places, uncertain)
     arrays |= {f"value_{place}": value for place, value in enumerate(everything)}
-    layer = PosteriorPredictive(
-        without_optimizer(weights.network),
-        {name: [list(value.shape), value.dtype.name] for name, value in arrays.items()},
-        places,
-        {
-            "name": head.name,
-            "joining": [[*head.joining.order], [*head.joining.logits], head.joining.manner],
-            "outputs": [*head.shape],
-            "y": [*network.row_shape],
-        },
-        linearised,
-        extras,
-        dtype=dtype,
-    )
+    specs = {name: [list(value.shape), value.dtype.name] for name, value in arrays.items()}
+    joining = [[*head.joining.order], [*head.joining.logits], head.joining.manner]
+    shapes = {"outputs": [*head.shape], "y": [*network.row_shape]}
+    likelihood = {"name": head.name, "joining": joining, **shapes}
+    bare = without_optimizer(weights.network)
+    layer = PosteriorPredictive(bare, specs, places, likelihood, linearised, extras, dtype=dtype)
     for name, variable in layer.arrays.items():
         variable.assign(arrays[name])
     inputs = _inputs_like(keras_call.as_inputs(network.data["x"]))

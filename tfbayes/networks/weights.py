@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfbayes import options
 from tfbayes.errors import FunctionError, ModelError, PrivateAPIError
-from tfbayes.networks.outputs import dissect
+from tfbayes.networks.reading.outputs import dissect
 from tfbayes.ops.keras_backend import keras_for
 from tfbayes.ops.networks import keras_call, keras_internals
 from tfbayes.runtime.compiled import graphs, rehearsal
@@ -22,6 +22,7 @@ _EXPENSIVE_ROW = 2**13
 PASS_COST = 2**25
 _CHOICES = ("auto", "all", "last_layer", "all_and_state")
 _LOOKUP_OPS = frozenset({"LookupTableFindV2", "StringToHashBucketFast", "StringToHashBucketStrong"})
+_SEQUENTIAL_OPS = graphs.LOOP_OPS | graphs.BRANCH_OPS | _LOOKUP_OPS
 
 
 def require_keras(network: Any, caller: str) -> None:
@@ -35,32 +36,21 @@ def require_keras(network: Any, caller: str) -> None:
         raise ModelError(f"network must be a Keras 3 model, not {type(network).__name__}.")
 
 
-def _watcher(reads: list[int]) -> Any:
-    """A scope that notes the order in which variables are read. A subclass declares none."""
-
-    class Watcher(keras_for("A network").StatelessScope):  # type: ignore[misc]
-        def get_current_value(self, variable: Any) -> Any:
-            reads.append(id(variable))
-            return super().get_current_value(variable)
-
-    return Watcher()
-
-
 class Weights:
     """A network, split into its uncertain weights and the rest.
 
     Attributes:
         choice: "all", "last_layer", or the names of the layers.
         places: The position of each uncertain tensor in `network.weights`, by name.
-        last: The names of those that belong to the last layer of an output.
+        last: The names of the uncertain tensors in the last layer of any output.
         last_layers: The ids of those layers, in the order in which they are called.
         rows_a_pass: How many rows to evaluate at once.
-        is_expensive: Whether a row costs so much that the number of passes rules every method's time.
+        is_expensive: Whether forward passes are so costly that they dominate every method's time.
         sequential: Whether its graph has ops that cannot be vectorised.
     """
 
     def __init__(self, network: Any, x: Any, weights: Any) -> None:
-        """`x` is a few rows of inputs."""
+        """Inspect the network on `x`, a few rows of inputs."""
         self.network = network
         reads, example = self._watch(x)
         self.anatomy = dissect(network, weight_values(network), x, example)
@@ -68,19 +58,11 @@ class Weights:
         self.is_expensive = self.row_cost > _EXPENSIVE_ROW
         self.rows_a_pass = int(np.clip(PASS_COST // self.row_cost, 1, 4096))
         self.has_convolutions = any("Conv" in op for op in self.anatomy.ops)
-        self.sequential = bool(
-            self.anatomy.ops & (graphs.LOOP_OPS | graphs.BRANCH_OPS | _LOOKUP_OPS)
-        )
+        layers = keras_internals.all_layers(network)
         # Keras compiles a grouped convolution, whose gradient has no kernel once it is vectorised.
-        convolutions = (
-            k for k in keras_internals.all_layers(network) if "Conv" in type(k).__name__
-        )
-        self.sequential |= any(getattr(layer, "groups", 1) > 1 for layer in convolutions)
-        owners = {
-            id(variable): layer
-            for layer in keras_internals.all_layers(network)
-            for variable in keras_internals.own_variables(layer)
-        }
+        num_groups = [getattr(k, "groups", 1) for k in layers if "Conv" in type(k).__name__]
+        self.sequential = bool(self.anatomy.ops & _SEQUENTIAL_OPS) or max(num_groups, default=1) > 1
+        owners = {id(v): layer for layer in layers for v in keras_internals.own_variables(layer)}
         trainable = [v for v in network.trainable_weights if id(v) in reads]
         if not trainable:
             raise ModelError("The network has no trainable weights. Unfreeze a layer, or add one.")
@@ -88,15 +70,8 @@ class Weights:
         heads = [used for output in self.anatomy.outputs for used in output.sources]
         groups = [[v for v in trainable if positions[id(v)] in used] for used in heads]
         groups = [*filter(None, groups)] or [trainable]
-
-        def when_read(variable: Any) -> int:
-            return reads.index(id(variable))
-
-        latest = [max(group, key=when_read) for group in groups]
-        last = {
-            id(owners[id(variable)]): owners[id(variable)]
-            for variable in sorted(latest, key=when_read)
-        }
+        latest = sorted(max(reads.index(id(v)) for v in group) for group in groups)
+        last = {id(layer): layer for layer in (owners[reads[at]] for at in latest)}
         chosen = self._choose(weights, trainable, list(last.values()))
         self.is_whole = len(chosen) == len(trainable)
         if self.choice == "all_and_state":
@@ -121,13 +96,19 @@ class Weights:
             )
 
     def _watch(self, x: Any) -> tuple[list[int], Any]:
-        """The variables in the order in which they are read, and the outputs."""
+        """Run the network, and record the order of its variables, which a subclass hides."""
         network = self.network
         reads: list[int] = []
+
+        class Watcher(keras_for("A network").StatelessScope):  # type: ignore[misc]
+            def get_current_value(self, variable: Any) -> Any:
+                reads.append(id(variable))
+                return super().get_current_value(variable)
+
         try:
             if not network.built:
                 network(keras_call.as_inputs(x), training=False)
-            with rehearsal.on_cpu(), _watcher(reads) as watcher:
+            with rehearsal.on_cpu(), Watcher() as watcher:
                 example = keras_call.plain_call(network, x)
         except PrivateAPIError:
             raise

@@ -13,7 +13,7 @@ from tfbayes.prediction.forecast import Forecast, Moments
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """What validation rows taught. Saved results hold these fields.
+    """What was tuned on validation rows. Saved results hold these fields.
 
     Attributes:
         spread: The temperature of a classifier, or the factor on a regression's noise.
@@ -36,13 +36,11 @@ class Calibration:
 
 
 class _Adjusted:
+    outcome: Outcome = "numeric"
+
     def __init__(self, inner: Forecast) -> None:
         self._inner, self.num_rows = inner, inner.num_rows
         self._moments: Moments | None = None
-
-    @property
-    def outcome(self) -> Outcome:
-        return self._inner.outcome
 
     def moments(self) -> Moments:
         self._moments = self._moments or self._inner.moments()
@@ -50,7 +48,7 @@ class _Adjusted:
 
 
 class Conformal(_Adjusted):
-    """Its central intervals are the mean plus or minus the sds that validation rows needed."""
+    """Conformal intervals: the mean, plus or minus as many sds as the validation rows needed."""
 
     def __init__(self, inner: Forecast, calibration: Calibration) -> None:
         super().__init__(inner)
@@ -66,15 +64,13 @@ class Conformal(_Adjusted):
 
 
 class Exponentiated(_Adjusted):
-    """`y`, given a forecast of log y. Its moments take the mean of log y to be normal."""
+    """The forecast of `y`, given that of log y. The moments take the mean of log y as normal."""
 
     def moments(self) -> Moments:
-        centre, doubt, noise, _ = super().moments()
-        mean = np.exp(centre + (doubt + noise) / 2)
-        square = np.square(mean)
-        return Moments(
-            mean, square * np.expm1(doubt), square * np.exp(doubt) * np.expm1(noise), None
-        )
+        centre, epistemic, noise, _ = super().moments()
+        mean = np.exp(centre + (epistemic + noise) / 2)
+        aleatoric = np.square(mean) * np.exp(epistemic) * np.expm1(noise)
+        return Moments(mean, np.square(mean) * np.expm1(epistemic), aleatoric, None)
 
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
         return np.exp(self._inner.quantiles(levels))

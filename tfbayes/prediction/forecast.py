@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import scipy.special
 import tensorflow as tf
 import tensorflow_probability as tfp
+from scipy.optimize.elementwise import find_root
 
 from tfbayes.annotations import Distribution, Nest
 from tfbayes.diagnostics import statistics
@@ -14,7 +16,6 @@ from tfbayes.likelihoods.families.family import Outcome
 from tfbayes.likelihoods.likelihood import observed_log_prob
 from tfbayes.likelihoods.support import check_support, outcome_of, unwrapped
 from tfbayes.ops.circle import wrap
-from tfbayes.prediction import normal_mixture
 from tfbayes.prediction.sweep import Sweep
 from tfbayes.runtime import seeds
 
@@ -25,7 +26,7 @@ _SIMULATIONS = 20_000
 
 
 class Moments(NamedTuple):
-    """By row. For classes, `mean` holds the probabilities and `noise_entropy` is not None."""
+    """Predictive moments by row. Classes have probabilities as `mean`, and a `noise_entropy`."""
 
     mean: np.ndarray
     epistemic: np.ndarray
@@ -49,10 +50,10 @@ class Forecast(Protocol):
     def moments(self) -> Moments: ...
 
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
-        """Of shape [level, row, ...]."""
+        """Quantiles of `y`, of shape [level, row, ...]."""
 
     def mean_quantiles(self, levels: np.ndarray) -> np.ndarray:
-        """The same, for the mean of `y`."""
+        """Quantiles of the mean of `y`, of shape [level, row, ...]."""
 
     def read_y(self, y: Any) -> np.ndarray:
         """The user's `y` as checked numbers, with NaN for any value that does not count."""
@@ -60,7 +61,7 @@ class Forecast(Protocol):
     def log_prob(self, y: Any) -> np.ndarray: ...
 
     def sample(self, count: int, rng: np.random.Generator, part: int = 0) -> np.ndarray:
-        """Equal generators choose the same parameters. Each `part` of the rows has other noise."""
+        """Draw `y`. Equal generators give the same parameters, and each `part` its own noise."""
 
     def marginal_draws(self, count: int) -> np.ndarray:
         """Fixed draws of `y` that are right for each row by itself."""
@@ -102,12 +103,10 @@ class DrawsForecast(Sweep):
             offset, square, *rest = totals
             return [origin + offset, np.maximum(square - offset**2, 0), *rest]
 
-        parts = self._sweep("moments", describe, reduce, combine, np.arange(len(self._weights)))
+        parts = self._sweep("moments", describe, reduce, combine)
         shape = (self.num_rows, *self._likelihood.row_shape)
-        mean, epistemic, aleatoric = [
-            part.reshape(*shape, -1) if outcome == "categorical" else part.reshape(shape)
-            for part in parts[:3]
-        ]
+        by_class = (*shape, -1) if outcome == "categorical" else shape
+        mean, epistemic, aleatoric = (part.reshape(by_class) for part in parts[:3])
         return Moments(mean, epistemic, aleatoric, parts[3].reshape(shape) if parts[3:] else None)
 
     def read_y(self, y: Any) -> np.ndarray:
@@ -132,19 +131,15 @@ class DrawsForecast(Sweep):
         def combine(chunks: Iterator[tuple]) -> list[np.ndarray]:
             return [np.logaddexp.reduce([part[0] for part, _ in chunks], dtype=np.float64)]
 
-        everything = np.arange(len(self._weights))
-        return self._sweep(
-            "log_prob", self._log_likelihood(), reduce, combine, everything, {"y": y}
-        )[0]
+        return self._sweep("log_prob", self._log_likelihood(), reduce, combine, y={"y": y})[0]
 
     def pointwise_log_likelihood(self, observed: dict[str, np.ndarray]) -> np.ndarray:
-        """Of shape [draw, row], for what the rows say of `y`. Their weights are not applied."""
-        everything = np.arange(len(self._weights))
+        """The log likelihood of each row under each draw, [draw, row], without row weights."""
         name = " ".join(["pointwise", *observed])
-        return self._sweep(name, self._log_likelihood(), None, _stack, everything, observed)[0].T
+        return self._sweep(name, self._log_likelihood(), None, _stack, y=observed)[0].T
 
     def sample(self, count: int, rng: np.random.Generator, part: int = 0) -> np.ndarray:
-        return np.moveaxis(self._simulate(count, rng, lambda values: values, part), -1, 0)
+        return self._draw_y(self._shuffled(count, rng), noise_generator(rng, part))
 
     def marginal_draws(self, count: int) -> np.ndarray:
         return self.sample(count, seeds.generator(0))
@@ -174,11 +169,12 @@ class DrawsForecast(Sweep):
                     values = wrap(values, centre - np.pi)
                 return np.moveaxis(np.quantile(values, levels, -1, method="inverted_cdf"), 0, -1)
 
-            return np.moveaxis(self._simulate(_SIMULATIONS, seeds.generator(0), summarise), -1, 0)
+            chosen = self._shuffled(_SIMULATIONS, rng := seeds.generator(0))
+            return self._draw_y(chosen, noise_generator(rng, 0), summarise)
 
         def combine(chunks: Iterator[tuple]) -> list[np.ndarray]:
             mean, variance = _stack(chunks)
-            return [normal_mixture.quantiles(mean, np.sqrt(variance), weights, levels)]
+            return [_normal_mixture_quantiles(mean, np.sqrt(variance), weights, levels)]
 
         chosen, weights = np.arange(len(self._weights)), self._weights
         if len(chosen) > _INTERVAL_DRAWS:
@@ -204,33 +200,31 @@ class DrawsForecast(Sweep):
         def combine(chunks: Iterator[tuple]) -> list[np.ndarray]:
             return list(np.sum([sums for sums, _ in chunks], axis=0))
 
-        parts = self._sweep("circular", describe, reduce, combine, np.arange(len(self._weights)))
+        parts = self._sweep("circular", describe, reduce, combine)
         cosine, sine, length = (each.reshape(-1, *self._likelihood.row_shape) for each in parts)
         epistemic = np.maximum(length - np.hypot(cosine, sine), 0)
         return Moments(np.arctan2(sine, cosine), epistemic, 1 - length, None)
 
     def replicates(self, part: int) -> np.ndarray:
         """One draw of `y` for each draw of the parameters, in their order."""
-        everything, rng = np.arange(len(self._weights)), noise_generator(seeds.generator(0), part)
-        return np.moveaxis(self._draw_y(everything, rng, lambda values: values), -1, 0)
+        return self._draw_y(None, noise_generator(seeds.generator(0), part))
 
-    def _simulate(
-        self, count: int, rng: np.random.Generator, summarise: Callable, part: int = 0
-    ) -> np.ndarray:
-        chosen = rng.permutation(statistics.resample(self._weights, count, rng.random()))
-        return self._draw_y(chosen, noise_generator(rng, part), summarise)
+    def _shuffled(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return rng.permutation(statistics.resample(self._weights, count, rng.random()))
 
     def _draw_y(
-        self, chosen: np.ndarray, rng: np.random.Generator, summarise: Callable
+        self, chosen: np.ndarray | None, rng: np.random.Generator, summarise: Callable = np.asarray
     ) -> np.ndarray:
+        """Draw `y` once at each chosen draw. `summarise` gets those draws as the last axis."""
         shape = (-1, *self._likelihood.row_shape)
 
         def draw(distribution: Distribution, y: Nest, seed: tf.Tensor) -> tuple:
             return (tf.reshape(distribution.sample(seed=seed), shape),)
 
-        return self._sweep(
-            "sample", draw, None, lambda chunks: [summarise(*_stack(chunks))], chosen, rng=rng
-        )[0]
+        def combine(chunks: Iterator[tuple]) -> list[np.ndarray]:
+            return [summarise(*_stack(chunks))]
+
+        return np.moveaxis(self._sweep("sample", draw, None, combine, chosen, rng=rng)[0], -1, 0)
 
 
 def noise_generator(rng: np.random.Generator, part: int) -> np.random.Generator:
@@ -264,3 +258,24 @@ def _weighted_sum(weights: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
 def _stack(chunks: Iterator[Nest]) -> list[np.ndarray]:
     """Each output over all draws, with the draws as the last axis."""
     return [np.moveaxis(np.concatenate(each), 0, -1) for each in zip(*chunks, strict=True)]
+
+
+def _normal_mixture_quantiles(
+    mean: np.ndarray, sd: np.ndarray, weights: np.ndarray, levels: np.ndarray
+) -> np.ndarray:
+    """Quantiles of a normal mixture. The last axis has the components in, and `levels` out."""
+    means, sds = (each.reshape(-1, len(weights)).astype(np.float64) for each in (mean, sd))
+
+    def excess(x: np.ndarray, rows: np.ndarray, score: np.ndarray) -> np.ndarray:
+        """The mixture's CDF less the level, in normal scores, where it is nearly linear."""
+        shares = scipy.special.ndtr((x[:, None] - means[rows]) / sds[rows]) @ weights
+        return scipy.special.ndtri(shares.clip(1e-300, 1 - 1e-16)) - score
+
+    found, rows = [], np.arange(len(means))
+    for score in scipy.special.ndtri(levels):
+        # A mixture's quantile lies between those of its components.
+        low = np.min(means + sds * (score - 0.01), 1)
+        high = np.max(means + sds * (score + 0.01), 1)
+        root = find_root(excess, (low, high), args=(rows, score), tolerances={"fatol": 3e-5})
+        found.append(root.x)
+    return np.stack(found, -1).reshape(*mean.shape[:-1], -1)

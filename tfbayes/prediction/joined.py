@@ -1,6 +1,7 @@
 """Predicting a part of the rows at a time: those of a stream, or those of each device."""
 
 import copy
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
@@ -21,6 +22,8 @@ from tfbayes.runtime.replicas import Replicas
 
 # Gives the forecast at some rows.
 Make = Callable[[Nest], Forecast]
+# Gives this worker's parts, afresh for each question.
+Parts = Callable[[], Iterable["_Part"]]
 Answer = TypeVar("Answer")
 
 
@@ -46,7 +49,7 @@ def _by_device(x: Nest, first: int, make: Make, replicas: Replicas) -> list[_Par
     edges = np.unique(np.linspace(0, length(x), len(replicas.devices) + 1).astype(int)).tolist()
     return [
         _Part(cache(partial(make, take(x, slice(a, b)))), slice(first + a, first + b))
-        for a, b in zip(edges, edges[1:], strict=False)
+        for a, b in itertools.pairwise(edges)
     ]
 
 
@@ -68,17 +71,11 @@ def over_stream(stream: Stream, make: Make, replicas: Replicas) -> Forecast:
 class JoinedForecast:
     """The forecasts of some parts, end to end. Every worker must ask it the same questions.
 
-    Args:
-        parts: Gives this worker's, afresh for each question.
-        example: Gives a forecast of the same kind, if going to the first part would not do.
+    `example` gives a forecast that shows the kind of outcome, without reading the first part.
     """
 
     def __init__(
-        self,
-        parts: Callable[[], Iterable[_Part]],
-        num_rows: int,
-        replicas: Replicas,
-        example: Callable[[], Forecast] | None = None,
+        self, parts: Parts, num_rows: int, replicas: Replicas, example: Callable | None = None
     ) -> None:
         self._parts, self.num_rows, self._replicas = parts, num_rows, replicas
         examples = [example] if example else (part.forecast for part in parts())
@@ -98,13 +95,11 @@ class JoinedForecast:
                 raise ModelError(f"{place}: {error}") from error
             return question(forecast, part.rows)
 
-        def own() -> list:
-            return list(replicas.on_devices(answer, self._parts()))
-
-        return [each for answers in replicas.all_gather(own) for each in answers]
+        gathered = replicas.all_gather(lambda: list(replicas.on_devices(answer, self._parts())))
+        return [each for answers in gathered for each in answers]
 
     def moments(self) -> Moments:
-        """The answer or the refusal is kept, so that one worker can ask again by itself."""
+        """Find the moments once. They, or the error, are cached, so one worker can ask again."""
         try:
             self._moments = self._moments or joined_moments(self.ask(lambda k, _: k.moments()))
         except ModelError as error:
@@ -128,11 +123,8 @@ class JoinedForecast:
     def sample(self, count: int, rng: np.random.Generator, part: int = 0) -> np.ndarray:
         # Without a seed each worker has its own generator, but a draw's parameters must be common.
         rng.bit_generator.state = self._replicas.all_gather(lambda: rng.bit_generator.state)[0]
-
-        def draw(each: Forecast, rows: slice) -> np.ndarray:
-            return each.sample(count, copy.deepcopy(rng), part + rows.start)
-
-        return np.concatenate(self.ask(draw), 1)
+        draws = self.ask(lambda each, at: each.sample(count, copy.deepcopy(rng), part + at.start))
+        return np.concatenate(draws, 1)
 
     def marginal_draws(self, count: int) -> np.ndarray:
         return np.concatenate(self.ask(lambda each, _: each.marginal_draws(count)), 1)

@@ -1,4 +1,4 @@
-"""The plot of a prediction. matplotlib is imported when it is first drawn."""
+"""Plots of a prediction, and the figures of all plots. matplotlib is imported on first use."""
 
 import itertools
 from typing import Any
@@ -14,28 +14,30 @@ from tfbayes.prediction.forecast import Moments
 _MOST_GROUPS, _MOST_NAMED = 60, 10
 
 
+def subplots(size: tuple[float, float], down: int = 1, across: int = 1, **options: Any) -> Any:
+    """A new figure, and its axes as a matrix."""
+    import matplotlib.pyplot as plt
+
+    return plt.subplots(down, across, figsize=size, squeeze=False, layout="constrained", **options)
+
+
 def bands(
     x: Any, moments: Moments, interval: Any, along: Any, prob: float, names: NamesOfY, ax: Any
 ) -> Any:
-    """The mean, with a band for it and the `interval` of a new `y`, which classes lack."""
-    import matplotlib.pyplot as plt
-
-    ax = ax or plt.subplots(figsize=(7, 4), layout="constrained")[1]
+    """Draw the mean, its credible band and, for numbers, the predictive `interval` of `y`."""
+    ax = ax or subplots((7, 4))[1].item()
     mean = moments.mean.reshape(len(moments.mean), -1)
     positions, label = _positions(x, along, mean[:, 0])
     numeric, spread = interval is not None, moments.epistemic.reshape(mean.shape)
-    shaded = [(f"{prob:.0%} of new {names.response}", 0.15, interval)] if numeric else []
-    shaded.append((f"{prob:.0%} for the mean", 0.35, _mean_band(mean, spread, prob, numeric)))
     # Categories have nothing between them to join up.
     groups = None if positions.dtype.kind in "OU" else _smooth_groups(x, positions, mean[:, 0])
-    order = np.argsort(positions, kind="stable")
-    curves = groups or {"": order}
-    shaded = (
-        shaded if len(curves) == 1 else [(*shaded[-1][:1], 0.5 / len(curves) ** 0.7, shaded[-1][2])]
-    )
-    for place, ((group, rows), output) in enumerate(
-        itertools.product(curves.items(), range(min(mean.shape[1], 10)))
-    ):
+    curves = groups or {"": np.argsort(positions, kind="stable")}
+    opacity = 0.35 if len(curves) == 1 else 0.5 / len(curves) ** 0.7
+    shaded = [(f"{prob:.0%} for the mean", opacity, _mean_band(mean, spread, prob, numeric))]
+    if numeric and len(curves) == 1:
+        shaded.insert(0, (f"{prob:.0%} of new {names.response}", 0.15, interval))
+    lines = itertools.product(curves.items(), range(min(mean.shape[1], 10)))
+    for place, ((group, rows), output) in enumerate(lines):
         at, colour = positions[rows], f"C{place if mean.shape[1] == 1 else output}"
         for name, alpha, bounds in shaded:
             low, high = (each.reshape(mean.shape)[rows, output] for each in bounds)
@@ -59,7 +61,7 @@ def bands(
 
 
 def _smooth_groups(x: Any, positions: np.ndarray, mean: np.ndarray) -> dict[str, np.ndarray] | None:
-    """Sets of rows, by name and in order, in each of which the mean is a curve and not a saw."""
+    """Split the rows into named, sorted groups in which the mean is smooth, if possible."""
 
     def is_curve(rows: np.ndarray) -> bool:
         rises = np.diff(mean[rows])
@@ -72,23 +74,21 @@ def _smooth_groups(x: Any, positions: np.ndarray, mean: np.ndarray) -> dict[str,
         return {"": order}
     frame = x.iloc[order] if isinstance(x, pd.DataFrame) else pd.DataFrame()
     counts = {k: v.nunique() for k, v in frame.items() if not np.array_equal(v, positions[order])}
-    few = sorted(
-        (k for k in counts if 1 < counts[k] <= min(_MOST_GROUPS, len(mean) / 2)),
-        key=counts.__getitem__,
-    )
+    most = min(_MOST_GROUPS, len(mean) / 2)
+    few = sorted((k for k in counts if 1 < counts[k] <= most), key=counts.__getitem__)
     for names in [*itertools.combinations(few, 1), *itertools.combinations(few[:6], 2)]:
         found = frame.groupby([*names], observed=True).indices
         groups = {
             f"{', '.join(map(str, names))} = {', '.join(map(str, np.ravel(k)))}": order[v]
             for k, v in found.items()
         }
-        if len(groups) <= min(_MOST_GROUPS, len(mean) / 2) and all(map(is_curve, groups.values())):
+        if len(groups) <= most and all(map(is_curve, groups.values())):
             return groups
     return None
 
 
 def _mean_band(mean: np.ndarray, variance: np.ndarray, prob: float, numeric: bool) -> list:
-    """From the normal with these moments or, for a probability, the beta."""
+    """The central interval of the normal with these moments or, for a probability, the beta."""
     levels = np.array([1 - prob, 1 + prob]) / 2
     if numeric:
         return [mean + scipy.special.ndtri(level) * np.sqrt(variance) for level in levels]
@@ -132,9 +132,7 @@ def coverage(levels: np.ndarray, covered: dict[str, list[float]], ax: Any) -> An
 
 
 def _with_diagonal(ax: Any, xlabel: str, ylabel: str) -> Any:
-    import matplotlib.pyplot as plt
-
-    ax = ax or plt.subplots(figsize=(5, 5), layout="constrained")[1]
+    ax = ax or subplots((5, 5))[1].item()
     ax.plot([0, 1], [0, 1], color="0.6", linestyle="--", linewidth=1, label="calibrated")
     ax.set(xlabel=xlabel, ylabel=ylabel, xlim=(0, 1.02), ylim=(0, 1.02))
     return ax

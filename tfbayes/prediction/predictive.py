@@ -27,7 +27,7 @@ _TRUSTED_PROBABILITY = 1e-5
 
 
 class Predictive:
-    """The distribution of `y` at some rows, with the parameters averaged out.
+    """The posterior predictive: the distribution of `y` at some rows, averaged over parameters.
 
     Every method returns a NumPy array with one entry a row, and computes it when first asked. For
     classes, the mean and variances are those of each class's indicator.
@@ -41,8 +41,8 @@ class Predictive:
         calibration: Calibration | None = None,
         names: NamesOfY | None = None,
     ) -> None:
-        self._calibration, self._names = calibration, names or NamesOfY()
-        self._forecast, self._x, self._diagnostics = forecast, x, diagnostics or Diagnostics()
+        self._forecast, self._x, self._calibration = forecast, x, calibration
+        self._diagnostics, self._names = diagnostics or Diagnostics(), names or NamesOfY()
         check_rows({"x": x}, forecast.num_rows)
         self._index = row_index(x, forecast.num_rows)
 
@@ -70,7 +70,7 @@ class Predictive:
         return self._names.classes
 
     def mean(self) -> np.ndarray:
-        """The predictive mean."""
+        """The posterior predictive mean of `y` at each row."""
         return self._moments.mean
 
     def variance(self) -> np.ndarray:
@@ -78,37 +78,41 @@ class Predictive:
         return self._moments.epistemic + self._moments.aleatoric
 
     def epistemic_variance(self) -> np.ndarray:
-        """The variance, over the parameters, of the mean of `y`. More data shrink it."""
+        """The variance of the mean of `y` over the posterior, which more data would shrink."""
         return self._moments.epistemic
 
     def aleatoric_variance(self) -> np.ndarray:
-        """The mean, over the parameters, of the noise's variance."""
+        """The variance of the noise in `y`, averaged over the posterior."""
         return self._moments.aleatoric
 
     def probabilities(self) -> np.ndarray:
-        """For classes: of shape [row, class], or the probability of 1 for a Bernoulli."""
-        self._require_classes()
+        """Class probabilities, of shape [row, class], or the probability of 1 for a Bernoulli."""
+        if self._forecast.outcome == "numeric":
+            raise ModelError(
+                "Probabilities and entropy need a Bernoulli or categorical likelihood. Use mean, "
+                "variance or interval."
+            )
         return self._moments.mean
 
     def entropy(self) -> np.ndarray:
-        """For classes: the entropy of `probabilities`, in nats."""
+        """The entropy of the predicted class probabilities at each row, in nats."""
         p = np.clip(self.probabilities(), 0, 1)
         if self._forecast.outcome == "bernoulli":
             return scipy.special.entr(p) + scipy.special.entr(1 - p)
         return scipy.special.entr(p).sum(-1)
 
     def epistemic_entropy(self) -> np.ndarray:
-        """For classes: the part of the entropy that is doubt about the parameters."""
+        """The part of the class entropy that is due to uncertain parameters, in nats."""
         return self.entropy() - self.aleatoric_entropy()
 
     def aleatoric_entropy(self) -> np.ndarray:
-        """For classes: the mean entropy given the parameters."""
+        """The class entropy given the parameters, averaged over the posterior, in nats."""
         return np.minimum(self.entropy(), np.asarray(self._moments.noise_entropy))
 
     def interval(self, prob: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The central interval `(low, high)` that holds a new `y` with probability `prob`.
 
-        For a network with `validation` rows it is conformal.
+        For a network with `validation` rows the interval is conformal.
         """
         prob = options.probability("prob", prob)
         low, high = self._forecast.quantiles(np.array([1 - prob, 1 + prob]) / 2)
@@ -123,8 +127,8 @@ class Predictive:
     def class_set(self, prob: float = 0.9) -> np.ndarray:
         """For classes: a mask, [row, class], of a set that holds a new `y` with at least `prob`.
 
-        It is the smallest set with that much probability or, for a network with `validation` rows,
-        the conformal set. It always has the likeliest class.
+        The set is the smallest with that much probability or, for a network with `validation` rows,
+        the conformal set. It always includes the likeliest class.
         """
         prob, shares = options.probability("prob", prob), self.probabilities()
         if self._forecast.outcome == "bernoulli":
@@ -141,7 +145,7 @@ class Predictive:
         return self._forecast.log_prob(self._aligned(y))
 
     def score(self, y: Any) -> pd.Series:
-        """How well this predicts the observed `y`, as means over the rows.
+        """Score the prediction against the observed `y`, as means over the rows.
 
         `log_prob` is the log predictive density. For numbers there are also `rmse`, `crps` (from
         fixed draws) and the `coverage` of 90% intervals. For classes there are `accuracy`, `brier`
@@ -172,54 +176,45 @@ class Predictive:
         return y
 
     def plot_calibration(self, y: Any, *, ax: Any = None) -> Any:
-        """Draw what was claimed against what the observed `y` bear out, and return the axes.
+        """Plot predicted probabilities against their frequencies in `y`, and return the axes.
 
-        For numbers that is the coverage of intervals, in all rows and in the tenths with the lowest
-        and the highest means. For classes it is the accuracy at each level of confidence.
+        For numbers, this shows the coverage of intervals in all rows and in the tenths with the
+        lowest and highest means. For classes, it shows the accuracy at each level of confidence.
         """
         values = self._forecast.read_y(self._aligned(y))
         if self._forecast.outcome != "numeric":
             cases = scores.confidence_and_hits(*scores.by_class(self.probabilities(), values))
             return plots.reliability(*scores.binned(*cases), ax)
         ends = self._forecast.quantiles(np.concatenate([1 - _PLOTTED, 1 + _PLOTTED]) / 2)
-        hits = np.array(
-            [scores.is_covered(k, values) for k in zip(*np.split(ends, 2), strict=True)]
-        )
+        intervals = zip(*np.split(ends, 2), strict=True)
+        hits = np.array([scores.is_covered(each, values) for each in intervals])
         tenths = scores.tenths(self.mean()[~np.isnan(values)])
-        groups = {
-            "all rows": np.concatenate(tenths),
-            "lowest tenth": tenths[0],
-            "highest tenth": tenths[-1],
-        }
+        extremes = {"lowest tenth": tenths[0], "highest tenth": tenths[-1]}
+        groups = {"all rows": np.concatenate(tenths), **extremes}
         return plots.coverage(_PLOTTED, {k: hits[:, v].mean(1) for k, v in groups.items()}, ax)
 
     def sample(self, n: int = 1, *, seed: Any = None) -> np.ndarray:
-        """`n` draws of `y` at all rows, of shape [n, row, ...]."""
+        """Draw `y` from the posterior predictive `n` times, as an array of shape [n, row, ...]."""
         n, rows = options.count("n", n), self._forecast.num_rows
         require_memory(16.0 * n * rows, f"{n:,} draws at {rows:,} rows", "Ask for fewer of either.")
         return self._forecast.sample(n, seeds.generator(seed))
 
     def to_dataframe(self) -> pd.DataFrame:
-        """The means and variances, or probabilities and entropies, under the index of `x`."""
+        """A table of means and variances, or of probabilities and entropies, indexed like `x`."""
         spread = "variance" if self._forecast.outcome == "numeric" else "entropy"
         first = {"mean" if spread == "variance" else "probability": self.mean()}
         names = (spread, f"epistemic_{spread}", f"aleatoric_{spread}")
-        table = {}
+        table, has_labels = {}, self.classes and self._forecast.outcome == "categorical"
         for name, values in {**first, **{name: getattr(self, name)() for name in names}}.items():
+            is_class = has_labels and name == "probability"
             for place in np.ndindex(values.shape[1:]):
-                is_class = (
-                    self.classes
-                    and name == "probability"
-                    and self._forecast.outcome == "categorical"
-                )
                 shown = [*place[:-1], self._names.of_class(place[-1])] if is_class else place
-                table[name + (f"[{', '.join(map(str, shown))}]" if place else "")] = values[
-                    (slice(None), *place)
-                ]
+                suffix = f"[{', '.join(map(str, shown))}]" if place else ""
+                table[name + suffix] = values[:, *place]
         return pd.DataFrame(table, index=self._index)
 
     def plot(self, along: Any = None, *, prob: float = 0.9, ax: Any = None) -> Any:
-        """Draw the mean and its bands, and return the axes.
+        """Plot the predictive mean with its intervals, and return the axes.
 
         `along` is a column's name or one value a row. By default it is the only predictor that
         varies, else the rows in the order of their means. Rows that differ in more than `along` get
@@ -228,13 +223,6 @@ class Predictive:
         prob, numeric = options.probability("prob", prob), self._forecast.outcome == "numeric"
         interval = self.interval(prob) if numeric else None
         return plots.bands(self._x, self._moments, interval, along, prob, self._names, ax)
-
-    def _require_classes(self) -> None:
-        if self._forecast.outcome == "numeric":
-            raise ModelError(
-                "Probabilities and entropy need a Bernoulli or categorical likelihood. Use mean, "
-                "variance or interval."
-            )
 
     def __repr__(self) -> str:
         rows = self._forecast.num_rows

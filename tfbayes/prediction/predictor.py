@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, NamedTuple, Self
 
@@ -21,7 +21,7 @@ from tfbayes.prediction.forecast import DrawsForecast, Forecast
 from tfbayes.prediction.joined import over_replicas, over_stream
 from tfbayes.runtime.replicas import Replicas
 
-# What a row's group is: one of the training data; that or else a new one; or none, with no effects.
+# Which groups rows may have: only those of the training data, new ones too, or no group effects.
 Groups = Literal["seen", "new", "none"]
 
 _HELD_NUMBERS, _EXAMPLE_ROWS = 2**23, 2000
@@ -31,10 +31,10 @@ class Fitted(NamedTuple):
     """What a result knows of the parameters.
 
     Attributes:
-        draws: Gives at most so many draws, or the usual number for None, and any weights.
-        equal_draws: Gives at most so many draws of equal weight.
+        draws: Maps a limit, or None for the default, to draws and any weights.
+        equal_draws: Maps a limit to draws of equal weight.
         surrogate: The fitted distribution behind the draws, which a predictor may use directly.
-        calibration: What a network's validation rows taught.
+        calibration: What was tuned on a network's validation rows.
     """
 
     draws: Callable[[int | None], tuple[Values, np.ndarray | None]]
@@ -53,14 +53,13 @@ class Serving(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """Averages the likelihood over draws. Each kind of model overrides what it does otherwise."""
+    """Averages the likelihood over draws. Each kind of model overrides what it does differently."""
 
     observations: Observations
-
-    @property
-    def affordable_draws(self) -> int | None:
-        """How many draws to predict with, if each is too expensive for the usual number."""
-        return None
+    # How many draws to predict with, if each is too expensive for the usual number.
+    affordable_draws: int | None = field(default=None, kw_only=True)
+    # How many numbers `mixture` holds for one row under one draw.
+    values_a_row: int = field(default=1, kw_only=True)
 
     def for_groups(self, groups: Groups) -> Self:
         if groups == "new":
@@ -82,7 +81,7 @@ class Predictor:
         return own
 
     def stream(self, dataset: Any) -> Stream:
-        """A dataset to predict at, without any `y` that it has."""
+        """Open a dataset to predict at, dropping any `y` that it has."""
         return stream_of(dataset, 2, None, len(tf.nest.flatten(self.observations.data["x"])))
 
     def predict(
@@ -105,15 +104,15 @@ class Predictor:
         return DrawsForecast(self.observations.likelihood, draws, weights, inputs)
 
     def observed(self, y: np.ndarray) -> np.ndarray:
-        """Encoded values of `y` in the user's units."""
+        """Convert encoded values of `y` to the user's units."""
         return y
 
     def pointwise(self, fitted: Fitted, draws: Values, rows: Batch) -> Iterator[np.ndarray]:
         """The log likelihood of one copy of each row, as [draw, row], some rows at a time."""
         for _, part in self._parts(draws, rows):
-            said = {key: value for key, value in part.items() if key not in ("x", "row_weights")}
+            observed = {k: value for k, value in part.items() if k not in ("x", "row_weights")}
             mixture = self.mixture(fitted, draws, None, part["x"])
-            yield mixture.pointwise_log_likelihood(as_arrays(said))
+            yield mixture.pointwise_log_likelihood(as_arrays(observed))
 
     def replicates(self, fitted: Fitted, draws: Values, rows: Batch) -> np.ndarray:
         """One draw of `y` at the rows for each of the `draws`, in the user's units."""
@@ -135,11 +134,6 @@ class Predictor:
             return pd.DataFrame(), []
         table = pd.DataFrame(x).iloc[:: math.ceil(len(x) / _EXAMPLE_ROWS)]
         return table, list(table.columns)
-
-    @property
-    def values_a_row(self) -> int:
-        """How many numbers `mixture` holds for one row under one draw."""
-        return 1
 
     def _parts(self, draws: Values, rows: Batch) -> Iterator[tuple[int, Batch]]:
         size = max(_HELD_NUMBERS // (length(draws) * self.values_a_row), 1)

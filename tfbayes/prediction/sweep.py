@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.annotations import Distribution, Nest
+from tfbayes.annotations import Distribution, Nest, Values
 from tfbayes.data.reader import count_rows
 from tfbayes.likelihoods.likelihood import Likelihood
 from tfbayes.likelihoods.support import unwrapped
@@ -22,16 +22,11 @@ _WORTH_COMPILING = 2**28
 
 
 class Sweep:
-    """Weighted draws of a model's parameters, and the rows to evaluate them at."""
+    """Weighted draws of a model's parameters, and the encoded rows to evaluate them at."""
 
     def __init__(
-        self,
-        likelihood: Likelihood,
-        draws: dict[str, np.ndarray],
-        weights: np.ndarray | None,
-        inputs: Nest,
+        self, likelihood: Likelihood, draws: Values, weights: np.ndarray | None, inputs: Nest
     ) -> None:
-        """`inputs` are tensors, as the model reads them."""
         count = len(next(iter(draws.values())))
         self._likelihood, self._draws, self._x = likelihood, draws, to_numpy(inputs)
         self._weights = np.full(count, 1 / count) if weights is None else weights
@@ -58,14 +53,15 @@ class Sweep:
         describe: Callable[..., tuple],
         reduce: Callable[[tuple, tf.Tensor], tuple] | None,
         combine: Callable[[Iterator[tuple]], list[np.ndarray]],
-        chosen: np.ndarray,
+        chosen: np.ndarray | None = None,
         y: Nest = (),
         rng: np.random.Generator | None = None,
     ) -> list[np.ndarray]:
-        """Apply `describe` to the likelihood of each chosen draw, for each chunk of rows.
+        """Apply `describe` to the likelihood of each `chosen` draw (by default all), by chunk.
 
         `reduce` shrinks a chunk of draws in the graph, and `combine` joins those on the host.
         """
+        chosen = np.arange(len(self._weights)) if chosen is None else chosen
         likelihood, cost, rows = self._likelihood, self._example[1], self._rows
         if reduce is None:  # All draws of a row are then held at once.
             rows = max(1, min(rows, 2**22 // len(chosen)))
@@ -81,9 +77,8 @@ class Sweep:
 
         large = cost * len(chosen) * self.num_rows / self._rows > _WORTH_COMPILING
         jit_compile = None if large and rng is None else False
-        program = likelihood.cache.program(
-            ("predict", name, likelihood.row_shape), many, jit_compile
-        )
+        key = "predict", name, likelihood.row_shape
+        program = likelihood.cache.program(key, many, jit_compile)
 
         def chunks(shared: tuple) -> Iterator[Nest]:
             for start in range(0, len(chosen), size):

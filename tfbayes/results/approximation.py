@@ -28,7 +28,7 @@ from tfbayes.runtime import seeds
 from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.memory import require_memory
 
-tfb, tfd = tfp.bijectors, tfp.distributions
+tfd = tfp.distributions
 
 _PREDICTION_DRAWS = 4000
 _STORED_QUANTILES = {"5%": 0.05, "50%": 0.5, "95%": 0.95}
@@ -36,23 +36,23 @@ _STORED_QUANTILES = {"5%": 0.05, "50%": 0.5, "95%": 0.95}
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Approximation(Result):
-    """A distribution fitted to a posterior. Methods make it; users do not.
+    """A distribution fitted to a posterior by `fit_laplace` or `fit_vi`. Do not construct one.
 
     Moments are exact where they have a closed form, and otherwise come from up to 20,000 draws.
     """
 
     _report: Report
     _surrogate: Surrogate
-    # Loaded without its model, it lacks a layout whose constraints are code, and then holds draws.
+    # None if loaded without a model whose constraints are code. Stored draws then replace it.
     _known_layout: Layout | None
     _stored_draws: dict[str, np.ndarray] | None = None
     _stored_summary: dict[str, np.ndarray] | None = None
 
     @cached_property
     def distribution(self) -> Any:
-        """The fit as a `tfd.Distribution` over the constrained values."""
+        """The fitted distribution, as a `tfd.Distribution` over the constrained values."""
         layout, surrogate = self._layout, self._surrogate
-        with tf.init_scope():  # It is kept, so it must not belong to a caller's graph.
+        with tf.init_scope():  # The result is cached, so it must not be in a caller's graph.
             shape = layout.free.shapes.get(LONE_NAME) if layout.schema.lone else None
             if shape == () and isinstance(surrogate, Gaussian):
                 loc, sd = (tf.constant(v[0], layout.dtype) for v in (surrogate.loc, surrogate.sd))
@@ -65,11 +65,11 @@ class Approximation(Result):
 
     @property
     def history(self) -> pd.DataFrame:
-        """By step: the `loss` and, for a Gaussian, each coordinate's `loc` and `scale`."""
+        """The optimiser's steps: the `loss` and, for a Gaussian, each `loc` and `scale`."""
         return pd.DataFrame(self._report.history).rename_axis("step")
 
     def sample(self, num_draws: int = 4000, *, seed: Any = None) -> Posterior:
-        """Independent draws, as a `Posterior` that carries this fit's verdict."""
+        """Draw independently from the fit, and return a `Posterior` that carries its verdict."""
         count = options.count("num_draws", num_draws)
         size = 24.0 * count * self._report.schema.size
         require_memory(size, f"{count:,} draws", "Lower num_draws.")
@@ -121,9 +121,8 @@ class Approximation(Result):
         if layout is None or moments is None or isinstance(self._surrogate, GaussianMixture):
             return None
         elementwise = all(each.forward_min_event_ndims == 0 for each in layout.bijectors.values())
-        return (
-            (moments[0], np.sqrt(moments[1])) if elementwise and not layout.schema.angles else None
-        )
+        is_normal = elementwise and not layout.schema.angles
+        return (moments[0], np.sqrt(moments[1])) if is_normal else None
 
     def _at_scores(self, name: str, scores: np.ndarray) -> np.ndarray:
         """A parameter's constrained values at standard normal `scores` of its marginals."""
@@ -149,9 +148,8 @@ class Approximation(Result):
         return layout.schema.to_columns(means), layout.schema.to_columns(variances)
 
     def _quantiles(self, levels: np.ndarray, chosen: slice | list[int]) -> np.ndarray:
-        if self._stored_summary is not None and levels.round(9).tolist() == [
-            *_STORED_QUANTILES.values()
-        ]:
+        are_stored = levels.round(9).tolist() == [*_STORED_QUANTILES.values()]
+        if self._stored_summary is not None and are_stored:
             return np.array([self._stored_summary[name][chosen] for name in _STORED_QUANTILES])
         if not self._normal_marginals:
             return self._draws.quantile(levels, chosen)
@@ -195,9 +193,9 @@ class Approximation(Result):
         with suppress(LookupError):
             layout = self._known_layout and self._known_layout.stored()
         if not layout or type(self._known_layout) is not Layout:  # Its summary comes from draws.
-            summary = dict(zip(("mean", "variance"), self._moments, strict=True))
             quantiles = self._quantiles(np.array([*_STORED_QUANTILES.values()]), slice(None))
-            summary |= dict(zip(_STORED_QUANTILES, quantiles, strict=True))
+            names = "mean", "variance", *_STORED_QUANTILES
+            summary = dict(zip(names, (*self._moments, *quantiles), strict=True))
         return {
             "summary": summary,
             "family": self._surrogate.kind,

@@ -4,9 +4,7 @@ import contextlib
 import html
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -40,7 +38,7 @@ class Result(ABC):
 
     @property
     def diagnostics(self) -> Diagnostics:
-        """The verdict: `ok`, and if not the `problems` as sentences and their stable `codes`."""
+        """The run's verdict: `ok`, or else the `problems` as sentences and their stable `codes`."""
         return self._report.diagnostics
 
     @property
@@ -62,7 +60,7 @@ class Result(ABC):
         return self._structured(self._moments[1])
 
     def summary(self, names: Any = None, *, prob: float = 0.9) -> pd.DataFrame:
-        """A row for each value: mean, sd, quantiles, and the statistics that suit the method.
+        """A table with a row for each value: mean, sd, quantiles, and the method's own statistics.
 
         Args:
             names: Parameters, or labels of rows. By default all.
@@ -82,7 +80,7 @@ class Result(ABC):
     def loo(self) -> LeaveOneOut:
         """Leave-one-out cross-validation, estimated from up to 4,000 draws without refitting.
 
-        A row with a weight above 1 is taken for so many rows, of which one is left out.
+        A row with a weight above 1 counts as that many copies, of which one is left out.
         """
         problem, predictor = self._model("cross-validate")
         observed, fitted = problem.in_memory().observed, self._fitted
@@ -115,12 +113,11 @@ class Result(ABC):
         if options.flag("new_groups", new_groups):
             predictor = predictor.for_groups("new")
         forecast = predictor.predict(self._fitted, x, count, replicas := replicas_of(strategy))
-        if replicas.num_workers > 1:  # So that one worker may ask for them by itself.
+        if replicas.num_workers > 1:  # Find the moments now, so that one worker can ask alone.
             with contextlib.suppress(ModelError), np.errstate(invalid="ignore", over="ignore"):
                 forecast.moments()
-        return Predictive(
-            forecast, x, report.diagnostics, report.calibration, problem.observed.names
-        )
+        names = problem.observed.names
+        return Predictive(forecast, x, report.diagnostics, report.calibration, names)
 
     def plot(self, kind: str | None = None, *, names: Any = None) -> Any:
         """Draw the result, and return the matplotlib figure.
@@ -140,12 +137,9 @@ class Result(ABC):
         if kind == "effects":
             return model_plots.effects(self._model("plot its model")[1], self._fitted, names, title)
         if kind not in ("forest", "pairs"):
-            return run_plots.run(self._draws, report.problem, report.history, title, kind, names)
-        chosen = (
-            self._worth_showing(_IN_A_FOREST if kind == "forest" else _PAIRED)
-            if names is None
-            else schema.find(names)
-        )
+            return run_plots.run(self._draws, report, title, kind, names)
+        most = _IN_A_FOREST if kind == "forest" else _PAIRED
+        chosen = self._worth_showing(most) if names is None else schema.find(names)
         labels = [schema.label(index) for index in chosen]
         if kind == "forest":
             quantiles = self._quantiles(np.array([0.05, 0.25, 0.5, 0.75, 0.95]), chosen)
@@ -158,7 +152,7 @@ class Result(ABC):
     def to_keras(
         self, *, num_draws: int | None = None, interval: float | None = None, entropy: bool = False
     ) -> Any:
-        """For a network: a Keras model of the predictive `[mean, variance]`, or of probabilities.
+        """Export a network's result as a Keras model of `[mean, variance]`, or of probabilities.
 
         Args:
             num_draws: The most draws to average over. By default 200, or as many as `predict` takes
@@ -169,11 +163,9 @@ class Result(ABC):
         """
         predictor = self._model("serve")[1]
         count = options.optional_count("num_draws", num_draws, 2)
-        request = Serving(
-            count or min(self._affordable_draws or _SERVED_DRAWS, _SERVED_DRAWS),
-            None if interval is None else options.probability("interval", interval),
-            bool(options.flag("entropy", entropy)),
-        )
+        count = count or min(self._affordable_draws or _SERVED_DRAWS, _SERVED_DRAWS)
+        interval = None if interval is None else options.probability("interval", interval)
+        request = Serving(count, interval, bool(options.flag("entropy", entropy)))
         return predictor.serve(self._fitted, request)
 
     def save(self, path: str | os.PathLike) -> None:
@@ -190,13 +182,13 @@ class Result(ABC):
         """The result's own draws, or fixed ones from a fitted distribution."""
 
     @property
-    @abstractmethod
     def _moments(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean and variance of each column."""
+        return self._draws.moments
 
-    @abstractmethod
     def _quantiles(self, levels: np.ndarray, chosen: slice | list[int]) -> np.ndarray:
-        """Of shape [level, chosen column]."""
+        """Quantiles of shape [level, chosen column]."""
+        return self._draws.quantile(levels, chosen)
 
     def _errors(self, chosen: slice | list[int]) -> dict[str, np.ndarray]:
         """The summary's columns on Monte Carlo error."""
@@ -238,10 +230,8 @@ class Result(ABC):
         schema, (mean, variance) = self._report.schema, self._moments
         varies = ~(variance <= np.square(1e-12 * mean))
         chosen: list[int] = []
-        for places in sorted(
-            schema.from_columns(np.arange(schema.size)).values(),
-            key=lambda k: k.size > _SHORT and k.size,
-        ):
+        parameters = schema.from_columns(np.arange(schema.size)).values()
+        for places in sorted(parameters, key=lambda k: k.size > _SHORT and k.size):
             is_mirrored = places.ndim == 2 and np.array_equal(mean[places], mean[places.T])
             places = places[np.triu_indices(len(places))] if is_mirrored else places.ravel()
             chosen += places[varies[places]][: most - len(chosen)].tolist()
@@ -255,7 +245,7 @@ class Result(ABC):
         return title, self._table(shown, 0.9).drop(columns="50%")
 
     def __deepcopy__(self, memo: dict) -> "Result":
-        return self  # It is immutable, and its problem's compiled programs cannot be copied.
+        return self  # A result is immutable, and its compiled programs cannot be copied.
 
     def __repr__(self) -> str:
         title, table = self._overview()
@@ -268,16 +258,6 @@ class Result(ABC):
         return f"<b>{html.escape(title)}</b>{body}<p>{verdict}</p>"
 
 
-class Internals(NamedTuple):
-    """What the rest of the library may use of a result."""
-
-    report: Report
-    fitted: Fitted
-    with_report: Callable[[Report], Any]
-
-
-def internals(result: Result) -> Internals:
-    def with_report(report: Report) -> Result:
-        return replace(result, _report=report)  # type: ignore[type-var]
-
-    return Internals(result._report, result._fitted, with_report)  # noqa: SLF001
+def internals(result: Result) -> tuple[Report, Fitted]:
+    """The private parts of a result that the rest of the library may use."""
+    return result._report, result._fitted  # noqa: SLF001

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from tfbayes.annotations import Values
+from tfbayes.annotations import Nest, Values
 from tfbayes.diagnostics import statistics
 from tfbayes.models.parameters.schema import Schema
 
@@ -15,7 +14,7 @@ _PREDICTION_DRAWS = 20_000
 
 @dataclass(frozen=True, eq=False)
 class DrawSet:
-    """Every array here has the leading axes [chain, draw].
+    """Draws of the parameters. Every array has the leading axes [chain, draw].
 
     Attributes:
         values: Constrained values by name.
@@ -52,7 +51,7 @@ class DrawSet:
         mean, variance = statistics.moments(self.unwrapped, self.weights)
         return self.schema.wrapped(mean), variance
 
-    def quantile(self, levels: Any, chosen: slice | list[int] = slice(None)) -> np.ndarray:
+    def quantile(self, levels: Nest, chosen: slice | list[int] = slice(None)) -> np.ndarray:
         return statistics.quantile(self.unwrapped[..., chosen], self.weights, levels)
 
     def flat(self, indices: np.ndarray | None = None) -> Values:
@@ -67,13 +66,12 @@ class DrawSet:
         return self.flat(self.evenly(count))
 
     def evenly(self, count: int) -> np.ndarray:
-        """The flat indices of those draws."""
-        total = int(np.prod(self.shape))
-        weights = np.ones(total) if self.weights is None else self.weights.ravel()
-        return statistics.resample(weights, min(count, total))
+        """Flat indices of at most `count` equally weighted draws, spread evenly over the run."""
+        weights = np.ones(self.shape) if self.weights is None else self.weights
+        return statistics.resample(weights.ravel(), min(count, weights.size))
 
     def for_prediction(self, most: int | None = None) -> tuple[Values, np.ndarray | None]:
-        """At most so many draws, with their weights if they keep any."""
+        """Up to `most` draws to predict with, and their weights unless they were resampled."""
         most = most or _PREDICTION_DRAWS
         if self.weights is None or self.weights.size > most:
             return self.equally_weighted(most), None

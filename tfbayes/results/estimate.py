@@ -15,8 +15,9 @@ class Estimate:
 
     Attributes:
         value: A number, an array, or a dict of them.
-        standard_error: The same shape. About 95% of the time, the truth is within two of them.
-        diagnostics: The verdict.
+        standard_error: The Monte Carlo standard error, shaped like `value`. About 95% of the time,
+            the truth is within two standard errors.
+        diagnostics: The verdict of the run that made the estimate.
     """
 
     value: Any

@@ -34,9 +34,8 @@ def to_arviz(sample: DrawSet, problem: Problem | None, fitted: Fitted) -> Any:
         for name, array in arrays.items():
             axes = [f"{name}_dim_{axis}" for axis in range(array.ndim - len(leading))]
             coordinates |= dict(zip(axes, map(np.arange, array.shape[len(leading) :]), strict=True))
-            coordinates |= {
-                k: v for k, v in zip(axes, labels.get(name, ()), strict=False) if v is not None
-            }
+            named = zip(axes, labels.get(name, ()), strict=False)
+            coordinates |= {axis: values for axis, values in named if values is not None}
             variables[name] = ([*leading, *axes], np.array(array))
         return xarray.Dataset(variables, coordinates, {"inference_library": "tfbayes"})
 
@@ -50,9 +49,8 @@ def to_arviz(sample: DrawSet, problem: Problem | None, fitted: Fitted) -> Any:
         remedy = "Keep fewer draws, with thin."
         require_memory(32.0 * chains * draws * y.size, "The pointwise log likelihood", remedy)
         flat = {name: value.reshape(-1, *value.shape[2:]) for name, value in values.items()}
-        pointwise = np.concatenate([*predictor.pointwise(fitted, flat, rows)], 1) * row_weights(
-            rows
-        )
+        pointwise = np.concatenate([*predictor.pointwise(fitted, flat, rows)], 1)
+        pointwise = pointwise * row_weights(rows)
         groups["log_likelihood"] = group({"y": pointwise.reshape(chains, draws, -1)}, index)
         groups["observed_data"] = group({"y": predictor.observed(y)}, index, {})
         with contextlib.suppress(NotImplementedError):  # A user's distribution may not draw.

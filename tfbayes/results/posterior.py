@@ -27,7 +27,7 @@ from tfbayes.runtime.compiled.program import ProgramCache, map_rows
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Posterior(Result):
-    """Draws from a posterior. Methods make it; users do not."""
+    """Draws from a posterior, as the sampling methods return them. Do not construct one."""
 
     _report: Report
     _values: dict[str, np.ndarray]
@@ -39,12 +39,12 @@ class Posterior(Result):
 
     @property
     def draws(self) -> Any:
-        """Constrained values in the structure of the parameters, each [chain, draw, ...]."""
+        """The constrained draws, in the structure of the parameters, each [chain, draw, ...]."""
         return self._report.schema.pack(read_only(self._values))
 
     @property
     def log_weights(self) -> np.ndarray | None:
-        """The log of target over proposal, [chain, draw], or None if the draws count equally."""
+        """The log importance weights, [chain, draw], or None if the draws count equally."""
         return read_only(self._log_weights)
 
     @property
@@ -68,27 +68,16 @@ class Posterior(Result):
         named = found if isinstance(found, dict) else {LONE_NAME: found}
         if not all(isinstance(k, str) and isinstance(v, np.ndarray) for k, v in named.items()):
             raise ModelError("fn must return one array, or a dict of arrays by name.")
-        values = {
-            name: value.reshape(*self._draws.shape, *value.shape[1:]).astype(
-                np.result_type(value, np.float32)
-            )
-            for name, value in named.items()
-        }
+        floats = {k: v.astype(np.result_type(v, np.float32)) for k, v in named.items()}
+        values = {k: v.reshape(*self._draws.shape, *v.shape[1:]) for k, v in floats.items()}
         schema = Schema({k: v.shape[2:] for k, v in values.items()}, not isinstance(found, dict))
         info = {name: value for name, value in self._report.info.items() if name != "mode"}
-        report = replace(
-            self._report,
-            schema=schema,
-            problem=None,
-            info=info,
-            calibration=None,
-            history={},
-            signature=None,
-        )
+        report = replace(self._report, schema=schema, info=info, history={})
+        report = replace(report, problem=None, signature=None, calibration=None)
         return replace(self, _report=report, _values=values, _linearised=None)
 
     def _mapped(self, fn: Callable[[Any], Any]) -> Any:
-        """`fn` at every draw, with one leading axis."""
+        """Evaluate `fn` at every draw. The results have one leading axis."""
         points = self._report.schema.pack(self._draws.flat())
         first = tf.nest.map_structure(lambda part: tf.constant(part[0]), points)
         function = UserFunction(fn, first, name="fn")
@@ -97,18 +86,15 @@ class Posterior(Result):
         return map_rows(program, points, int(np.clip(2**22 // function.cost, 1, 2**16)))
 
     def quantile(self, q: Any) -> Any:
-        """Quantiles in the structure of the parameters. Several `q` make a leading axis."""
+        """Posterior quantiles, in the structure of the parameters. Several `q` add a first axis."""
         levels = np.asarray(q)
-        if (
-            levels.dtype.kind not in "iuf"
-            or levels.ndim > 1
-            or not np.all(abs(levels - 0.5) <= 0.5)
-        ):
+        is_numeric = levels.dtype.kind in "iuf" and levels.ndim <= 1
+        if not (is_numeric and np.all(abs(levels - 0.5) <= 0.5)):
             raise ModelError(f"q must lie between 0 and 1, as in 0.95, not {q}.")
         return self._structured(self._draws.quantile(q))
 
     def to_dataframe(self) -> pd.DataFrame:
-        """A row for each draw, indexed by chain and draw, with a `weight` column if weighted."""
+        """A table with a row for each draw, indexed by chain and draw, and any `weight` column."""
         index = pd.MultiIndex.from_product(map(range, self._draws.shape), names=["chain", "draw"])
         columns = self._draws.columns.reshape(len(index), -1)
         frame = pd.DataFrame(columns, index, self._report.schema.labels(), copy=True)
@@ -117,20 +103,13 @@ class Posterior(Result):
         return frame
 
     def to_arviz(self) -> Any:
-        """For ArviZ: the draws, resampled if weighted, and any data, likelihoods and replicates."""
+        """Export to ArviZ: draws (resampled if weighted), data, log likelihoods and replicates."""
         return to_arviz(self._draws, self._report.problem, self._fitted)
 
     @cached_property
     def _draws(self) -> DrawSet:
         parts = self._values, self._log_weights, self._sample_stats, self._dependence
         return DrawSet(self._report.schema, *parts)
-
-    @property
-    def _moments(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._draws.moments
-
-    def _quantiles(self, levels: np.ndarray, chosen: slice | list[int]) -> np.ndarray:
-        return self._draws.quantile(levels, chosen)
 
     def _errors(self, chosen: slice | list[int]) -> dict[str, np.ndarray]:
         columns = self._draws.unwrapped[..., chosen]

@@ -1,4 +1,4 @@
-"""`Report`: what a result knows besides its draws or its fit, and how a file holds that."""
+"""`Report`: a result's metadata, such as its method and verdict, and how a file stores them."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,12 +16,12 @@ from tfbayes.results.estimate import Estimate
 
 @dataclass(frozen=True)
 class Report:
-    """What a run says of itself.
+    """Everything in a result except its draws or its fitted distribution.
 
     Attributes:
         problem: None for a result that was loaded without its model.
-        probe: By which the model is recognised. A loaded result has its file's `signature` instead.
-        calibration: What a network's validation rows taught, if it has any.
+        probe: Densities that identify the model. A loaded result has a `signature` instead.
+        calibration: What was tuned on a network's validation rows, if it has any.
     """
 
     method: str
@@ -37,11 +37,11 @@ class Report:
 
     def stored(self) -> Stored:
         evidence, problem = self.log_evidence, self.problem
+        model = self.signature or (problem and self.probe and signature(problem, self.probe))
         return {
             "method": self.method,
             "schema": vars(self.schema),
-            "model": self.signature
-            or (signature(problem, self.probe) if problem and self.probe else None),
+            "model": model or None,
             "info": self.info,
             "problems": self.diagnostics.problems,
             "codes": self.diagnostics.codes,
@@ -55,10 +55,8 @@ class Report:
     def restored(cls, stored: Stored) -> "Report":
         shapes = {name: tuple(shape) for name, shape in stored["schema"]["shapes"].items()}
         doubts = (Doubt(*each) for each in zip(stored["codes"], stored["problems"], strict=True))
-        verdict, evidence = (
-            Diagnostics(tuple(doubts), tuple(stored["unchecked"])),
-            stored["log_evidence"],
-        )
+        verdict = Diagnostics(tuple(doubts), tuple(stored["unchecked"]))
+        evidence = stored["log_evidence"]
         return cls(
             stored["method"],
             Schema(**stored["schema"] | {"shapes": shapes}),

@@ -16,7 +16,7 @@ tfb, tfd = tfp.bijectors, tfp.distributions
 
 
 class Surrogate(ABC):
-    """A subclass is a dataclass of arrays and plain values, stored under its `kind`."""
+    """A fitted density. Each subclass is a dataclass of plain values, stored under its `kind`."""
 
     kind: ClassVar[str]
     # Whether it is the posterior of a linearised network, and not of the network itself.
@@ -47,7 +47,7 @@ class Surrogate(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Gaussian(Surrogate):
-    """`scale` holds standard deviations, [dim], or is a lower Cholesky factor, [dim, dim]."""
+    """A normal whose `scale` is its sds, [dim], or a lower Cholesky factor, [dim, dim]."""
 
     kind = "gaussian"
     loc: np.ndarray
@@ -99,9 +99,8 @@ class GaussianMixture(Surrogate):
 
     def distribution(self, dtype: tf.DType) -> Distribution:
         shares, locs, factors = (tf.constant(v, dtype) for v in self.content().values())
-        return tfd.MixtureSameFamily(
-            tfd.Categorical(probs=shares), tfd.MultivariateNormalTriL(locs, factors)
-        )
+        components = tfd.MultivariateNormalTriL(locs, factors)
+        return tfd.MixtureSameFamily(tfd.Categorical(probs=shares), components)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,10 +124,8 @@ class FlowSurrogate(Surrogate):
         return self.loc + bent @ self.factor.T
 
     def distribution(self, dtype: tf.DType) -> Distribution:
-        flow = self._flow
-        loc, factor, parameters = (
-            tf.constant(value, dtype) for value in (self.loc, self.factor, self.parameters)
-        )
+        flow, arrays = self._flow, (self.loc, self.factor, self.parameters)
+        loc, factor, parameters = (tf.constant(value, dtype) for value in arrays)
         bend = tfb.Inline(
             forward_fn=lambda noise: flow.forward(parameters, noise),
             inverse_fn=lambda points: flow.inverse(parameters, points)[0],

@@ -5,11 +5,7 @@ from typing import Any
 import numpy as np
 
 from tfbayes.annotations import Values
-from tfbayes.data.rows.nests import (
-    batch_of,
-    some_rows,
-    unweighted,
-)
+from tfbayes.data.rows.nests import some_rows
 from tfbayes.diagnostics.verdict import Doubt
 from tfbayes.errors import ModelError
 from tfbayes.inference.core.run import Run
@@ -35,9 +31,9 @@ def differ_in_state(networks: list[Any]) -> bool:
 
 def as_draws(run: Run[BayesianNetwork], networks: list[Any]) -> Posterior:
     network = run.problem.structure
-    rows = some_rows(unweighted(batch_of(network.data)), _JUDGED_ROWS)
+    rows = network.unweighted_rows(_JUDGED_ROWS)
     members = [_values(network, each, place) for place, each in enumerate(networks)]
-    y = rows.get("soft_labels", rows["y"]).numpy()
+    y = rows["soft_labels" if "soft_labels" in rows else "y"].numpy()
     outputs = [network.all_outputs(member, rows["x"]) for member in members]
     for member in members if network.learned_auxiliaries else ():
         own = network.auxiliaries(estimate_auxiliaries(network, member)[0])
@@ -55,10 +51,9 @@ def as_draws(run: Run[BayesianNetwork], networks: list[Any]) -> Posterior:
 
 
 def _values(network: BayesianNetwork, member: Any, place: int) -> Values:
-    """A member's weights, once it is known to compute what the first would with them."""
-    shapes, wanted = (
-        [tuple(v.shape) for v in each.weights] for each in (member, network.weights.network)
-    )
+    """Read a member's weights, and check that its architecture is the first member's."""
+    shapes = [tuple(variable.shape) for variable in member.weights]
+    wanted = [tuple(variable.shape) for variable in network.weights.network.weights]
     remedy = "Build them all with one function, or with keras.models.clone_model."
     if shapes != wanted:
         raise ModelError(

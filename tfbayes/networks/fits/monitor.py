@@ -19,7 +19,7 @@ MAX_R_HAT, MIN_ESS = 1.1, 40
 
 
 class PredictionMonitor:
-    """The outputs at some training rows. Chains can disagree on weights and agree on those."""
+    """Tracks the outputs at some training rows, on which chains can agree though weights differ."""
 
     def __init__(self, network: BayesianNetwork) -> None:
         def outputs(values: Nest, x: Nest, constants: Nest) -> tf.Tensor:
@@ -44,28 +44,18 @@ class PredictionMonitor:
 def median_convergence(
     found: convergence.Convergence | None, remedy: str = "Raise num_draws and num_warmup"
 ) -> Findings:
-    """Judged by the median prediction, since the worst would take hours to converge."""
+    """Judge convergence by the median prediction, since the worst would take hours."""
     if found is None:
-        return [
-            Doubt(
-                "too_few_draws",
-                f"Under {LEAST_DRAWS} draws a chain are too few to judge. {remedy}.",
-            )
-        ], {}
+        sentence = f"Under {LEAST_DRAWS} draws a chain are too few to judge. {remedy}."
+        return [Doubt("too_few_draws", sentence)], {}
     r_hat, ess = float(np.median(found.r_hat)), float(np.median(found.ess_bulk))
-    info = {
-        "r_hat": r_hat,
-        "ess": ess,
-        "worst_r_hat": found.r_hat.max(),
-        "worst_ess": found.ess_bulk.min(),
-    }
+    worst = {"worst_r_hat": found.r_hat.max(), "worst_ess": found.ess_bulk.min()}
+    info = {"r_hat": r_hat, "ess": ess, **worst}
     if r_hat <= MAX_R_HAT and ess >= MIN_ESS:
         return [], info
-    return [
-        Doubt(
-            "r_hat",
-            f"The chains have not converged: the median prediction has R-hat {r_hat:.3f} (at most "
-            f"{MAX_R_HAT} is wanted) and an effective sample size (ESS) of {ess:.0f} (at least "
-            f'{MIN_ESS}). {remedy}, or use weights="last_layer" or fit_laplace.',
-        )
-    ], info
+    sentence = (
+        f"The chains have not converged: the median prediction has R-hat {r_hat:.3f} (at most "
+        f"{MAX_R_HAT} is wanted) and an effective sample size (ESS) of {ess:.0f} (at least "
+        f'{MIN_ESS}). {remedy}, or use weights="last_layer" or fit_laplace.'
+    )
+    return [Doubt("r_hat", sentence)], info

@@ -1,7 +1,7 @@
-"""Where VI and HMC begin: at the network's weights, or, if it is untrained, where training leads.
+"""How VI and MCMC set out on a network: from trained weights, and at which temperature.
 
-From untrained weights, both first explain all of `y` as noise, and seldom recover: VI prunes the
-units, and a chain drifts to weights so large that the units saturate.
+An untrained network is trained first. Otherwise both methods explain all of `y` as noise, and
+seldom recover: VI prunes the units, and a chain drifts to weights so large that they saturate.
 """
 
 from dataclasses import dataclass
@@ -9,11 +9,6 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.data.rows.nests import (
-    batch_of,
-    some_rows,
-    unweighted,
-)
 from tfbayes.inference.approximate.vi_step import vi_stepper
 from tfbayes.inference.core.run import Run
 from tfbayes.networks.network import BayesianNetwork
@@ -24,20 +19,23 @@ BATCH_SIZE = 128
 TRAINED = 0.2
 _STEPS_A_STAGE = 1000
 _JUDGED_ROWS = 1000
+# At 1, a large classifier fits its rows worse than the network did, and predicts worse too (Wenzel
+# et al., 2020, "How good is the Bayes posterior in deep neural networks really?").
+_COLD = 0.1
 
 
 def explained(network: BayesianNetwork, points: np.ndarray) -> float:
     """The share of the variance of `y` that the mean outputs of flat `points` explain."""
-    rows = some_rows(unweighted(batch_of(network.data)), _JUDGED_ROWS)
-    x, y = rows["x"], rows.get("soft_labels", rows["y"])
+    rows = network.unweighted_rows(_JUDGED_ROWS)
+    y = rows["soft_labels" if "soft_labels" in rows else "y"]
     values = map(network.layout.free.from_columns, points)
-    outputs = np.mean([network.all_outputs(v, x) for v in values], 0)
+    outputs = np.mean([network.all_outputs(each, rows["x"]) for each in values], 0)
     return network.head.explained(outputs, y.numpy())
 
 
 @dataclass(frozen=True)
 class _Point:
-    """The family of single points. Its variational loss is minus the log density."""
+    """A point-mass variational family, whose loss is minus the log density."""
 
     dim: int
 
@@ -52,17 +50,16 @@ class _Point:
 
 
 def trained_start(run: Run[BayesianNetwork]) -> np.ndarray:
-    """The given flat point if it fits the data, else where Adam takes it on the log density."""
+    """Start at the network's weights if they fit the data, or else train them with Adam."""
     network = run.problem.structure
     before = explained(network, run.start[None])
     if before > TRAINED or network.is_linear:
         return run.start
     optimizer = keras_for("Training").optimizers.Adam(0.05, 0.9, 0.99)
     batch = min(BATCH_SIZE, num_rows := run.data["y"].shape[0])
-    family = _Point(run.dim)
-    stepper, pure = vi_stepper(run, family, optimizer, run.dim, 1, batch, False)
+    stepper, pure = vi_stepper(run, _Point(run.dim), optimizer, run.dim, 1, batch, False)
     one = {f"slot{i:03d}": value for i, value in enumerate(pure.initial_state())}
-    one["parameters"] = run.cast(family.initial(run.rng))
+    one["parameters"] = run.cast(np.zeros(run.dim))
     one |= {"total": np.zeros(run.dim), "cursor": np.zeros((), int)}
     state = {name: np.stack([value] * stepper.replicas) for name, value in one.items()}
     scale, order = run.cast(network.flat_scales()), run.rng.permutation(num_rows)
@@ -75,3 +72,17 @@ def trained_start(run: Run[BayesianNetwork]) -> np.ndarray:
     point = run.start + scale * state["parameters"][0]
     # With little signal, the prior pulls all weights to zero, where no gradient leads away.
     return point if explained(network, point[None]) > max(before, 0.01) else run.start
+
+
+def temperature_for(network: BayesianNetwork, wanted: float | None) -> float:
+    is_cold = network.weights.is_expensive and network.head.is_classifier and not network.is_linear
+    return wanted or (_COLD if is_cold else 1.0)
+
+
+def notes_on(temperature: float) -> tuple[str, ...]:
+    """The verdict's note that a tempered result is not the posterior."""
+    note = (
+        f"At a temperature of {temperature:g} each row counts for {1 / temperature:g}, so this is "
+        "not the posterior itself. Pass temperature=1 for that."
+    )
+    return () if temperature == 1 else (note,)

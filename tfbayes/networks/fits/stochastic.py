@@ -15,8 +15,7 @@ from tfbayes.inference.stochastic.anchored import sample_anchored
 from tfbayes.inference.stochastic.batch_schedule import BATCH_SIZE, BatchOptions, BatchSchedule
 from tfbayes.inference.stochastic.cyclical import Cycles, cyclical_stepper
 from tfbayes.networks.fits.monitor import LEAST_DRAWS, PredictionMonitor, median_convergence
-from tfbayes.networks.fits.start import explained, trained_start
-from tfbayes.networks.fits.temperature import notes_on, temperature_for
+from tfbayes.networks.fits.start import explained, notes_on, temperature_for, trained_start
 from tfbayes.networks.network import BayesianNetwork
 from tfbayes.networks.validation.calibrate import calibrated
 from tfbayes.results.posterior import Posterior
@@ -39,9 +38,8 @@ _UNCHECKED = (
 
 def prefers_batches(network: BayesianNetwork) -> bool:
     cost = network.weights.row_cost * network.rows.count
-    return bool(network.rows.source) or (
-        cost > _TOO_EXPENSIVE_FOR_ALL_ROWS and not network.is_linear
-    )
+    is_costly = cost > _TOO_EXPENSIVE_FOR_ALL_ROWS
+    return bool(network.rows.source) or (is_costly and not network.is_linear)
 
 
 def network_stochastic(
@@ -57,9 +55,10 @@ def network_stochastic(
     replicas = count if is_threaded else run.num_parts
     require_even_split(count, replicas)
     stepper = cyclical_stepper(run, count, replicas, batch)
-    kept, dropped, cycle = _plan(
-        network, options, batches, batch, stepper.cost * replicas / count, count
-    )
+    epoch, step_cost = network.rows.count / batch, stepper.cost * replicas / count
+    steps = max(_LEAST_EPOCHS * epoch, min(_NUMBERS_A_CHAIN / step_cost, _MOST_STEPS))
+    steps = batches.num_epochs * epoch if batches.num_epochs else steps
+    kept, dropped, cycle = _plan(network, options, steps, count)
     require_room(run, count, kept + dropped)
     temperature = temperature_for(network, batches.temperature)
     unchecked = _UNCHECKED + notes_on(temperature)
@@ -94,25 +93,13 @@ def network_stochastic(
 
 
 def _plan(
-    network: BayesianNetwork,
-    options: ChainOptions,
-    batches: BatchOptions,
-    batch: int,
-    step_cost: float,
-    num_chains: int,
+    network: BayesianNetwork, options: ChainOptions, steps: float, num_chains: int
 ) -> tuple[int, int, int]:
-    """For each chain: the cycles to keep and to drop before them, and the steps in a cycle."""
-    epoch = network.rows.count / batch
-    steps = max(_LEAST_EPOCHS * epoch, min(_NUMBERS_A_CHAIN / step_cost, _MOST_STEPS))
-    steps = batches.num_epochs * epoch if batches.num_epochs else steps
-    most = (
-        max(network.affordable_draws // num_chains, _LEAST_KEPT)
-        if network.affordable_draws
-        else _MOST_KEPT
-    )
-    kept = options.num_draws or int(
-        np.clip(steps * (1 - _WARM_UP_SHARE) // _SHORTEST_CYCLE, 1, most)
-    )
+    """Split a chain's `steps`: the cycles to keep, the warm-up cycles, and the steps in a cycle."""
+    affordable = network.affordable_draws
+    most = max(affordable // num_chains, _LEAST_KEPT) if affordable else _MOST_KEPT
+    possible = steps * (1 - _WARM_UP_SHARE) // _SHORTEST_CYCLE
+    kept = options.num_draws or int(np.clip(possible, 1, most))
     dropped = round(kept * _WARM_UP_SHARE)
     cycle = max(round(steps / (kept + dropped)), 1)
     if options.num_warmup is not None:
@@ -121,7 +108,7 @@ def _plan(
 
 
 def _judge(run: Run[BayesianNetwork], positions: np.ndarray) -> Findings:
-    """`positions` are [draw, chain, dim]."""
+    """Check that the chains kept the fit and mixed. `positions` are [draw, chain, dim]."""
     network, remedy = run.problem.structure, "Raise num_epochs"
     before, after = explained(network, run.start[None]), explained(network, positions[-1])
     if not after >= max(0.01, 0.5 * before):
@@ -134,10 +121,8 @@ def _judge(run: Run[BayesianNetwork], positions: np.ndarray) -> Findings:
     if len(positions) < convergence.MIN_DRAWS:
         sentence = f"{len(positions)} networks a chain are too few to judge. {remedy}."
         return [Doubt("too_few_draws", sentence)], {}
-    found = convergence.measure(
-        PredictionMonitor(network)(run.constrain(positions.swapaxes(0, 1)))[0]
-    )
-    doubts, info = median_convergence(found, remedy)
+    predictions, _ = PredictionMonitor(network)(run.constrain(positions.swapaxes(0, 1)))
+    doubts, info = median_convergence(convergence.measure(predictions), remedy)
     if len(positions) >= LEAST_DRAWS:
         return doubts, info
     # So few draws cannot show convergence, but they can show chains that have barely moved.

@@ -6,16 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes.annotations import Values
-from tfbayes.data.rows.nests import (
-    Batch,
-    batch_of,
-    joined,
-    length,
-    row_weights,
-    some_rows,
-    take,
-    unweighted,
-)
+from tfbayes.data.rows.nests import Batch, batch_of, joined, length, row_weights, take, unweighted
 from tfbayes.diagnostics.verdict import Doubt
 from tfbayes.likelihoods.likelihood import observed_log_prob
 from tfbayes.networks import auxiliary
@@ -34,7 +25,7 @@ _NO_BETTER = "The network fits its training rows no better than a constant"
 
 def estimate_auxiliaries(network: BayesianNetwork, values: Values) -> tuple[Values, Values]:
     """Given these weights, the modes and sds of the family's own parameters, unconstrained."""
-    rows = some_rows(unweighted(batch_of(network.data)), _JUDGED_ROWS)
+    rows = network.unweighted_rows(_JUDGED_ROWS)
     outputs, names = network.all_outputs(values, rows["x"]), network.learned_auxiliaries
     total = row_weights(batch_of(network.data)).sum() * float(network.data.get("weight", 1))
     y, copies = rows["y"].numpy().astype(float), total / length(rows)
@@ -60,9 +51,8 @@ class Misfit:
         rows = take(chunk.rows | {"outputs": chunk.outputs.numpy()}, slice(chunk.size))
         weights, y = rows["row_weights"], rows["y"].reshape(chunk.size, -1)
         distribution = head.distribution(tf.constant(rows["outputs"]), self._own, network.row_shape)
-        log_prob = observed_log_prob(
-            distribution, tf.nest.map_structure(tf.constant, rows), head.is_masked
-        ).numpy()
+        tensors = tf.nest.map_structure(tf.constant, rows)
+        log_prob = observed_log_prob(distribution, tensors, head.is_masked).numpy()
         self._log_likelihood += weights @ (log_prob - head.on_log_scale * np.nansum(y, 1))
         self.count += weights @ np.sum(~np.isnan(y), 1)
         if network.learns_noise:
@@ -71,7 +61,7 @@ class Misfit:
         self._kept.append(joined([take(rows, slice(None, None, self._every))]))
 
     def pool(self, replicas: Replicas) -> None:
-        """Take in the other workers' rows."""
+        """Add up the sums of all workers, and gather their kept rows."""
         own = [self.count, self.squares, self._log_likelihood], joined(self._kept)
         sums, self._kept = map(list, zip(*replicas.all_gather(lambda: own), strict=True))
         self.count, self.squares, self._log_likelihood = np.sum(sums, 0)
@@ -83,39 +73,27 @@ class Misfit:
     def doubts(self) -> list[Doubt]:
         rows = joined(self._kept)
         rows = unweighted(rows | {"row_weights": rows["row_weights"] / rows["row_weights"].mean()})
-        return training_doubts(
-            self._network.head,
-            rows["outputs"],
-            rows["soft_labels" if "soft_labels" in rows else "y"],
-        )
-
-
-def training_doubts(head: Head, outputs: np.ndarray, y: np.ndarray) -> list[Doubt]:
-    explained = head.explained(outputs, y)
-    if head.is_classifier:
-        shifted = head.explained(_matching_shares(head, outputs, y), y)
-        least_gain = max(_LEAST_GAIN, _LEAST_ROWS_GAINED / len(y))
-        if shifted > max(_LEAST_EXPLAINED, explained + least_gain):
-            start = "The network" if explained > 0 else f"{_NO_BETTER}, although it"
-            return [
-                Doubt(
-                    "class_weights",
+        head, outputs = self._network.head, rows["outputs"]
+        y = rows["soft_labels" if "soft_labels" in rows else "y"]
+        explained = head.explained(outputs, y)
+        if head.is_classifier:
+            shifted = head.explained(_matching_shares(head, outputs, y), y)
+            least_gain = max(_LEAST_GAIN, _LEAST_ROWS_GAINED / len(y))
+            if shifted > max(_LEAST_EXPLAINED, explained + least_gain):
+                start = "The network" if explained > 0 else f"{_NO_BETTER}, although it"
+                sentence = (
                     f"{start} tells the classes apart, but its probabilities are far from their "
                     "shares in y, as after training with class_weight or on resampled rows. "
                     "Laplace's approximation keeps that bias. Train a few more epochs on these "
-                    "rows without weights, or use sample or fit_vi.",
+                    "rows without weights, or use sample or fit_vi."
                 )
-            ]
-    if explained > 0:
-        return []
-    return [
-        Doubt(
-            "untrained",
+                return [Doubt("class_weights", sentence)]
+        sentence = (
             f"{_NO_BETTER}, and Laplace's approximation stays at the given weights. Train it "
             f"first, on this x and {'log(y)' if head.on_log_scale else 'y'}, or use sample or "
-            "fit_vi.",
+            "fit_vi."
         )
-    ]
+        return [] if explained > 0 else [Doubt("untrained", sentence)]
 
 
 def _matching_shares(head: Head, outputs: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -124,8 +102,6 @@ def _matching_shares(head: Head, outputs: np.ndarray, y: np.ndarray) -> np.ndarr
     targets = head.as_means(y).reshape(logits.shape)
     for _ in range(_SHIFT_STEPS):
         means = np.ma.masked_array(head.mean(logits).reshape(logits.shape), targets.mask)
-        wanted, found = (
-            np.clip(np.ma.filled(each.mean(0), 0), 1e-6, 1) for each in (targets, means)
-        )
+        wanted, found = (np.clip(np.ma.filled(k.mean(0), 0), 1e-6, 1) for k in (targets, means))
         logits += np.log(wanted / found)
     return logits

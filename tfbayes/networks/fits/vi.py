@@ -8,8 +8,8 @@ from tfbayes.diagnostics.verdict import Doubt
 from tfbayes.inference.approximate.descent import VIOptions
 from tfbayes.inference.approximate.vi_fit import SCHEDULE, optimise
 from tfbayes.inference.core.run import Run
-from tfbayes.networks.fits.start import BATCH_SIZE, TRAINED, explained, trained_start
-from tfbayes.networks.fits.temperature import notes_on, temperature_for
+from tfbayes.networks.fits import start
+from tfbayes.networks.fits.start import explained, notes_on, temperature_for, trained_start
 from tfbayes.networks.network import BayesianNetwork
 from tfbayes.networks.validation.calibrate import calibrated
 from tfbayes.results.approximation import Approximation
@@ -23,11 +23,8 @@ _PLATEAU = 0.02  # Nats a row.
 def network_vi(run: Run[BayesianNetwork], options: VIOptions) -> Approximation:
     network = run.problem.structure
     temperature = temperature_for(network, options.temperature)
-    options = replace(
-        options,
-        temperature=temperature,
-        num_draws=options.num_draws or (16 if run.dim <= 20 else 2 if run.dim < 10_000 else 1),
-    )
+    num_draws = options.num_draws or (16 if run.dim <= 20 else 2 if run.dim < 10_000 else 1)
+    options = replace(options, temperature=temperature, num_draws=num_draws)
     linear = network.is_linear
     if options.num_steps is None and not linear:
         options = replace(options, num_steps=_budget(run, options))
@@ -39,18 +36,14 @@ def network_vi(run: Run[BayesianNetwork], options: VIOptions) -> Approximation:
         problems = [each for each in problems if each.code != "not_converged"]
     # Importance weights over many dimensions always degenerate, so they cannot judge this fit.
     if after < max(0.01, 0.5 * before) and not linear:
-        problems.append(
-            Doubt(
-                "collapsed",
-                f"The fit has collapsed towards its prior: it explains {max(after, 0):.0%} of the "
-                f"variance of y, where its start explained {max(before, 0):.0%}. Either x says "
-                "little about y, or the rows are too few for VI: use sample, or "
-                'weights="last_layer".',
-            )
+        sentence = (
+            f"The fit has collapsed towards its prior: it explains {max(after, 0):.0%} of the "
+            f"variance of y, where its start explained {max(before, 0):.0%}. Either x says "
+            'little about y, or the rows are too few for VI: use sample, or weights="last_layer".'
         )
-    moments = fit.surrogate.moments()
+        problems.append(Doubt("collapsed", sentence))
     info = network.facts | fit.info | {"batch_size": options.batch_size or network.rows.count}
-    if moments is not None:
+    if (moments := fit.surrogate.moments()) is not None:
         info["prior_scale"] = network.learned_scales(np.square(moments[0]) + moments[1])
     info["num_epochs"] = info["num_steps"] * info["batch_size"] / network.rows.count
     info["likelihood_temperature"] = temperature
@@ -59,16 +52,16 @@ def network_vi(run: Run[BayesianNetwork], options: VIOptions) -> Approximation:
 
 
 def usual_batch_size(network: BayesianNetwork) -> int | None:
-    return BATCH_SIZE if network.rows.count > BATCH_SIZE or network.rows.source else None
+    return (
+        start.BATCH_SIZE if network.rows.count > start.BATCH_SIZE or network.rows.source else None
+    )
 
 
 def _start(run: Run[BayesianNetwork], options: VIOptions) -> Gaussian:
-    loc = trained_start(run)
-    is_trained = explained(run.problem.structure, loc[None]) > TRAINED
+    network, loc = run.problem.structure, trained_start(run)
     # Steps are measured in these sds. Narrow ones keep what a trained network has learned.
-    scale = options.init_scale or run.problem.structure.flat_scales() * (
-        0.01 if is_trained else 0.1
-    )
+    share = 0.01 if explained(network, loc[None]) > start.TRAINED else 0.1
+    scale = options.init_scale or network.flat_scales() * share
     return Gaussian(loc.astype(np.float64), np.zeros(run.dim) + scale)
 
 
@@ -82,12 +75,10 @@ def _has_plateaued(losses: np.ndarray, num_rows: int) -> bool:
 
 def _budget(run: Run[BayesianNetwork], options: VIOptions) -> int:
     """A fixed number of steps, since a network's loss keeps falling slowly as units are pruned."""
-    batch_size = options.batch_size or run.problem.structure.rows.count
-    batches, share = (
-        run.problem.structure.rows.count / batch_size,
-        batch_size / run.data["y"].shape[0],
-    )
+    network = run.problem.structure
+    batch_size = options.batch_size or network.rows.count
+    batches, share = network.rows.count / batch_size, batch_size / run.data["y"].shape[0]
     step_cost = (options.num_draws or 1) * run.density.cost * share + 20 * run.dim
     affordable = np.clip(_MAX_NUMBERS / step_cost, _LEAST_STEPS, _USUAL_STEPS)
-    affordable = _LEAST_STEPS if run.problem.structure.weights.is_expensive else affordable
+    affordable = _LEAST_STEPS if network.weights.is_expensive else affordable
     return int(min(max(affordable, _LEAST_EPOCHS * batches), SCHEDULE.max_steps))

@@ -1,18 +1,15 @@
 """Streaming a network's Jacobians over rows, in bounded memory."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tfbayes.annotations import Nest
-from tfbayes.data.rows.nests import (
-    Batch,
-    length,
-    take,
-)
+from tfbayes.data.rows.nests import Batch, length, take
 from tfbayes.networks.network import BayesianNetwork
 from tfbayes.ops.networks import keras_call
 from tfbayes.ops.networks.gauss_newton import Piece
@@ -39,7 +36,7 @@ class Chunk(NamedTuple):
 
 
 class Linearisation:
-    """A network around the flat point `loc`.
+    """A network linearised at the flat point `loc`.
 
     Args:
         joined: Treats all its weights as one block.
@@ -47,27 +44,20 @@ class Linearisation:
     """
 
     def __init__(
-        self,
-        network: BayesianNetwork,
-        loc: np.ndarray,
-        joined: bool,
-        tensors: Sequence[int] | None = None,
+        self, network: BayesianNetwork, loc: np.ndarray, joined: bool, tensors: list | None = None
     ) -> None:
         self.network, self.loc, self.joined = network, loc, joined
         self.values = network.layout.free.from_columns(loc)
         self._own = [tf.constant(self.values[k], network.dtype) for k in network.weights.places]
         self._fixed = {"fixed": network.constants["fixed"]}
-        self._key = (
-            "jacobian",
-            joined,
-            tuple(range(len(self._own)) if tensors is None else tensors),
-        )
+        places = tuple(range(len(self._own)) if tensors is None else tensors)
+        self._key = "jacobian", joined, places
         self.rows, self.is_factored = network.cache.get((self._key, "size"), self._measure)
 
     def chunks(
         self, parts: Callable[[], Iterable[Batch]], replicas: Replicas | None = None
     ) -> "Chunks":
-        """With `replicas`, the chunks take this worker's devices in turn."""
+        """Linearise at the rows of `parts()`. With `replicas`, chunks take the devices in turn."""
         program = self.program("pieces", _linearised(self.network, *self._key[1:]))
 
         def linearise(padded: tuple[Batch, int]) -> Chunk:
@@ -79,7 +69,7 @@ class Linearisation:
         return Chunks(lambda: each(linearise, (k for part in parts() for k in self._cut(part))))
 
     def program(self, name: str, fn: Callable[..., Nest]) -> Callable[..., Nest]:
-        """These run a few times only, so compiling them would cost more than it saves."""
+        """Trace `fn` without XLA, whose compile would cost more than a few runs save."""
         return self.network.cache.program((self._key, name, self.network.row_shape), fn, False)
 
     def _cut(self, part: Batch) -> Iterator[tuple[Batch, int]]:
@@ -96,27 +86,22 @@ class Linearisation:
         traced = graphs.trace(_linearised(network, *self._key[1:]), self._own, self._fixed, row)
         pieces = traced.structured_outputs[1]
         numbers = sum(math.prod(part.shape) for part in tf.nest.flatten(pieces)) + width * width
-        require_memory(
-            32.0 * numbers,
-            f"One row's Jacobian, for {width:,} outputs,",
-            'Use weights="last_layer", or fit_vi.',
-            on_device=True,
-        )
+        what = f"One row's Jacobian, for {width:,} outputs,"
+        require_memory(32.0 * numbers, what, 'Use weights="last_layer", or fit_vi.', on_device=True)
         most = _MOST_EXPENSIVE_ROWS if network.weights.is_expensive else _MOST_ROWS
         if any(len(piece) == 1 and piece[0].shape[2] > 1 for piece in pieces):
-            most = min(
-                most, network.weights.rows_a_pass // width
-            )  # Each output has its own backward pass.
+            # Each output has its own backward pass.
+            most = min(most, network.weights.rows_a_pass // width)
         rows = min(_CHUNK_NUMBERS // numbers, network.weights.rows_a_pass, most)
         return max(rows, 1), [len(piece) == 2 for piece in pieces]
 
 
+@dataclass
 class Chunks:
-    """Can be gone through many times. If they are small enough, they are computed only once."""
+    """A repeatable sequence of Jacobian chunks, which are cached if they are small enough."""
 
-    def __init__(self, make: Callable[[], Iterator[Chunk]]) -> None:
-        self._make = make
-        self._held: list[Chunk] | None = None
+    make: Callable[[], Iterator[Chunk]]
+    _held: list[Chunk] | None = None
 
     def __iter__(self) -> Iterator[Chunk]:
         if self._held is not None:
@@ -124,7 +109,7 @@ class Chunks:
             return
         held: list[Chunk] = []
         size = 0
-        for chunk in self._make():
+        for chunk in self.make():
             size += sum(math.prod(part.shape) for part in tf.nest.flatten(chunk[:3]))
             held = [*held, chunk] if size <= _HELD_NUMBERS else []
             yield chunk

@@ -6,9 +6,11 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfbayes.annotations import Nest
+from tfbayes.annotations import Distribution, Nest
 from tfbayes.ops.networks.gauss_newton import Block
 from tfbayes.results.surrogates import Surrogate
+
+tfd = tfp.distributions
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,11 +19,11 @@ class Linearised(Surrogate):
 
     Attributes:
         joined: Whether one block holds all weights. Otherwise each tensor has its own.
-        noise_sd: The sds of those, such as the log noise scale. Predictions take their estimates.
+        noise_sd: The sds of the family's parameters. Predictions fix those at their estimates.
         shortcut: If predictions differentiate only some `tensors`: their places, and the
             `inflation` of their covariance that stands for the rest.
-        num_output_draws: If fewer than usual are averaged, their number. A triangular root is then
-            used, and otherwise the symmetric one.
+        num_output_draws: A reduced number of output draws to average, or None for the default.
+            Reduced draws use a triangular root of the covariance, and not the symmetric one.
     """
 
     kind = "linearised"
@@ -48,14 +50,11 @@ class Linearised(Surrogate):
         return points
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
-        variances = [block_variances(block).ravel() for block in self._all_blocks]
-        return self.loc, np.concatenate(variances)
+        return self.loc, np.concatenate([_variances(block).ravel() for block in self._all_blocks])
 
-    def distribution(self, dtype: tf.DType) -> Nest:
+    def distribution(self, dtype: tf.DType) -> Distribution:
         scale = tf.linalg.LinearOperatorBlockDiag([_root(b, dtype) for b in self._all_blocks])
-        return tfp.distributions.MultivariateNormalLinearOperator(
-            tf.constant(self.loc, dtype), scale
-        )
+        return tfd.MultivariateNormalLinearOperator(tf.constant(self.loc, dtype), scale)
 
 
 def draw_steps(block: Block, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -66,14 +65,14 @@ def draw_steps(block: Block, count: int, rng: np.random.Generator) -> np.ndarray
     return np.tensordot(steps, block["right"].T, 1) if "right" in block else steps
 
 
-def block_variances(block: Block) -> np.ndarray:
+def _variances(block: Block) -> np.ndarray:
     """Each weight's variance, as [in, out]."""
     variances = np.square(block["sd"], dtype=np.float64)
     variances = np.square(block["left"]) @ variances if "left" in block else variances
     return variances @ np.square(block["right"]).T if "right" in block else variances
 
 
-def _root(block: Block, dtype: tf.DType) -> Nest:
+def _root(block: Block, dtype: tf.DType) -> tf.linalg.LinearOperator:
     linalg = tf.linalg
     stretch = linalg.LinearOperatorDiag(tf.cast(block["sd"].ravel(), dtype), is_non_singular=True)
     if len(block) == 1:

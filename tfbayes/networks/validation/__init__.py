@@ -1,1 +1,1 @@
-"""What held-out rows teach a network's result, and what they say of it."""
+"""Calibrating and checking a network's result on held-out rows."""

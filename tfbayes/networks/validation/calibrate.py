@@ -1,27 +1,34 @@
 """Tuning a network's result on its validation rows, and adding what they show to its verdict."""
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 import numpy as np
+import scipy.special
+import tensorflow as tf
+from scipy.optimize import minimize_scalar
 
+from tfbayes.annotations import Nest
 from tfbayes.assessment import scores
-from tfbayes.data.rows.nests import (
-    some_rows,
-)
+from tfbayes.data.rows.nests import length, some_rows, take
 from tfbayes.diagnostics.verdict import extended
-from tfbayes.networks.heads import NOISE
+from tfbayes.networks.heads import NOISE, Head
 from tfbayes.networks.network import BayesianNetwork
 from tfbayes.networks.predictor import NetworkPredictor
 from tfbayes.networks.validation import judge
-from tfbayes.networks.validation.spread import TUNING_DRAWS, TUNING_ROWS, best_spread
 from tfbayes.prediction.adjusted import Calibration
 from tfbayes.prediction.joined import over_replicas
 from tfbayes.results.base import Result, internals
 from tfbayes.runtime.replicas import Replicas
 
+TUNING_DRAWS, TUNING_ROWS = 32, 5000
+# Bounds on the log scale. Overfitting can leave the noise far off, but not a temperature.
+_TEMPERATURES, _NOISE_FACTORS = (-2.0, 3.0), (-3.0, 12.0)
 AnyResult = TypeVar("AnyResult", bound=Result)
+Loss = Callable[[float], float]
 
 
 def calibrated(
@@ -30,14 +37,14 @@ def calibrated(
     spread: float | None = None,
     replicas: Replicas | None = None,
 ) -> AnyResult:
-    """`spread` is given if the method has tuned it already."""
+    """Calibrate a result. `spread` is the temperature or noise factor, if already tuned."""
     if network.validation is None:
         return result
-    inside, head = internals(result), network.head
-    spread = spread or _tune_on_draws(network, inside.fitted.equal_draws(TUNING_DRAWS))
+    (report, fitted), head = internals(result), network.head
+    spread = spread or _tune_on_draws(network, fitted.equal_draws(TUNING_DRAWS))
     y = network.validation["y"].numpy()
-    fitted = inside.fitted._replace(calibration=Calibration(spread, np.zeros(0)))
-    forecast = partial(NetworkPredictor(network.observations, network).on_own_scale, fitted)
+    fitted = fitted._replace(calibration=Calibration(spread, np.zeros(0)))
+    forecast = partial(NetworkPredictor.of(network).on_own_scale, fitted)
     moments = over_replicas(network.validation["x"], forecast, replicas or Replicas()).moments()
     if head.is_classifier:
         shares, classes = scores.by_class(moments.mean, y)
@@ -49,22 +56,60 @@ def calibrated(
         errors = ((y - moments.mean) / np.sqrt(moments.epistemic + moments.aleatoric))[seen]
         doubts = judge.of_numbers(head, errors, moments.mean[seen], y[seen])
         facts = {"noise_factor": spread}
-    report = inside.report
     info = report.info | {name: float(value) for name, value in facts.items()}
     if NOISE in info:
         info[NOISE] = info[NOISE] * spread
     calibration = Calibration(spread, np.sort(np.abs(errors)))
     diagnostics = extended(report.diagnostics, doubts)
-    return inside.with_report(
-        replace(report, info=info, diagnostics=diagnostics, calibration=calibration)
-    )
+    report = replace(report, info=info, diagnostics=diagnostics, calibration=calibration)
+    return replace(result, _report=report)  # type: ignore[type-var]
 
 
 def _tune_on_draws(network: BayesianNetwork, draws: dict[str, np.ndarray]) -> float:
     rows = some_rows(network.validation, TUNING_ROWS)
-    each = [dict(zip(draws, values, strict=True)) for values in zip(*draws.values(), strict=True)]
-    outputs = np.stack([network.all_outputs(one, rows["x"]) for one in each], -1)
+    outputs = [network.all_outputs(take(draws, at), rows["x"]) for at in range(length(draws))]
     noise = network.noise_scale
     if NOISE in draws:
         noise = np.sqrt(np.square(draws[NOISE], dtype=float).mean(0))
-    return best_spread(network.head, outputs, noise, rows["y"].numpy()).spread
+    return best_spread(network.head, np.stack(outputs, -1), noise, rows["y"].numpy())[0]
+
+
+def best_spread(head: Head, outputs: np.ndarray, noise_scale: Nest, y: np.ndarray) -> tuple:
+    """The best temperature or noise factor, and its loss, for `outputs` of [row, width, draw]."""
+    if head.is_classifier:
+        loss, bounds = _loss_of_classes(head, outputs, y), _TEMPERATURES
+    else:
+        loss, bounds = _loss_of_numbers(head, outputs, noise_scale, y), _NOISE_FACTORS
+    options = {"xatol": 0.01}
+    found = minimize_scalar(lambda log: loss(math.exp(log)), bounds=bounds, options=options)
+    return math.exp(found.x), float(found.fun)
+
+
+def _loss_of_classes(head: Head, outputs: np.ndarray, y: np.ndarray) -> Loss:
+    logits = outputs.reshape(y.size, -1, outputs.shape[-1])[~np.isnan(y.ravel())]
+    if head.num_classes is None:
+        logits = np.concatenate([0 * logits, logits], 1)
+    logits = logits - logits.max(1, keepdims=True)
+    own = logits[np.arange(len(logits)), y[~np.isnan(y)].astype(int)].astype(np.float64)
+
+    def loss(temperature: float) -> float:
+        log_prob = own / temperature - np.log(np.exp(logits / temperature).sum(1))
+        return math.log(own.shape[1]) - float(scipy.special.logsumexp(log_prob, 1).mean())
+
+    return loss
+
+
+def _loss_of_numbers(head: Head, outputs: np.ndarray, noise_scale: Nest, y: np.ndarray) -> Loss:
+    """The negative log likelihood by noise factor, under a normal with the mixture's moments."""
+    assert head.family is not None
+    by_draw = tf.constant(np.moveaxis(outputs, -1, 0).reshape(-1, len(y), *head.shape), tf.float64)
+    normal = head.family.distribution(by_draw, **dict.fromkeys(head.parameters, noise_scale))
+    means, noise = normal.mean().numpy(), normal.variance().numpy().mean(0).reshape(y.shape)
+    squares = np.square(means.mean(0).reshape(y.shape) - y)
+    epistemic = means.var(0).reshape(y.shape)
+
+    def loss(factor: float) -> float:
+        variance = epistemic + factor**2 * noise
+        return 0.5 * float(np.nanmean(np.log(2 * np.pi * variance) + squares / variance))
+
+    return loss

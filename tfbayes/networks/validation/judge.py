@@ -17,7 +17,7 @@ _MORE_TRAINING = "Check that the validation rows are like the training rows, and
 
 
 def of_numbers(head: Head, errors: np.ndarray, means: np.ndarray, y: np.ndarray) -> list[Doubt]:
-    """All are flat. `errors` are in predictive sds."""
+    """Check the bias and coverage of numeric predictions. `errors` are in predictive sds."""
     if doubts := _bias(errors, slice(None), "over all"):  # It would spoil the coverage too.
         return doubts
     covered = np.abs(errors) <= np.quantile(np.abs(errors), _PROB)
@@ -27,14 +27,12 @@ def of_numbers(head: Head, errors: np.ndarray, means: np.ndarray, y: np.ndarray)
         is_real = scipy.special.bdtr(hits.sum(), len(hits), _PROB) < _CHANCE
         if hits.mean() < _LEAST_COVERAGE and is_real:
             sizes = [np.abs(y - means)[rows].mean() for rows in (tenths[0], tenths[-1])]
-            return [
-                Doubt(
-                    "coverage",
-                    f"90% intervals cover only {hits.mean():.0%} of the validation rows in "
-                    f"{_named(place, tenths)} of predictions. "
-                    + _remedy(head, y.min() > 0 and sizes[1] > 2 * sizes[0]),
-                )
-            ]
+            grows = y.min() > 0 and sizes[1] > 2 * sizes[0]
+            sentence = (
+                f"90% intervals cover only {hits.mean():.0%} of the validation rows in "
+                f"{_named(place, tenths)} of predictions. "
+            )
+            return [Doubt("coverage", sentence + _remedy(head, grows))]
     biases = (_bias(errors, k, f"in {_named(at, tenths)} of") for at, k in enumerate(tenths))
     return next(filter(None, biases), [])
 
@@ -65,7 +63,7 @@ def _remedy(head: Head, grows_with_a_positive_y: bool) -> str:
 
 
 def of_classes(shares: np.ndarray, classes: np.ndarray) -> list[Doubt]:
-    """`shares` are [case, class]."""
+    """Check the calibration of class probabilities, `shares`, which are [case, class]."""
     if shares.shape[1] == 2:  # Errors on the two sides would cancel in the confidence.
         claimed, hits, what = shares[:, 1], classes == 1, "class 1"
     else:
@@ -79,14 +77,12 @@ def of_classes(shares: np.ndarray, classes: np.ndarray) -> list[Doubt]:
     is_real = scipy.special.chdtrc(len(tenths), np.square(gaps / chance).sum()) < _CHANCE
     if not (is_off_in_a_tenth or (is_real and gaps.mean() > _MAX_GAP)):
         return []
-    return [
-        Doubt(
-            "calibration",
-            f"The probabilities are off on the validation rows, at any temperature: in "
-            f"{_named(worst, tenths)} of them, {what} is given {said[worst]:.0%} and occurs in "
-            f"{found[worst]:.0%}. {_MORE_TRAINING} class_set keeps its coverage regardless.",
-        )
-    ]
+    sentence = (
+        f"The probabilities are off on the validation rows, at any temperature: in "
+        f"{_named(worst, tenths)} of them, {what} is given {said[worst]:.0%} and occurs in "
+        f"{found[worst]:.0%}. {_MORE_TRAINING} class_set keeps its coverage regardless."
+    )
+    return [Doubt("calibration", sentence)]
 
 
 def _named(place: int, tenths: list) -> str:

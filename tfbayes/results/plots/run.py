@@ -8,24 +8,17 @@ import pandas as pd
 from tfbayes import options
 from tfbayes.models.probe import constrained_log_prob
 from tfbayes.models.problem import Problem
+from tfbayes.prediction.plots import subplots
 from tfbayes.results.draws import DrawSet
+from tfbayes.results.report import Report
 
 OTHER_KINDS = ("forest", "pairs", "check", "effects")
 _MAX_POINTS = 4000
 _MAX_CHAINS = 8
 
 
-def run(
-    draws: DrawSet,
-    problem: Problem | None,
-    history: dict[str, np.ndarray],
-    title: str,
-    kind: str | None,
-    names: Any,
-) -> Any:
-    import matplotlib.pyplot as plt
-
-    schema = draws.schema
+def run(draws: DrawSet, report: Report, title: str, kind: str | None, names: Any) -> Any:
+    schema, history = draws.schema, report.history
     acceptance = history.get("acceptance_rate", draws.stats.get("acceptance_rate"))
     applies = {
         "density": True,
@@ -38,18 +31,14 @@ def run(
     panels: list[tuple] = []
     for index in range(min(schema.size, 6)) if names is None else schema.find(names):
         label = schema.label(index)
-        panels += [(_density, draws, problem, index, label)] * ("density" in kinds)
+        panels += [(_density, draws, report.problem, index, label)] * ("density" in kinds)
         panels += [(_trace, draws.columns[..., index], label)] * ("trace" in kinds)
     panels += [(_acceptance, acceptance)] * ("acceptance" in kinds)
-    if "history" in kinds:
-        panels += [
-            (_history, history, name) for name in ("loss", "loc", "scale") if _curves(history, name)
-        ]
+    traced = ("loss", "loc", "scale") if "history" in kinds else ()
+    panels += [(_history, history, name) for name in traced if _curves(history, name)]
     columns = min(len(panels), 2)
     rows = -(-len(panels) // columns)
-    figure, axes = plt.subplots(
-        rows, columns, figsize=(5 * columns, 0.5 + 2.5 * rows), squeeze=False, layout="constrained"
-    )
+    figure, axes = subplots((5 * columns, 0.5 + 2.5 * rows), rows, columns)
     for ax, (draw, *arguments) in zip(axes.flat, panels, strict=False):
         draw(ax, *arguments)
     for ax in axes.flat[len(panels) :]:

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import tensorflow as tf
 
+from tfbayes.annotations import Nest
 from tfbayes.data.alignment import in_order, names_of
 from tfbayes.data.encoder import TargetReader
 from tfbayes.data.reader import count_rows, is_container
 from tfbayes.errors import ModelError
 from tfbayes.likelihoods.families.family import Family
-from tfbayes.networks.outputs import Anatomy, Output
+from tfbayes.networks.reading.outputs import Anatomy, Output
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Pairing:
     is_split: bool
 
     @classmethod
-    def of(cls, y: Any, anatomy: Anatomy, family: Family | None) -> "Pairing":
+    def of(cls, y: Any, anatomy: Anatomy, family: Family | None) -> Self:
         outputs, given = anatomy.outputs, names_of(y)
         names, order = [each.name for each in outputs], list(range(len(outputs)))
         is_split = len(outputs) > 1 and _has_parts(y, len(outputs))
@@ -44,7 +45,17 @@ class Pairing:
                 "for each output, under that output's name, or pass a list in their order."
             )
         elif len(outputs) > 1:
-            _check_positions(given, names, anatomy.keys)
+            # Pairing by position must not contradict the labels of `y`.
+            if any(name in names and names.index(name) != at for at, name in enumerate(given)):
+                raise ModelError(
+                    f"y has the columns {given}, but the network's outputs are {names}. Name "
+                    "each column after its output, or pass a dict by the outputs' names."
+                )
+            if (keys := anatomy.keys) and keys != names:
+                raise ModelError(
+                    f"y does not use the names of the network's outputs, {keys}, and Keras would "
+                    f"pair it with them in the order {names}. Pass y as a dict by their names."
+                )
             # Then an array or a table can only have one column for each output.
             per_class = family is not None and family.has_output_per_class
             is_split = is_split or (per_class and np.shape(y)[1:] == (len(outputs),))
@@ -72,23 +83,9 @@ def _has_parts(y: Any, count: int) -> bool:
     return (isinstance(y, Mapping) or is_container(y)) and len(y) == count
 
 
-def _check_positions(given: list[Any], names: list[Any], keys: list[str]) -> None:
-    """`y` is about to be paired by position, which its labels must not contradict."""
-    if any(name in names and names.index(name) != at for at, name in enumerate(given)):
-        raise ModelError(
-            f"y has the columns {given}, but the network's outputs are {names}. Name each column "
-            "after its output, or pass a dict by the outputs' names."
-        )
-    if keys and keys != names:
-        raise ModelError(
-            f"The network's outputs are named {keys}, but y does not use those names, and Keras "
-            f"would pair it with them in the order {names}. Pass y as a dict by their names."
-        )
-
-
 @dataclass(frozen=True)
 class NetworkTargets:
-    """Reads a `y` like a first example into one tensor, laid out like the joined outputs."""
+    """Reads any `y` in the form of the training `y` into one tensor, like the joined outputs."""
 
     pairing: Pairing
     readers: list[TargetReader]
@@ -96,9 +93,7 @@ class NetworkTargets:
     family: Family | None
 
     @classmethod
-    def of(
-        cls, y: Any, pairing: Pairing, family: Family | None, dtype: tf.DType
-    ) -> "NetworkTargets":
+    def of(cls, y: Any, pairing: Pairing, family: Family | None, dtype: tf.DType) -> Self:
         sizes = [each.shape[-1] for each in pairing.outputs]
         sizes = sizes if pairing.is_split else [sum(sizes)]
         per_class = family is not None and family.has_output_per_class
@@ -119,13 +114,13 @@ class NetworkTargets:
             return values
         if (faults := np.argwhere(values.numpy() <= 0)).size:
             raise ModelError(
-                f"y is {values.numpy()[tuple(faults[0])]:g} in row {faults[0, 0]}, but the likelihood "
-                "needs it to be positive. Pass y in its own units, not its log."
+                f"y is {values.numpy()[tuple(faults[0])]:g} in row {faults[0, 0]}, but the "
+                "likelihood needs it to be positive. Pass y in its own units, not its log."
             )
         return tf.math.log(values)
 
     def soft_labels(self, y: Any, even_if_hard: bool) -> tf.Tensor | None:
-        """`y` as the probabilities of the classes, if it is that and they are not all 0 or 1."""
+        """Read `y` as class probabilities, or give None. All 0 and 1 counts if `even_if_hard`."""
         if self.family is None or self.family.classes is None or len(self.readers) > 1:
             return None
         labels = self.readers[0].read(self.pairing.parts(y)[0])
@@ -138,9 +133,6 @@ class NetworkTargets:
                 return None
         is_soft = even_if_hard or not np.isin(values, (0, 1)).all()
         return labels if is_soft and np.all((values >= 0) & (values <= 1)) else None
-
-    def likeliest(self, labels: tf.Tensor) -> tf.Tensor:
-        return tf.cast(tf.argmax(labels, -1), labels.dtype) if self.classes[0] else tf.round(labels)
 
     def _joined(self, y: Any) -> tf.Tensor:
         triples = zip(self.pairing.parts(y), self.readers, self.classes, strict=True)
@@ -165,7 +157,7 @@ class NetworkTargets:
         return tf.concat([tf.reshape(part, (rows, *lead, -1)) for part in parts], -1)
 
 
-def class_numbers(y: tf.Tensor, logits_shape: Any) -> tf.Tensor:
+def class_numbers(y: tf.Tensor, logits_shape: Nest) -> tf.Tensor:
     """`y`, with one-hot rows of `logits_shape` replaced by the numbers of their classes."""
     if not logits_shape or tuple(y.shape[1:]) != tuple(logits_shape):
         return y

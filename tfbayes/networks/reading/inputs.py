@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
+from tfbayes.annotations import Nest
 from tfbayes.data.alignment import in_order, names_of
 from tfbayes.data.reader import Reader, count_rows, is_container, named_frame
 from tfbayes.data.rows.nests import take
@@ -34,11 +35,11 @@ def batch_rank(network: Any) -> int:
 
 @dataclass(frozen=True)
 class InputReader:
-    """Reads an `x` like a first example.
+    """Reads any `x` in the form of the training `x`.
 
     Attributes:
         names: The network's inputs, if `x` gives them by name.
-        table: The columns of the example, if those inputs came from a DataFrame.
+        table: The training columns, if those inputs came from a DataFrame.
         columns: The columns of each DataFrame that holds one input of integers or text.
         keeps_integers: Whether the network fails on integers that are made floats.
     """
@@ -50,13 +51,13 @@ class InputReader:
     reader: Reader
     keeps_integers: bool = False
 
-    def read(self, x: Any) -> Any:
+    def read(self, x: Any) -> Nest:
         """The tensors that the network is called with."""
         tensors = self.reader.read(self.arranged(x))
         declared = tf.nest.flatten(declared_inputs(self.network))
         takes_scalars = any(part is not None and len(part.shape) == 1 for part in declared)
 
-        def convert(part: Any) -> tf.Tensor:
+        def convert(part: Nest) -> tf.Tensor:
             part = tf.convert_to_tensor(part) if isinstance(part, Table) else part
             return part[:, None] if part.shape.rank == 1 and not takes_scalars else part
 
@@ -83,7 +84,7 @@ class InputReader:
 
 
 def input_readers(network: Any, x: Any) -> Iterator[InputReader]:
-    """With undeclared whole numbers as floats, and then as they are, in case the network indexes."""
+    """Readers to try: first with undeclared integers as floats, then kept for use as indices."""
     dtype, names = input_dtype(network), _input_names(network, x)
     table = [tidy_name(key) for key in x] if names and isinstance(x, pd.DataFrame) else []
     plain = InputReader(network, names, table, {}, Reader("x", None))
@@ -97,7 +98,7 @@ def input_readers(network: Any, x: Any) -> Iterator[InputReader]:
         yield replace(plain, reader=Reader.of(x, "x", dtype, keeps, dtypes), keeps_integers=keeps)
 
 
-def check_indices(network: Any, inputs: Any, rows_a_pass: int) -> None:
+def check_indices(network: Any, inputs: Nest, rows_a_pass: int) -> None:
     """Refuse an id that is out of range, for which XLA and a GPU would use another entry."""
     for start in range(0, count_rows(inputs, "x"), rows_a_pass):
         rows = take(inputs, slice(start, start + rows_a_pass))
@@ -115,7 +116,7 @@ def _input_names(network: Any, x: Any) -> list[str]:
 
 
 def _map_parts(fn: Callable[[str, Any], Any], value: Any, name: str = "x") -> Any:
-    """`fn(name, part)` for each array or table, in Keras's order, and with a `Reader`'s names."""
+    """Apply `fn(name, part)` to each array or table in Keras's order, named as by `Reader`."""
     if isinstance(value, Mapping):
         found = {k: _map_parts(fn, value[k], f"{name}[{k!r}]") for k in sorted(value, key=str)}
         return {key: found[key] for key in value}
@@ -130,7 +131,9 @@ def _wanted_dtypes(network: Any, parts: dict[str, Any]) -> dict[str, tf.DType]:
     layers = {type(layer).__name__ for layer in all_layers(network)}
     found = {}
     for place, (name, part) in enumerate(parts.items()):
-        kinds = _kinds(part)
+        is_pandas = isinstance(part, pd.DataFrame | pd.Series)
+        dtypes = pd.DataFrame(part).dtypes if is_pandas else [np.asarray(part).dtype]
+        kinds = {each.kind for each in dtypes}
         if len(declared) == len(parts):
             dtype = tf.as_dtype(declared[place].dtype)
             is_wider = dtype.size > input_dtype(network).size
@@ -141,9 +144,3 @@ def _wanted_dtypes(network: Any, parts: dict[str, Any]) -> dict[str, tf.DType]:
         elif kinds <= set("iu") and layers.intersection(_LOOKS_UP_INTEGERS):
             found[name] = tf.int64
     return found
-
-
-def _kinds(part: Any) -> set[str]:
-    if isinstance(part, pd.DataFrame | pd.Series):
-        return {each.kind for each in pd.DataFrame(part).dtypes}
-    return {np.asarray(part).dtype.kind}

@@ -12,8 +12,8 @@ from tfbayes.data.encoder import Encoder
 from tfbayes.data.rows.nests import Batch, as_arrays, length
 from tfbayes.data.rows.rows import Given
 from tfbayes.networks.heads import Head
-from tfbayes.networks.inputs import InputReader, check_indices
-from tfbayes.networks.targets import NetworkTargets
+from tfbayes.networks.reading.inputs import InputReader, check_indices
+from tfbayes.networks.reading.targets import NetworkTargets
 from tfbayes.networks.weights import Weights
 from tfbayes.ops.networks import keras_call
 from tfbayes.runtime.compiled import rehearsal
@@ -22,11 +22,11 @@ from tfbayes.runtime.compiled.program import ProgramCache, map_rows
 
 @dataclass(frozen=True, eq=False)
 class NetworkEncoder(Encoder):
-    """Values of `y` at the steps that the network masks become NaN.
+    """Encodes rows for a network. Values of `y` at the steps that it masks become NaN.
 
     Attributes:
-        values: Those of all the network's weights.
-        has_soft_labels: Whether to keep the classes' shares even in rows where all are 0 or 1.
+        values: The values of all the network's weights.
+        has_soft_labels: Whether to keep class probabilities even in rows where all are 0 or 1.
     """
 
     weights: Weights
@@ -56,7 +56,8 @@ class NetworkEncoder(Encoder):
         labels = self.y_reader.soft_labels(y, self.has_soft_labels)
         if labels is None:
             return super().response(y)
-        return {"y": self.y_reader.likeliest(labels), "soft_labels": labels}
+        likeliest = tf.argmax(labels, -1) if self.head.num_classes else tf.round(labels)
+        return {"y": tf.cast(likeliest, labels.dtype), "soft_labels": labels}
 
     def encode(self, given: Given) -> Batch:
         rows = super().encode(given)

@@ -1,11 +1,12 @@
 """What a network's traced graph says of each of its outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from tfbayes.annotations import Nest
 from tfbayes.ops.networks import keras_call, keras_internals
 from tfbayes.runtime.compiled import graphs
 
@@ -23,9 +24,9 @@ class Output(NamedTuple):
     Attributes:
         name: Its key in a dict of outputs, or else its layer's name, if Keras knows one.
         shape: The shape of one row.
-        activation: "softmax" or "sigmoid" if it is made of the probabilities that one gave.
+        activation: "softmax" or "sigmoid", if the output consists of such probabilities.
         is_positive: Whether it ends in an activation that only gives positive values.
-        has_logits: Whether the input of that activation is within reach.
+        has_logits: Whether the logits before that activation can be recovered.
         is_masked: Whether Keras's loss leaves out some of its steps.
         sources: For each head that it joins, the places in `network.weights` that the head uses.
     """
@@ -55,34 +56,18 @@ class Anatomy(NamedTuple):
     row_cost: int
 
 
-def dissect(network: Any, values: list[np.ndarray], x: Any, example: Any) -> Anatomy:
-    """`example` holds the network's outputs for the rows `x`."""
-    parts, outputs = [np.asarray(each) for each in tf.nest.flatten(example)], []
+def dissect(network: Any, values: list[np.ndarray], x: Nest, example: Nest) -> Anatomy:
+    """Trace the network at the rows `x`, whose outputs are `example`, and describe it."""
+    parts = [np.asarray(each) for each in tf.nest.flatten(example)]
+    outputs: list[Output] = []
     keys = list(example) if isinstance(example, Mapping) and len(example) == len(parts) else []
     names = sorted(keys) or getattr(network, "output_names", None) or []
     names = names if len(names) == len(parts) else [None] * len(parts)
 
-    def look(values: list[tf.Tensor], x: Any) -> list[tf.Tensor]:
+    def look(values: list[tf.Tensor], x: Nest) -> list[tf.Tensor]:
         places = {value.op: place for place, value in enumerate(values)}
         traced = tf.nest.flatten(keras_call.call(network, values, x))
-        for name, part, numbers in zip(names, traced, parts, strict=True):
-            # An average of probabilities stays between 0 and 1, and a rescaled sigmoid does not.
-            is_share = bool(np.all((numbers >= 0) & (numbers <= 1)))
-            ends = _heads(part, _REARRANGES | _JOINS | (_AVERAGES if is_share else set()))
-            kinds = [_ACTIVATIONS.get(each.op.type) for each in ends]
-            mask = keras_internals.mask_of(part)
-            heads = _heads(part, _REARRANGES | _JOINS | set(_ACTIVATIONS))
-            outputs.append(
-                Output(
-                    name,
-                    tuple(numbers.shape[1:]) or (1,),
-                    _activation(part, kinds),
-                    any(k.op.type in _POSITIVE for k in _heads(part, _REARRANGES | _JOINS)),
-                    keras_internals.logits_of(part) is not None,
-                    mask is not None and 1 < mask.shape.rank <= part.shape.rank,
-                    [{places[op] for op in graphs.upstream(k) if op in places} for k in heads],
-                )
-            )
+        outputs.extend(_describe(*each, places) for each in zip(names, traced, parts, strict=True))
         return traced
 
     concrete = graphs.trace(look, values, x)
@@ -90,13 +75,27 @@ def dissect(network: Any, values: list[np.ndarray], x: Any, example: Any) -> Ana
     return Anatomy(outputs, keys, graphs.op_types(concrete), row_cost)
 
 
-def _activation(output: tf.Tensor, of_averaged: list[str | None]) -> str | None:
-    """One of the joined heads is enough. Of what is averaged, all must be probabilities."""
-    joined = [_ACTIVATIONS.get(each.op.type) for each in _heads(output, _REARRANGES | _JOINS)]
-    return next(filter(None, joined), of_averaged[0] if of_averaged and all(of_averaged) else None)
+def _describe(name: str | None, output: tf.Tensor, example: np.ndarray, places: dict) -> Output:
+    # An average of probabilities stays between 0 and 1, and a rescaled sigmoid does not.
+    averages = _AVERAGES if np.all((example >= 0) & (example <= 1)) else frozenset()
+    joined = [each.op.type for each in _heads(output)]
+    averaged = [_ACTIVATIONS.get(each.op.type) for each in _heads(output, averages)]
+    # One joined head of probabilities is enough, but all terms of an average must be such.
+    of_average = averaged[0] if averaged and all(averaged) else None
+    heads, mask = _heads(output, _ACTIVATIONS), keras_internals.mask_of(output)
+    return Output(
+        name,
+        tuple(example.shape[1:]) or (1,),
+        next(filter(None, map(_ACTIVATIONS.get, joined)), of_average),
+        not _POSITIVE.isdisjoint(joined),
+        keras_internals.logits_of(output) is not None,
+        mask is not None and 1 < mask.shape.rank <= output.shape.rank,
+        [{places[op] for op in graphs.upstream(head) if op in places} for head in heads],
+    )
 
 
-def _heads(output: tf.Tensor, through: Any) -> list[tf.Tensor]:
-    """The tensors that `output` is made of by ops of the kinds in `through`, constants aside."""
+def _heads(output: tf.Tensor, also: Iterable[str] = ()) -> list[tf.Tensor]:
+    """Walk back from `output` past reshapes, joins and the ops in `also`. Constants are dropped."""
+    through = _JOINS.union(_REARRANGES, also)
     ops = graphs.upstream(output, lambda op, each: op.type in through and each.dtype.is_floating)
     return [op.outputs[0] for op in ops if op.type not in through and op.type != "Const"]

@@ -1,0 +1,1 @@
+"""Reading `x` and `y`, and matching them with a network's inputs and outputs."""
