@@ -11,7 +11,7 @@ import tfbayes as tb
 from tests.problems import worked_example
 from tests.results import handmade
 from tfbayes.diagnostics import checks, convergence, statistics
-from tfbayes.diagnostics.regions import where_divergent
+from tfbayes.diagnostics.checks import where_divergent
 from tfbayes.legacy.verdict_codes import code_of
 
 

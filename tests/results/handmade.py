@@ -7,7 +7,7 @@ import tfbayes as tb
 from tfbayes.diagnostics.verdict import Diagnostics, Doubt
 from tfbayes.models.probe import log_prob_at
 from tfbayes.models.target import as_problem
-from tfbayes.ops.vi.flow import Flow
+from tfbayes.ops.vi.families import Flow
 from tfbayes.results.report import Report
 from tfbayes.results.surrogates import FlowSurrogate, Gaussian, GaussianMixture
 

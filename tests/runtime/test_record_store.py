@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tfbayes.runtime.record_store import RecordStore
+from tfbayes.runtime.runner import RecordStore
 
 
 @pytest.mark.parametrize("width", [2, 100_000])

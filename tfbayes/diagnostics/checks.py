@@ -15,6 +15,12 @@ _MIN_E_BFMI = 0.2  # For each chain, as in Stan.
 _MAX_DIVERGENCE_RATE = 5e-4
 # Past this the weights have no variance, and so the standard errors mean nothing.
 _MAX_PARETO_K = 0.5
+# In locating divergences: the most parameters to name, and the most draws to compare.
+_MAX_NAMED, _MAX_COMPARED = 3, 2000
+# Divergences cluster if their mean rank is this far from 0.5, and this many standard errors.
+_MIN_SHIFT, _MIN_Z = 0.2, 3.5
+# A reported region holds this share of the divergences.
+_SHARE = 0.8
 
 Label = Callable[[int], str]
 
@@ -115,22 +121,18 @@ def energy(energies: np.ndarray) -> list[Doubt]:
 
 
 def precision(
-    log_prob: np.ndarray,
-    columns: np.ndarray,
-    label: Label,
-    remedies: Remedies,
-    is_summed: bool = False,
+    log_prob: np.ndarray, draws: np.ndarray, label: Label, remedies: Remedies, summed: bool = False
 ) -> list[Doubt]:
     """Check that rounding is small beside the density's changes and the draws' spread.
 
-    `is_summed` says that the density's terms were added up in float64.
+    `summed` says that the density's terms were added up in float64.
     """
     log_prob = _thinned(log_prob.ravel())
-    columns = _thinned(columns.reshape(-1, columns.shape[-1]))
+    columns = _thinned(draws.reshape(-1, draws.shape[-1]))
     dtype = columns.dtype
     remedy = sentence(remedies.float64) if dtype == np.float32 else "Centre and scale the problem"
     size = np.median(np.abs(log_prob[np.isfinite(log_prob)])) if np.isfinite(log_prob).any() else 0
-    if size * np.finfo(np.float64 if is_summed else dtype).eps > 0.1:
+    if size * np.finfo(np.float64 if summed else dtype).eps > 0.1:
         message = (
             f"{dtype} has run out of precision: the log density is about {size:.1e} in size, "
             f"so rounding hides its changes. {remedy}, or drop its constant terms."
@@ -181,3 +183,27 @@ def broadcast(size: int | None, name: str) -> list[Doubt]:
         "with tf.expand_dims(y, 1)."
     )
     return [] if size is None else [Doubt("broadcast", message)]
+
+
+def where_divergent(columns: np.ndarray, is_divergent: np.ndarray, label: Label) -> str:
+    """Say where [chain, draw, column] draws diverged, in a sentence after a space, if any did."""
+    # A chain that is stuck diverges again and again from one point, which counts once.
+    bad = np.unique(columns[is_divergent][:_MAX_COMPARED], axis=0)
+    if not len(bad):
+        return ""
+    rows = columns[:, :: max(1, columns[..., 0].size // _MAX_COMPARED)].reshape(-1, bad.shape[1])
+    pairs = zip(np.sort(rows, axis=0).T, bad.T, strict=True)
+    shift = np.array([np.searchsorted(everything, own).mean() for everything, own in pairs])
+    shift = shift / len(rows) - 0.5
+    least = max(_MIN_SHIFT, _MIN_Z / np.sqrt(12 * len(bad)))
+    regions = []
+    for index in np.argsort(-np.abs(shift))[:_MAX_NAMED]:
+        if abs(shift[index]) > least:
+            is_low = shift[index] < 0
+            edge = np.quantile(bad[:, index], _SHARE if is_low else 1 - _SHARE)
+            share = np.mean((rows[:, index] <= edge) == is_low)
+            side = "below" if is_low else "above"
+            regions.append(f"{label(int(index))} is {side} {edge:.3g} ({share:.0%} of the draws)")
+    if not regions:
+        return " They do not gather at either end of any one parameter."
+    return f" Most began where {', and where '.join(regions)}."

@@ -1,6 +1,7 @@
 """What the variational layers share: Gaussian weights, their KL divergence and their draws."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -17,48 +18,33 @@ _UNSUPPORTED = ("kernel_regularizer", "bias_regularizer", "kernel_constraint", "
 
 # The KL divergence is a term in the means plus a term in the scales, so it can be two regularisers.
 # Keras counts those once a variable; `add_loss` would count a shared layer once a call.
+@dataclass(eq=False)
 class _KLRegularizer(keras.regularizers.Regularizer):
-    def __init__(self, prior_scale: float, num_rows: int) -> None:
-        self.prior_scale = prior_scale
-        self.num_rows = num_rows
+    prior_scale: float
+    num_rows: int
+    is_log_scale: bool
 
-    def _per_row(self, terms: tf.Tensor) -> tf.Tensor:
+    def __call__(self, variable: keras.Variable) -> tf.Tensor:
+        values = tf.convert_to_tensor(variable)
+        if self.is_log_scale:
+            log_ratio = values - math.log(self.prior_scale)
+            terms = 0.5 * tf.math.expm1(2 * log_ratio) - log_ratio
+        else:
+            terms = 0.5 * tf.square(values / self.prior_scale)
         # Keras adds up a model's losses in its default dtype, and refuses any other.
         return tf.cast(tf.reduce_sum(terms) / self.num_rows, keras.config.floatx())
-
-
-class _MeanKL(_KLRegularizer):
-    def __call__(self, mean: keras.Variable) -> tf.Tensor:
-        standardized = tf.convert_to_tensor(mean) / self.prior_scale
-        return self._per_row(0.5 * tf.square(standardized))
-
-
-class _ScaleKL(_KLRegularizer):
-    def __call__(self, log_scale: keras.Variable) -> tf.Tensor:
-        log_ratio = tf.convert_to_tensor(log_scale) - math.log(self.prior_scale)
-        return self._per_row(0.5 * tf.math.expm1(2 * log_ratio) - log_ratio)
 
 
 class VariationalLayer(keras.layers.Layer):
     """A linear map with independent Gaussian weights, then an activation.
 
-    A subclass calls `_add_posterior` in `build` and defines `_apply_kernel`.
+    A subclass calls `_configure` in `__init__` and `_add_posterior` in `build`.
     """
 
     _channel_axis = -1
 
     def __init__(
-        self,
-        *,
-        num_rows: int | None,
-        prior_scale: float,
-        estimator: str,
-        activation: Any,
-        use_bias: bool,
-        kernel_initializer: Any,
-        bias_initializer: Any,
-        seed: int | None,
-        **kwargs: Any,
+        self, num_rows: int | None, prior_scale: float, estimator: str, seed: Any, **kwargs: Any
     ) -> None:
         if num_rows is None:
             raise ModelError(
@@ -76,12 +62,15 @@ class VariationalLayer(keras.layers.Layer):
         self._num_rows = _checks.positive_int("num_rows", num_rows)
         self._prior_scale = _checks.positive_float("prior_scale", prior_scale)
         self.estimator = options.choice("estimator", estimator, ("flipout", "reparameterization"))
-        self.activation = keras.activations.get(activation)
-        self.use_bias = bool(use_bias)
-        self.kernel_initializer = keras.initializers.get(kernel_initializer)
-        self.bias_initializer = keras.initializers.get(bias_initializer)
         self.seed = _checks.seed(seed)
         self.seed_generator = keras.random.SeedGenerator(self.seed)
+
+    def _configure(self, activation: Any, use_bias: bool, for_kernel: Any, for_bias: Any) -> None:
+        """Take the arguments that a plain Keras layer has too. The last two are initialisers."""
+        self.activation = keras.activations.get(activation)
+        self.use_bias = bool(use_bias)
+        self.kernel_initializer = keras.initializers.get(for_kernel)
+        self.bias_initializer = keras.initializers.get(for_bias)
 
     # Read-only, because a new value would not reach a compiled training step.
     @property
@@ -145,31 +134,18 @@ class VariationalLayer(keras.layers.Layer):
         # The first draws move the outputs by a tenth of the inputs' size at most, however wide the
         # layer, so that training starts as a plain network's does.
         scale = min(0.01, 0.1 / math.sqrt(math.prod(kernel_shape[:-1])))
-        # `.keras` files store weights by position: keep this order.
-        self.kernel_mean, self.kernel_log_scale = self._add_gaussian(
-            "kernel", kernel_shape, self.kernel_initializer, scale
-        )
-        if self.use_bias:
-            self.bias_mean, self.bias_log_scale = self._add_gaussian(
-                "bias", kernel_shape[-1:], self.bias_initializer, scale
-            )
+        first_log_scale = keras.initializers.Constant(math.log(scale))
 
-    def _add_gaussian(
-        self, name: str, shape: tuple[int, ...], initializer: keras.Initializer, scale: float
-    ) -> tuple[keras.Variable, keras.Variable]:
-        mean = self.add_weight(
-            name=f"{name}_mean",
-            shape=shape,
-            initializer=initializer,
-            regularizer=_MeanKL(self.prior_scale, self.num_rows),
-        )
-        log_scale = self.add_weight(
-            name=f"{name}_log_scale",
-            shape=shape,
-            initializer=keras.initializers.Constant(math.log(scale)),
-            regularizer=_ScaleKL(self.prior_scale, self.num_rows),
-        )
-        return mean, log_scale
+        def add(name: str, shape: tuple[int, ...], initializer: object) -> keras.Variable:
+            kl = _KLRegularizer(self.prior_scale, self.num_rows, name.endswith("log_scale"))
+            return self.add_weight(name=name, shape=shape, initializer=initializer, regularizer=kl)
+
+        # `.keras` files store weights by position: keep this order.
+        self.kernel_mean = add("kernel_mean", kernel_shape, self.kernel_initializer)
+        self.kernel_log_scale = add("kernel_log_scale", kernel_shape, first_log_scale)
+        if self.use_bias:
+            self.bias_mean = add("bias_mean", kernel_shape[-1:], self.bias_initializer)
+            self.bias_log_scale = add("bias_log_scale", kernel_shape[-1:], first_log_scale)
 
     def _affine(self, inputs: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
         outputs = self._apply_kernel(inputs, tf.convert_to_tensor(kernel))

@@ -44,17 +44,8 @@ class Conv2D(VariationalLayer):
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            num_rows=num_rows,
-            prior_scale=prior_scale,
-            estimator=estimator,
-            activation=activation,
-            use_bias=use_bias,
-            kernel_initializer=kernel_initializer,
-            bias_initializer=bias_initializer,
-            seed=seed,
-            **kwargs,
-        )
+        super().__init__(num_rows, prior_scale, estimator, seed, **kwargs)
+        self._configure(activation, use_bias, kernel_initializer, bias_initializer)
         self.filters = _checks.positive_int("filters", filters)
         self.kernel_size = _checks.positive_pair("kernel_size", kernel_size)
         self.strides = _checks.positive_pair("strides", strides)
@@ -100,11 +91,5 @@ class Conv2D(VariationalLayer):
         return {**super().get_config(), **{name: getattr(self, name) for name in _CONFIG}}
 
     def _apply_kernel(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        return keras.ops.conv(
-            inputs,
-            kernel,
-            strides=list(self.strides),
-            padding=self.padding,
-            data_format=self.data_format,
-            dilation_rate=self.dilation_rate,
-        )
+        geometry = list(self.strides), self.padding, self.data_format, self.dilation_rate
+        return keras.ops.conv(inputs, kernel, *geometry)

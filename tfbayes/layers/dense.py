@@ -45,17 +45,8 @@ class Dense(VariationalLayer):
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            num_rows=num_rows,
-            prior_scale=prior_scale,
-            estimator=estimator,
-            activation=activation,
-            use_bias=use_bias,
-            kernel_initializer=kernel_initializer,
-            bias_initializer=bias_initializer,
-            seed=seed,
-            **kwargs,
-        )
+        super().__init__(num_rows, prior_scale, estimator, seed, **kwargs)
+        self._configure(activation, use_bias, kernel_initializer, bias_initializer)
         self.units = _checks.positive_int("units", units)
         self.input_spec = keras.InputSpec(min_ndim=2)
         self.supports_masking = True

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import keras
@@ -90,11 +91,8 @@ class GaussianNLL(_Likelihood):
     ) -> None:
         super().__init__(name=name, dtype=dtype)
         values = np.asarray(noise_scale).tolist()
-        self.noise_scale = (
-            [_checks.positive_float("noise_scale", value) for value in values]
-            if isinstance(values, list)
-            else _checks.positive_float("noise_scale", values)
-        )
+        check = partial(_checks.positive_float, "noise_scale")
+        self.noise_scale = list(map(check, values)) if isinstance(values, list) else check(values)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "noise_scale": self.noise_scale}

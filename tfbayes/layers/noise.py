@@ -35,12 +35,10 @@ class LearnedNoise(keras.layers.Layer):
         return tf.exp(self.log_scale)
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
+        shape = (_checks.known_size(self.name, input_shape, -1),)
+        first = keras.initializers.Constant(math.log(self.initial_scale))
         # On the log scale a step changes the noise by the same factor in any units.
-        self.log_scale = self.add_weight(
-            name="log_scale",
-            shape=(_checks.known_size(self.name, input_shape, -1),),
-            initializer=keras.initializers.Constant(math.log(self.initial_scale)),
-        )
+        self.log_scale = self.add_weight(name="log_scale", shape=shape, initializer=first)
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         raw_scale = tfp.math.softplus_inverse(self.noise_scale)

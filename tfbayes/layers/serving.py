@@ -1,6 +1,7 @@
 """The layer behind `result.to_keras()`. Its arguments are a file format, not a public interface."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import keras
@@ -28,9 +29,9 @@ class PosteriorPredictive(keras.layers.Layer):
         places: The positions of the uncertain weights among the network's.
         head: The likelihood's `name`, the `joining` of the network's outputs, and the shapes of one
             row of the `outputs` and of `y`.
-        linearised: For a Laplace approximation, `joined` and `sequential` for its Jacobian. Nest
-            `shortcut` and `quick` root are as in its own predictions.
-        extras: Nest of a `spread` from validation; the `interval`'s probability and its conformal
+        linearised: For a Laplace approximation, `joined` and `sequential` for its Jacobian, and
+            any `shortcut` and `quick` root, as in its own predictions.
+        extras: Any of a `spread` from validation; the `interval`'s probability and its conformal
             `width` in sds; `entropy`; and `num_draws`, to be made from each "value_K" and "sd_K".
     """
 
@@ -55,16 +56,9 @@ class PosteriorPredictive(keras.layers.Layer):
             "linearised": linearised,
             **({"extras": extras} if extras else {}),
         }
-        for name in sorted(arrays):
-            shape, dtype = arrays[name]
-            self.add_weight(
-                name=name,
-                shape=shape,
-                dtype=dtype,
-                initializer="zeros",
-                trainable=False,
-                autocast=False,
-            )
+        add_array = partial(self.add_weight, initializer="zeros", trainable=False, autocast=False)
+        for name, (shape, dtype) in sorted(arrays.items()):
+            add_array(name=name, shape=shape, dtype=dtype)
         self._in_graph = tf.function(self._predict, autograph=False, reduce_retracing=True)
         self.built = True
 
@@ -73,9 +67,8 @@ class PosteriorPredictive(keras.layers.Layer):
         return {variable.name: variable for variable in self._non_trainable_variables}
 
     def call(self, inputs: Nest) -> Nest:
-        if tf.executing_eagerly():  # The Jacobian is read from a graph.
-            return self._in_graph(inputs)
-        return self._predict(inputs)
+        # The Jacobian is read from a graph.
+        return self._in_graph(inputs) if tf.executing_eagerly() else self._predict(inputs)
 
     def compute_output_spec(self, inputs: Nest) -> Nest:
         head = self._settings["head"]
@@ -129,16 +122,12 @@ class PosteriorPredictive(keras.layers.Layer):
             return self._of_numbers(tf.reshape(mean, shape)[None], sd[None])
         quick = self._settings["linearised"].get("quick", False)
         outputs = gauss_newton.shifted_outputs(mean, covariance, arrays["z"], quick)
-        shape = [-1, *head["outputs"], arrays["z"].shape[0]]
+        outputs = tf.reshape(outputs, [-1, *head["outputs"], arrays["z"].shape[0]])
         if self._family.classes:
-            return self._of_classes(tf.reshape(outputs, shape))
-        return self._summarise(
-            tf.experimental.numpy.moveaxis(tf.reshape(outputs, shape), -1, 0), auxiliary
-        )
+            return self._of_classes(outputs)
+        return self._summarise(tf.experimental.numpy.moveaxis(outputs, -1, 0), auxiliary)
 
-    def _over_draws(
-        self, network: Callable, own: list, x: Nest, arrays: dict[str, Stored]
-    ) -> tf.Tensor:
+    def _over_draws(self, network: Callable, own: list, x: Nest, arrays: Values) -> tf.Tensor:
         if "num_draws" not in self._extras:
             return self._in_turn(lambda draw: network(draw, x), own)
 
@@ -155,19 +144,17 @@ class PosteriorPredictive(keras.layers.Layer):
         # Many networks at once would push one another out of the processor's cache.
         return tf.map_fn(fn, draws, fn_output_signature=self.dtype, parallel_iterations=2)
 
-    def _linearise(self, network: Callable, own: list, x: Nest, arrays: dict[str, Stored]) -> tuple:
+    def _linearise(self, network: Callable, own: list, x: Nest, arrays: Values) -> tuple:
         width = tf.TensorShape(list(self._settings["head"]["outputs"])).num_elements()
         how = self._settings["linearised"]
         shortcut = how.get("shortcut") or {"tensors": range(len(own)), "inflation": 1.0}
         tensors = list(shortcut["tensors"])
-        mean, pieces = jacobian(
-            lambda some, x: network(keras_call.substitute(own, tensors, some), x),
-            [own[at] for at in tensors],
-            x,
-            width,
-            joined=how["joined"],
-            sequential=how["sequential"],
-        )
+
+        def of_tensors(some: list, x: Nest) -> tf.Tensor:
+            return network(keras_call.substitute(own, tensors, some), x)
+
+        manner = {name: how[name] for name in ("joined", "sequential")}
+        mean, pieces = jacobian(of_tensors, [own[at] for at in tensors], x, width, **manner)
         keys = ("sd", "left", "right")
         blocks = [
             {key: arrays[f"{key}_{at}"] for key in keys if f"{key}_{at}" in arrays}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tfbayes.errors import ModelError
 from tfbayes.formulas.laplace.fit import marginal_laplace
 from tfbayes.inference.approximate.laplace import gaussian_at_mode
-from tfbayes.inference.approximate.vi import fit_and_check
+from tfbayes.inference.approximate.vi_fit import fit_and_check
 from tfbayes.inference.mcmc.gradient_policy import sample_by_gradients
 from tfbayes.inference.stochastic.anchored import sample_anchored
 from tfbayes.models.problem import Kind, Problem

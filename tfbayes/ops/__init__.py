@@ -6,7 +6,7 @@ so faults come back as flags and counts for the caller to check.
 """
 
 from tfbayes.ops.importance import importance_sample
-from tfbayes.ops.mcmc.metropolis_kernel import MetropolisHastings
+from tfbayes.ops.mcmc.metropolis import MetropolisHastings
 from tfbayes.ops.rejection import rejection_sample
 from tfbayes.ops.vi.variational import vi_step
 

@@ -42,9 +42,8 @@ def importance_sample(
         `draws`; `log_weights`, the log of target over proposal; `log_evidence`; `ess`; and
         `num_invalid`, the draws at which `log_prob` was NaN or +inf, which get no weight.
     """
-    draws, log_weights, num_invalid = draw_and_weigh(
-        log_prob, proposal, num_draws, random.split(seed, 1)[0]
-    )
+    (seed,) = random.split(seed, 1)
+    draws, log_weights, num_invalid = draw_and_weigh(log_prob, proposal, num_draws, seed)
     log_total = tf.reduce_logsumexp(log_weights)
     ess = tf.exp(-tf.reduce_logsumexp(2 * (log_weights - log_total)))
     return ImportanceResult(draws, log_weights, log_total - math.log(num_draws), ess, num_invalid)

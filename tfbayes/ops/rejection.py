@@ -82,7 +82,5 @@ def rejection_sample(
         (random.split(seed, 1)[0], start),
         maximum_iterations=limit // batch,
     )
-    return result._replace(
-        draws=tf.where(result.ok, result.draws[:num_draws], nan),
-        ok=result.ok & (result.num_accepted >= num_draws),
-    )
+    draws = tf.where(result.ok, result.draws[:num_draws], nan)
+    return result._replace(draws=draws, ok=result.ok & (result.num_accepted >= num_draws))

@@ -10,7 +10,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfbayes.annotations import Distribution, Stored
-from tfbayes.ops.vi.flow import Flow
+from tfbayes.ops.vi.families import Flow
 
 tfb, tfd = tfp.bijectors, tfp.distributions
 

@@ -150,8 +150,8 @@ def _parse(arrays: Stored, path: str | os.PathLike) -> tuple[str, dict[str, Stor
     if header["version"] > FORMAT_VERSION:
         raise ModelError(
             f"{path} has format version {header['version']}, from tfbayes "
-            f"{header.get('library')}, which is newer than the version {FORMAT_VERSION} that tfbayes "
-            f"{VERSION} reads. Upgrade tfbayes."
+            f"{header.get('library')}, which is newer than the version {FORMAT_VERSION} that "
+            f"tfbayes {VERSION} reads. Upgrade tfbayes."
         )
     loaded: dict[str, np.ndarray] = {}
 

@@ -81,7 +81,6 @@ def block_program(stepper: Stepper, cache: ProgramCache, jit_compile: bool | Non
             return state, {name: value[None] for name, value in record.items()}
         step = tf.function(stepper.step, autograph=False)
         concrete = step.get_concrete_function(state, shared, row(0))
-        record = concrete.structured_outputs[1]
 
         def advance(index: tf.Tensor, state: State, arrays: Records) -> tuple:
             state, record = step(state, shared, row(index))
@@ -90,12 +89,10 @@ def block_program(stepper: Stepper, cache: ProgramCache, jit_compile: bool | Non
         def repeat() -> tuple[State, Records]:
             arrays = {
                 name: tf.TensorArray(value.dtype, stepper.capacity, element_shape=value.shape)
-                for name, value in record.items()
+                for name, value in concrete.structured_outputs[1].items()
             }
-            stop = span[1]
-            _, last, filled = tf.while_loop(
-                lambda index, *_: index < stop, advance, (span[0], state, arrays)
-            )
+            stop, first = span[1], (span[0], state, arrays)
+            _, last, filled = tf.while_loop(lambda index, *_: index < stop, advance, first)
             return last, {name: array.stack() for name, array in filled.items()}
 
         is_plain = jit_compile is False or (jit_compile is None and cache.prefers_plain)

@@ -51,10 +51,8 @@ class Collectives:
     """
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
-        self._strategy = strategy
-        ids = strategy.experimental_distribute_values_from_function(
-            lambda context: context.replica_id_in_sync_group
-        )
+        self._distribute = strategy.experimental_distribute_values_from_function
+        ids = self._distribute(lambda context: context.replica_id_in_sync_group)
         self._first, *others = (int(each) for each in strategy.experimental_local_results(ids))
         self.worker = self._first // (1 + len(others))
         self.num_workers = strategy.num_replicas_in_sync // (1 + len(others))
@@ -69,8 +67,7 @@ class Collectives:
                 is_first = context.replica_id_in_sync_group == self._first
                 return vector if is_first else for_other_devices(vector)
 
-            distribute = self._strategy.experimental_distribute_values_from_function
-            return collective(distribute(on_replica))
+            return collective(self._distribute(on_replica))
 
         # Inlined in a loop, a collective is known by the loop's name, which differs between workers
         # whose shards differ. They would then wait for one another for ever.

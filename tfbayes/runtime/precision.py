@@ -13,6 +13,9 @@ Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
 
 _keeps_tf32: contextvars.ContextVar[bool] = contextvars.ContextVar("keeps_tf32", default=False)
+# The setting is global to all threads. The last caller to leave restores what the first one found.
+_settings_found: list[bool] = []
+_LOCK = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -30,34 +33,22 @@ def keep_tf32() -> Iterator[None]:
         _keeps_tf32.reset(token)
 
 
-class _TF32Off:
-    """Turns TF32 off. The setting is global, so the last caller to leave restores it."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._depth, self._was_on = 0, False
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._depth:
-                self._was_on = tf.config.experimental.tensor_float_32_execution_enabled()
-                tf.config.experimental.enable_tensor_float_32_execution(False)
-            self._depth += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._depth -= 1
-            if not self._depth:
-                tf.config.experimental.enable_tensor_float_32_execution(self._was_on)
-
-
-_TF32_OFF = _TF32Off()
+@contextlib.contextmanager
+def _tf32_off() -> Iterator[None]:
+    with _LOCK:
+        _settings_found.append(tf.config.experimental.tensor_float_32_execution_enabled())
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        with _LOCK:
+            tf.config.experimental.enable_tensor_float_32_execution(_settings_found.pop())
 
 
 def without_tf32(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
-        with contextlib.nullcontext() if _keeps_tf32.get() else _TF32_OFF:
+        with contextlib.nullcontext() if _keeps_tf32.get() else _tf32_off():
             return function(*args, **kwargs)
 
     return call

@@ -1,5 +1,6 @@
 """The progress bar."""
 
+import math
 import sys
 import time
 import warnings
@@ -18,9 +19,7 @@ class Progress:
 
     def __init__(self, name: str, show: bool | None) -> None:
         self._name = name
-        self._due = (
-            float("inf") if show is False else time.monotonic() + _DELAY_SECONDS * (not show)
-        )
+        self._due = math.inf if show is False else time.monotonic() + _DELAY_SECONDS * (not show)
         self._bar: tqdm | None = None
         self.begin("starting")
 

@@ -148,8 +148,7 @@ def replicas_of(strategy: Any) -> Replicas:
     if strategy is None:
         return Replicas()
     if not isinstance(strategy, tf.distribute.Strategy):
-        raise ModelError(
-            f"strategy must be a tf.distribute.Strategy, not {type(strategy).__name__}."
-        )
+        kind = type(strategy).__name__
+        raise ModelError(f"strategy must be a tf.distribute.Strategy, not {kind}.")
     is_alone = strategy.num_replicas_in_sync == 1 or collectives_of(strategy).num_workers == 1
     return Replicas(strategy) if is_alone else OnWorkers(strategy)

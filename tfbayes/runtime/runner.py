@@ -10,42 +10,82 @@ Blocks are sized to take about half a second. Their size does not change the dra
 import itertools
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.annotations import Nest
+from tfbayes.annotations import Nest, Stored
 from tfbayes.runtime import seeds
 from tfbayes.runtime.block import Records, State, Stepper, block_program, join_records
 from tfbayes.runtime.checkpoints.folder import Checkpoint
 from tfbayes.runtime.checkpoints.snapshot import StageProgress
 from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.progress import Progress
-from tfbayes.runtime.record_store import RecordStore
 from tfbayes.runtime.replicas import Replicas
 
 _BLOCK_SECONDS = 0.5
 # Workers with chains of their own synchronise only this often, since the faster must then wait.
 _BLOCKS_PER_SYNC = 4
 _GUESSED_SECONDS_PER_NUMBER = 1e-9
+_WORTH_A_THREAD_BYTES = 2**20
 
 
+class RecordStore:
+    """Preallocated [step, batch, ...] arrays, filled block by block with the replicas' records.
+
+    The first write to new memory can take as long as a cheap block, so a large block is copied
+    while the next one runs. Only one copy is pending at a time, which bounds the memory.
+    """
+
+    def __init__(self, length: int) -> None:
+        self._length, self._count = length, 0
+        self._arrays: Records = {}
+        self._thread = ThreadPoolExecutor(1)
+        self._copying: Future | None = None
+
+    def add(self, records: dict[str, list[np.ndarray]]) -> None:
+        self._wait()
+        if sum(pieces[0].nbytes for pieces in records.values()) < _WORTH_A_THREAD_BYTES:
+            self._copy(records)
+        else:
+            self._copying = self._thread.submit(self._copy, records)
+
+    def finish(self) -> Records:
+        """Wait for the last copy, and return the rows that have been filled."""
+        self._thread.shutdown()
+        self._wait()
+        return {name: array[: self._count] for name, array in self._arrays.items()}
+
+    def _wait(self) -> None:
+        if self._copying:
+            self._copying.result()
+
+    def _copy(self, records: dict[str, list[np.ndarray]]) -> None:
+        added = 0
+        for name, pieces in records.items():
+            added, width, *shape = pieces[0].shape
+            if name not in self._arrays:
+                size = (self._length, width * len(pieces), *shape)
+                self._arrays[name] = np.empty(size, pieces[0].dtype)
+            rows = self._arrays[name][self._count : self._count + added]
+            np.concatenate(pieces, axis=1, out=rows)
+        self._count += added
+
+
+@dataclass(eq=False)
 class Runner:
-    def __init__(
-        self,
-        cache: ProgramCache,
-        seed: list[int],
-        progress: Progress,
-        jit_compile: bool | None,
-        replicas: Replicas,
-        checkpoint: Checkpoint | None = None,
-    ) -> None:
-        self.cache, self.seed, self.progress = cache, seed, progress
-        self.jit_compile, self.replicas, self.checkpoint = jit_compile, replicas, checkpoint
-        self.finished_records: Records = {}
-        self.num_stages = 0
-        self._step_seconds: dict[tuple, float] = {}
+    cache: ProgramCache
+    seed: list[int]
+    progress: Progress
+    jit_compile: bool | None
+    replicas: Replicas
+    checkpoint: Checkpoint | None = None
+    finished_records: Records = field(default_factory=dict)
+    num_stages: int = 0
+    _step_seconds: dict[tuple, float] = field(default_factory=dict)
 
     def run(
         self,
@@ -63,40 +103,36 @@ class Runner:
         result, so a checkpoint keeps them for good. If the stage is interrupted,
         `finished_records` holds what it had.
         """
-        store = RecordStore(steps // thin)
-        latest = [state]
+        stage = self._next_stage(stepper, steps, kept)
+        store, latest = RecordStore(steps // thin), [state]
         try:
-            for parts, records in self._blocks(stepper, state, shared, steps, thin, omit, kept):
+            for parts, records, count in self._blocks(stepper, stage, state, shared, thin, omit):
                 latest = parts
                 store.add(records)
+                self.progress.advance(count)  # Last, so that Ctrl-C loses no step that is shown.
         finally:
             self.finished_records = store.finish()
         return _join(latest), self.finished_records
 
     def stream(self, stepper: Stepper, shared: Nest, steps: int) -> Iterator[Records]:
         """Run a stage that has no state, yielding each replica's records block by block."""
-        for _, records in self._blocks(stepper, {}, shared, steps, 1, count_steps=False):
+        stage = self._next_stage(stepper, steps, kept=False)
+        for _, records, _ in self._blocks(stepper, stage, {}, shared, thin=1, omit=()):
             for replica in range(stepper.replicas):
                 yield {name: pieces[replica] for name, pieces in records.items()}
 
-    def _blocks(
-        self,
-        stepper: Stepper,
-        state: State,
-        shared: Nest,
-        steps: int,
-        thin: int,
-        omit: tuple[str, ...] = (),
-        kept: bool = False,
-        count_steps: bool = True,
-    ) -> Iterator[tuple[list[State], dict[str, list[np.ndarray]]]]:
+    def _next_stage(self, stepper: Stepper, steps: int, kept: bool) -> dict[str, Stored]:
         self.num_stages += 1
-        stage = {"index": self.num_stages, "stepper": stepper.key[0], "steps": steps, "kept": kept}
-        done = 0
+        return {"index": self.num_stages, "stepper": stepper.key[0], "steps": steps, "kept": kept}
+
+    def _blocks(
+        self, stepper: Stepper, stage: Stored, state: State, shared: Nest, thin: int, omit: tuple
+    ) -> Iterator[tuple[list[State], dict[str, list[np.ndarray]], int]]:
+        """Yield the replicas' states and records after each block, and the steps that it took."""
+        steps, done = stage["steps"], 0
         if saved := self.checkpoint and self.checkpoint.progress_in(stage):
             done, state = saved.done, saved.state
-            yield [state], {name: [value] for name, value in join_records(saved.records).items()}
-            self.progress.advance(done)
+            yield [state], {k: [value] for k, value in join_records(saved.records).items()}, done
         program = block_program(stepper, self.cache, self.jit_compile)
         parts = _split(state, stepper.replicas)
         own = slice(None) if stepper.is_collective else self.replicas.own_slice(stepper.replicas)
@@ -134,9 +170,7 @@ class Runner:
             if self.checkpoint:
                 joined = {name: np.concatenate(each, axis=1) for name, each in records.items()}
                 self.checkpoint.add(StageProgress(stage, done, _join(parts), [joined]), seconds)
-            yield list(parts), records
-            # Last, so that Ctrl-C loses no step that the bar has shown.
-            self.progress.advance(sum(counts) if count_steps else 0)
+            yield list(parts), records, sum(counts)
 
     def _next_blocks(self, stepper: Stepper, done: int, steps: int, own_chains: bool) -> list[int]:
         """The steps in each of the blocks that run before the workers next synchronise."""

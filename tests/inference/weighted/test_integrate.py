@@ -9,7 +9,7 @@ import tensorflow_probability as tfp
 
 import tfbayes as tb
 from tests.problems import assert_estimate, two_bumps
-from tfbayes.inference.weighted.running_mean import RunningMean
+from tfbayes.inference.weighted.integrate import RunningMean
 from tfbayes.ops.quasi import shifted_sobol
 
 tfd = tfp.distributions

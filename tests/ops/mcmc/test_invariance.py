@@ -10,10 +10,9 @@ from tfbayes import ops
 from tfbayes.models.densities.density import with_gradient
 from tfbayes.ops import random
 from tfbayes.ops.mcmc import chees, delayed, metropolis, nuts
-from tfbayes.ops.mcmc.curve import Curve, Reparameterisation
 from tfbayes.ops.mcmc.hamiltonian import PhasePoint, Point
 from tfbayes.ops.mcmc.metric import DenseMetric, LowRankMetric, PairedMetric
-from tfbayes.ops.mcmc.shear import Shear
+from tfbayes.ops.mcmc.reparameterisation import Curve, Reparameterisation, Shear
 
 tfd = tfp.distributions
 CHAINS, STEPS, FALSE_FAILURE_RATE = 100_000, 3, 1e-6

@@ -4,8 +4,7 @@ import pytest
 import scipy.stats
 import tensorflow as tf
 
-from tfbayes.ops.vi.families import FullRank, MeanField, Mixture
-from tfbayes.ops.vi.flow import Flow
+from tfbayes.ops.vi.families import Flow, FullRank, MeanField, Mixture
 from tfbayes.ops.vi.optimizer import PureOptimizer
 
 OPTIMIZERS = {

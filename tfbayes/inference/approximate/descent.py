@@ -14,8 +14,7 @@ from tfbayes.inference.approximate.vi_step import vi_stepper
 from tfbayes.inference.core.batches import Windows
 from tfbayes.inference.core.run import Run
 from tfbayes.ops.keras_backend import keras_for
-from tfbayes.ops.vi.families import FullRank, MeanField, Mixture, VariationalFamily
-from tfbayes.ops.vi.flow import Flow
+from tfbayes.ops.vi.families import Flow, FullRank, MeanField, Mixture, VariationalFamily
 from tfbayes.results.surrogates import FlowSurrogate, Gaussian, GaussianMixture, Surrogate
 from tfbayes.runtime.block import Records, State, join_records, num_rows
 from tfbayes.runtime.checkpoints.snapshot import Snapshot, StageProgress
@@ -66,9 +65,8 @@ class Descent:
         self._is_gaussian = gaussian = isinstance(self.family, MeanField | FullRank)
         # A user's learning rate is meant for fixed coordinates.
         self.rewhitens = gaussian and options.optimizer is None
-        optimizer = options.optimizer or keras_for("fit_vi").optimizers.Adam(
-            0.05 if gaussian else 0.03, 0.9, 0.99
-        )
+        rate = 0.05 if gaussian else 0.03
+        optimizer = options.optimizer or keras_for("fit_vi").optimizers.Adam(rate, 0.9, 0.99)
         replicas = run.num_parts
         draws, batch = options.num_draws or 16, options.batch_size
         if batch is None:
@@ -77,9 +75,8 @@ class Descent:
             batch = -(-batch // replicas)
         self.gradients_per_step = draws * replicas * getattr(self.family, "num_components", 1)
         size = len(self.family.initial(np.random.default_rng(0)))
-        self._stepper, self._optimizer = vi_stepper(
-            run, self.family, optimizer, size, draws, batch, path_only
-        )
+        self._stepper, pure = vi_stepper(run, self.family, optimizer, size, draws, batch, path_only)
+        self._first_slots = {f"slot{i:03d}": slot for i, slot in enumerate(pure.initial_state())}
         self._batch, self._shared = batch, {"data": run.data}
         if options.temperature not in (None, 1):
             self._shared["temperature"] = run.cast(options.temperature)
@@ -108,8 +105,8 @@ class Descent:
         if self._is_gaussian and options.optimizer and options.init_scale:
             self.average[run.dim : 2 * run.dim] = np.log(self.frame.sd)
             self.frame = _as_frame(Gaussian(start.loc, np.ones(run.dim)), diagonal)
-        slots = {f"slot{i:03d}": value for i, value in enumerate(self._optimizer.initial_state())}
-        state, replicas = {**slots, "parameters": run.cast(self.average)}, self._stepper.replicas
+        state = {**self._first_slots, "parameters": run.cast(self.average)}
+        replicas = self._stepper.replicas
         self._state = {name: np.stack([value] * replicas) for name, value in state.items()}
         if self._batch is not None:
             self._state["cursor"] = np.arange(replicas, dtype=np.int64) * self._batch
@@ -135,16 +132,16 @@ class Descent:
 
     def stage(self, steps: int, damping: float, schedule: str, plan: dict[str, Stored]) -> None:
         """Checkpoint `schedule` and `plan`, then step at `damping` times the learning rate."""
-        run = self.run
+        run, shared = self.run, self._shared
         if self.rewhitens and self._stages:
             self.frame = self._gaussian(self._state["parameters"][0])
             self._state["parameters"] = np.zeros_like(self._state["parameters"])
             self.average = np.zeros_like(self.average)
-        if self._is_anchored and "anchor" not in self._shared:
+        if self._is_anchored and "anchor" not in shared:
             (self._anchor_log_prob,), (slope,) = run.evaluate_with_gradients(self.start[None])
-            self._shared |= {"anchor": run.cast(self.start), "slope": slope}
+            shared |= {"anchor": run.cast(self.start), "slope": slope}
         numbers = {"loc": self.frame.loc, "scale": self.frame.scale, "damping": damping}
-        self._shared |= {name: run.cast(value) for name, value in numbers.items()}
+        shared |= {name: run.cast(value) for name, value in numbers.items()}
         self._state["total"] = np.zeros(self._state["parameters"].shape)
         content = {"start": self.start, "frame": self.frame.content(), "average": self.average}
         content |= {"state": self._state, "stages": self._stages, "plan": plan}
@@ -153,12 +150,10 @@ class Descent:
         most = steps if self._stepper.replicas == 1 else _STEPS_BETWEEN_AVERAGES
         while done < steps:
             count = self._load_rows(self.num_steps + done, min(most, steps - done))
-            state, records = run.runner.run(
-                self._stepper, self._state, self._shared, count, kept=True
-            )
+            state, block = run.runner.run(self._stepper, self._state, shared, count, kept=True)
             done += count
             self._state = _averaged_over_replicas(state)
-            blocks.append(records)
+            blocks.append(block)
         self.average = self._state["total"][0] / steps
         self._add_stage(blocks)
         all_skipped = steps >= 50 and np.isnan(self.losses[-1]).mean() > 0.9
@@ -205,9 +200,8 @@ class Descent:
     def surrogate(self) -> Surrogate:
         family, frame = self.family, self.frame
         if isinstance(family, Flow):
-            return FlowSurrogate(
-                frame.loc, frame.scale, self.average, family.num_layers, family.width
-            )
+            size = family.num_layers, family.width
+            return FlowSurrogate(frame.loc, frame.scale, self.average, *size)
         if not isinstance(family, Mixture):
             return self._gaussian(self.average)
         rows, log_shares = family.components(tf.constant(self.average))

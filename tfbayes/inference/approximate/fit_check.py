@@ -65,12 +65,10 @@ def _with_wider_draws(
     counts = {near: len(draws) // 4, 8.0: len(draws) // 16, 40.0: len(draws) // 16}
     wide = [centre + by * (surrogate.sample(n, run.rng) - centre) for by, n in counts.items()]
     points = np.concatenate([draws, *map(run.cast, wide)])
-    parts = [
-        surrogate.log_prob(centre + (points - centre) / by)
-        + np.log(n / len(points))
-        - run.dim * np.log(by)
-        for by, n in {1.0: len(draws), **counts}.items()
-    ]
+    parts = []
+    for by, n in {1.0: len(draws), **counts}.items():
+        log_prob = surrogate.log_prob(centre + (points - centre) / by)
+        parts.append(log_prob + np.log(n / len(points)) - run.dim * np.log(by))
     log_target = np.concatenate([log_target, run.evaluate(points[len(draws) :])])
     with np.errstate(invalid="ignore"):
         return points, _log_weights(log_target, np.logaddexp.reduce(parts))

@@ -1,4 +1,4 @@
-"""Optimising a variational family: the schedule, and when to stop."""
+"""Variational inference: choosing a start, scheduling the learning rate, and stopping."""
 
 import itertools
 from collections.abc import Callable
@@ -11,10 +11,19 @@ from tfbayes.annotations import Stored
 from tfbayes.diagnostics.remedies import sentence
 from tfbayes.diagnostics.verdict import Doubt
 from tfbayes.inference.approximate.descent import FITTING, Descent, VIOptions
+from tfbayes.inference.approximate.fit_check import check_fit
+from tfbayes.inference.approximate.mode import find_mode
 from tfbayes.inference.approximate.vi_step import MAX_TRACKED
 from tfbayes.inference.core.run import Run
+from tfbayes.inference.core.start import axis_scales
+from tfbayes.results.approximation import Approximation
 from tfbayes.results.surrogates import Gaussian, Surrogate
 from tfbayes.runtime.memory import require_memory
+
+_REMEDIES = {
+    "mean_field": 'Mean field ignores correlations: use family="full_rank", or sample.',
+    "full_rank": 'Use family="mixture" or "flow", or sample.',
+}
 
 
 @dataclass(frozen=True)
@@ -110,9 +119,8 @@ def _begin(descent: Descent, find_start: Callable[[], Gaussian]) -> dict[str, St
         run.mark(FITTING, repr(SCHEDULE), {}, {})
         descent.begin(find_start())
         return first_plan
-    run.go_past(
-        snapshot, "the fit goes on from the stored parameters under this release's schedule"
-    )
+    what_follows = "the fit goes on from the stored parameters under this release's schedule"
+    run.go_past(snapshot, what_follows)
     return first_plan
 
 
@@ -173,3 +181,34 @@ def check_size(run: Run, options: VIOptions) -> None:
     require_memory(96.0 * size, what, 'Use family="mean_field".', on_device=True)
     history = 16.0 * (options.num_steps or 0) * (1 + 2 * min(dim, MAX_TRACKED))
     require_memory(history, f"The history of {options.num_steps} steps", "Lower num_steps.")
+
+
+def fit_and_check(run: Run, chosen: VIOptions) -> Approximation:
+    if chosen.init_scale is None:
+        fit = optimise(run, chosen, lambda: _best_start(run, chosen.family), path_only=True)
+    else:
+        start = Gaussian(run.start.astype(np.float64), np.full(run.dim, chosen.init_scale))
+        fit = optimise(run, chosen, lambda: start)
+    remedy = _REMEDIES.get(chosen.family, "Use sample or smc_sample.")
+    check = check_fit(run, fit.surrogate, "Run it until it converges." if fit.problems else remedy)
+    doubts = fit.problems + check.doubts
+    report = run.report(doubts, fit.info | check.info, check.evidence, fit.history)
+    return Approximation(report, fit.surrogate, run.layout)
+
+
+def _best_start(run: Run, family: str) -> Gaussian:
+    """Start at the mode or the initial point, by their ELBO. A hierarchy's mode can be a spike."""
+    start = run.start.astype(np.float64)
+    mode = find_mode(run, dense=family != "mean_field" or run.dim <= 300).gaussian
+    with run.on_sample():
+        scales = axis_scales(run, start)
+    candidates = [
+        Gaussian(each.loc, each.scale * factor)
+        for each in (mode, Gaussian(start, scales))
+        for factor in (1.0, 0.3, 0.03, 0.001)
+    ]
+    points = [each.sample(32, np.random.default_rng(0)) for each in candidates]
+    log_fit = np.array([k.log_prob(at) for k, at in zip(candidates, points, strict=True)])
+    with np.errstate(all="ignore"):
+        losses = np.mean(log_fit - run.evaluate(np.concatenate(points)).reshape(log_fit.shape), 1)
+    return candidates[np.argmin(np.where(np.isfinite(losses), losses, np.inf))]

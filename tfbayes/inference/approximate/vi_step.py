@@ -67,13 +67,10 @@ def vi_stepper(
         slots = sorted(key for key in state if key.startswith("slot"))
         moved, values = pure.apply([state[key][0] for key in slots], gradient, before)
         after = before + shared["damping"] * tf.cast(finite, dtype) * (moved - before)
-        cursor = {"cursor": state["cursor"] + batch_size * replicas} if batch_size else {}
-        state = {
-            **{key: value[None] for key, value in zip(slots, values, strict=True)},
-            "parameters": after[None],
-            "total": state["total"] + tf.cast(after, tf.float64),
-            **cursor,
-        }
+        state = state | {key: value[None] for key, value in zip(slots, values, strict=True)}
+        state |= {"parameters": after[None], "total": state["total"] + tf.cast(after, tf.float64)}
+        if batch_size:
+            state["cursor"] += batch_size * replicas
         loss = tf.where(finite, loss, tf.constant(float("nan"), dtype))
         # One record, since XLA fuses a loop only if it carries very few tensors.
         return state, {"row": tf.concat([[loss], *_tracked(family, before, loc, scale)], 0)[None]}

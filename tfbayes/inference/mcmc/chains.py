@@ -32,7 +32,7 @@ class Chains(ABC):
 
     def __init__(self, run: Run, num_chains: int, replicas: int) -> None:
         self.run, self.num_chains = run, num_chains
-        self.replicas = (_stored_chains(run) or {}).get("replicas", replicas)
+        self.replicas = _stored_chains(run).get("replicas", replicas)
         self.num_steps = self.counted_steps = 0
         self.state: State = {"counts": np.zeros((num_chains, len(self.COUNTED)))}
         self.shared: dict[str, Nest] = {"data": run.data}
@@ -61,9 +61,8 @@ class Chains(ABC):
     def advance(
         self, steps: int, thin: int = 1, omit: tuple[str, ...] = (), kept: bool = False
     ) -> Records:
-        self.state, records = self.run.runner.run(
-            self.stepper, self.state, self.shared, steps, thin, omit, kept
-        )
+        runner, shared = self.run.runner, self.shared
+        self.state, records = runner.run(self.stepper, self.state, shared, steps, thin, omit, kept)
         self.num_steps += steps
         self.counted_steps += steps
         return records
@@ -118,11 +117,11 @@ def stored_positions(run: Run) -> np.ndarray | None:
     """Where the chains of a resumed run had got to."""
     if run.resumed is None:
         return None
-    for state in (run.resumed.latest_state, (_stored_chains(run) or {}).get("state", {})):
+    for state in (run.resumed.latest_state, _stored_chains(run).get("state", {})):
         if "position" in state:
             return state["position"]
     return run.resumed.content.get("positions")
 
 
-def _stored_chains(run: Run) -> dict[str, Stored] | None:
-    return run.resumed.content.get("chains") if run.resumed else None
+def _stored_chains(run: Run) -> dict[str, Stored]:
+    return run.resumed.content.get("chains", {}) if run.resumed else {}

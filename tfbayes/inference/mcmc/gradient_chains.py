@@ -17,10 +17,9 @@ from tfbayes.models.densities.for_chains import ChainDensity
 from tfbayes.ops import random
 from tfbayes.ops.batch import select
 from tfbayes.ops.mcmc import chees
-from tfbayes.ops.mcmc.curve import Curve, Reparameterisation
 from tfbayes.ops.mcmc.hamiltonian import Point, ValueAndGradient
 from tfbayes.ops.mcmc.metric import Metric, metric_from
-from tfbayes.ops.mcmc.shear import Shear
+from tfbayes.ops.mcmc.reparameterisation import Curve, Reparameterisation, Shear
 from tfbayes.runtime.block import Records, State, Stepper, capacity_for
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -104,18 +103,16 @@ class GradientChains(Chains):
         self.use(tuning["move"])
         self.set_metric(metric_from(tuning["metric"]))
         parts = tuning.get("bends")
-        self.set_reparameterisation(
-            parts and Reparameterisation(Curve(**parts[0]), Shear(**parts[1]))
-        )
+        change = parts and Reparameterisation(Curve(**parts[0]), Shear(**parts[1]))
+        self.set_reparameterisation(change)
         self.scale, self.shared["centre"] = tuning["scale"], tuning["centre"]
         self.max_steps, self.target_accept = tuning["max_steps"], tuning["target_accept"]
         self.extra_warm_ups = tuning.get("extra_warm_ups", 0)
         self.set_adaptation()
 
     def set_metric(self, metric: Metric) -> None:
-        self.shared["metric"] = type(metric)(
-            *(k.astype(np.int32) if k.dtype.kind == "i" else self.run.cast(k) for k in metric)
-        )
+        parts = (k.astype(np.int32) if k.dtype.kind == "i" else self.run.cast(k) for k in metric)
+        self.shared["metric"] = type(metric)(*parts)
 
     def adopt(self, fit: MetricFit, centre: np.ndarray) -> None:
         self.scale, self.shared["centre"] = fit.scale, self.run.cast(centre)
@@ -193,17 +190,10 @@ def _stepper(chains: GradientChains, density: ChainDensity) -> Stepper:
         log_prob = tf.zeros(level.shape, dtype) if is_summed else level
         before = Point(state["position"], log_prob, state["gradient"])
         start = change.straighten(before) if change else before
-        given = Inputs(
-            on_data(with_value),
-            shared["metric"],
-            shared["centre"],
-            settings,
-            start,
-            state["log_step"],
-            state["length"],
-            **noise,
-            gradient_only=gradient_only and on_data(gradient_only),
-        )
+        tuning = {"metric": shared["metric"], "centre": shared["centre"], "settings": settings}
+        tuning |= {"log_step": state["log_step"], "length": state["length"]}
+        cheaper = gradient_only and on_data(gradient_only)
+        given = Inputs(on_data(with_value), point=start, gradient_only=cheaper, **tuning, **noise)
         point, report, length, extras, step_size, count = move.transition(given)
         if change:  # A chain that stays must not drift by rounding.
             has_moved = tf.reduce_any(point.position != start.position, -1)
@@ -219,12 +209,10 @@ def _stepper(chains: GradientChains, density: ChainDensity) -> Stepper:
         used = tf.exp(state["log_step"]) if step_size is None else step_size
         record |= {**report._asdict(), **extras, "step_size": used, "log_step": state["log_step"]}
         del record["is_invalid"]
-        return {
-            **point._asdict(),
-            "log_step": _tuned_log_step(state["log_step"], rate, length[0, 0], settings),
-            "length": length,
-            "counts": count_events(state["counts"], *events),
-        }, {**record, "log_length": length[:, 0]}
+        log_step = _tuned_log_step(state["log_step"], rate, length[0, 0], settings)
+        counts = count_events(state["counts"], *events)
+        state = {**point._asdict(), "log_step": log_step, "length": length, "counts": counts}
+        return state, {**record, "log_length": length[:, 0]}
 
     key = chains.move, width, chains.reparameterisation is not None, density.key
     cost = 30 * width * density.cost

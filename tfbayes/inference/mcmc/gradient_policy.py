@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tfbayes.diagnostics import checks, convergence
-from tfbayes.diagnostics.regions import where_divergent
 from tfbayes.inference.core.run import Run
 from tfbayes.inference.mcmc import drawing
 from tfbayes.inference.mcmc.chains import default_num_chains
@@ -143,17 +142,14 @@ def _diverges(chains: GradientChains) -> bool:
 
 
 def _judge(chains: GradientChains, draws: Draws, goal: Goal) -> Findings:
-    doubts, info = drawing.judge(chains.run, draws, goal, _REMEDY)
+    of_draws, info = drawing.judge(chains.run, draws, goal, _REMEDY)
     remedies, count = chains.run.remedies, chains.num_transitions
-    is_divergent = draws.records["diverging"].T
-    where = where_divergent(draws.columns, is_divergent, draws.label) if _diverges(chains) else ""
-    doubts = (
-        checks.invalid_density(chains.total("invalid"), remedies)
-        + checks.divergences(chains.total("divergences"), count, remedies, where)
-        + doubts
-        + checks.longest_trajectories(chains.total("cut_off") / count)
-        + checks.energy(draws.records["energy"].T)
-    )
+    doubts = checks.invalid_density(chains.total("invalid"), remedies)
+    if _diverges(chains):
+        where = checks.where_divergent(draws.columns, draws.records["diverging"].T, draws.label)
+        doubts += checks.divergences(chains.total("divergences"), count, remedies, where)
+    doubts += of_draws + checks.longest_trajectories(chains.total("cut_off") / count)
+    doubts += checks.energy(draws.records["energy"].T)
     return doubts, info | chains.facts(draws.records)
 
 
@@ -166,9 +162,8 @@ def sample_by_gradients(run: Run, options: ChainOptions) -> Posterior:
     cost = density.cost if density else run.problem.cost
     count = options.num_chains or default_num_chains(run, _affordable_chains(run, cost))
     drawing.require_room(run, count, options.num_draws)
-    chains = GradientChains(
-        run, options.method, count, METRIC, options.target_accept, density=density
-    )
+    accept = options.target_accept
+    chains = GradientChains(run, options.method, count, METRIC, accept, density=density)
     return run_chains(chains, POLICY, options)
 
 

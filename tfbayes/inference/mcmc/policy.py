@@ -81,5 +81,5 @@ class Policy(Generic[C]):
 
     @property
     def version(self) -> str:
-        """The warm-up's name in a checkpoint. C field of the schedule or metric changes it."""
+        """The warm-up's name in a checkpoint: every field of the schedule and the metric."""
         return f"{self.schedule!r}; {self.metric!r}"

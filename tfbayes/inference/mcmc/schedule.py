@@ -207,9 +207,8 @@ class WindowedSchedule:
         steps_each = chains.length / chains.step_size
         difficulty = max(steps_each / refinement.easy_steps, spread / refinement.easy_spread)
         counted = min(chains.run.dim, refinement.max_counted_dimensions)
-        wanted = max(
-            refinement.easy_draws * difficulty**2, refinement.draws_per_dimension * counted
-        )
+        for_covariance = refinement.draws_per_dimension * counted
+        wanted = max(refinement.easy_draws * difficulty**2, for_covariance)
         # A new reparameterisation lets the chains reach places from which to fit a better one.
         diverged = chains.total("divergences") > divergences + 1
         is_unsettled = is_new or (is_reparameterised and diverged)
@@ -222,11 +221,8 @@ class WindowedSchedule:
     def _fit_window(self, chains: GradientChains, steps: int) -> float:
         """Run a window, fit new coordinates to its draws, and return the spread that is left."""
         refinement, dim = self.refinement, chains.run.dim
-        chains.set_adaptation(
-            step_rate=refinement.step_rate,
-            length_rate=refinement.length_rate,
-            max_steps=refinement.max_steps,
-        )
+        rates = {"step_rate": refinement.step_rate, "length_rate": refinement.length_rate}
+        chains.set_adaptation(**rates, max_steps=refinement.max_steps)
         chains.set_step_size(chains.step_size)
         thin = steps * chains.num_chains * dim // refinement.max_numbers
         records = chains.advance(steps, thin=int(np.clip(thin, 1, steps // 2)))

@@ -13,8 +13,8 @@ from tfbayes.inference.mcmc.geometry.curve_fit import CurveFitter
 from tfbayes.inference.mcmc.geometry.metric_fit import MetricFit
 from tfbayes.inference.mcmc.geometry.points import straighten
 from tfbayes.inference.mcmc.gradient_chains import GradientChains
-from tfbayes.ops.mcmc.curve import Reparameterisation
 from tfbayes.ops.mcmc.hamiltonian import Point
+from tfbayes.ops.mcmc.reparameterisation import Reparameterisation
 
 # Few enough points to go through the program that checked the start, so that none is compiled.
 _POINTS_PER_CALL = 15

@@ -20,13 +20,8 @@ from tfbayes.inference.core.run import Run
 from tfbayes.inference.mcmc.chains import default_num_chains, require_even_split
 from tfbayes.inference.mcmc.drawing import require_room
 from tfbayes.inference.mcmc.policy import ChainOptions, Findings
-from tfbayes.inference.stochastic.batch_schedule import (
-    BATCH_SIZE,
-    BatchOptions,
-    BatchPhase,
-    BatchSchedule,
-    first_state,
-)
+from tfbayes.inference.stochastic import batch_schedule
+from tfbayes.inference.stochastic.batch_schedule import BatchOptions, BatchPhase, BatchSchedule
 from tfbayes.ops import random
 from tfbayes.ops.mcmc import langevin
 from tfbayes.results.posterior import Posterior
@@ -49,7 +44,7 @@ _UNCHECKED = (
 
 
 def sample_anchored(run: Run, options: ChainOptions, batches: BatchOptions) -> Posterior:
-    batch = min(batches.batch_size or BATCH_SIZE, run.problem.num_rows)
+    batch = min(batches.batch_size or batch_schedule.BATCH_SIZE, run.problem.num_rows)
     count = options.num_chains or default_num_chains(run, _NUM_CHAINS)
     require_room(run, count, options.num_draws)
     require_even_split(count, replicas := run.num_parts)
@@ -57,7 +52,8 @@ def sample_anchored(run: Run, options: ChainOptions, batches: BatchOptions) -> P
     phase = schedule.resumed_phase() or _trial_phase(run, count, replicas, options)
     if phase.name == "trial":
         run.progress.begin("warm-up", phase.steps)
-        phase = _sampling_phase(run, phase, schedule.follow(phase)[0], options, batches, batch)
+        trial = phase._replace(state=schedule.follow(phase)[0])
+        phase = _sampling_phase(run, trial, options, batches.num_epochs, batch)
     frame = Gaussian(phase.numbers["loc"], phase.numbers["scale"])
 
     def posterior(white: np.ndarray, doubts: list[Doubt], info: dict[str, Stored]) -> Posterior:
@@ -93,26 +89,23 @@ def _trial_phase(run: Run, count: int, replicas: int, options: ChainOptions) -> 
     frame = mode.gaussian
     slope = run.evaluate_with_gradients(frame.loc[None])[1][0]
     numbers = {"loc": frame.loc, "scale": frame.scale, "slope": slope, "step_size": _TRIAL_STEP}
-    state = first_state(run, run.rng.standard_normal((count, run.dim)), replicas)
+    state = batch_schedule.first_state(run, run.rng.standard_normal((count, run.dim)), replicas)
     steps = max(options.num_warmup or _TRIAL_STEPS, 1)
     return BatchPhase("trial", steps, steps, numbers, _reset_sums(state))
 
 
 def _sampling_phase(
-    run: Run,
-    trial: BatchPhase,
-    state: State,
-    options: ChainOptions,
-    batches: BatchOptions,
-    batch: int,
+    run: Run, trial: BatchPhase, options: ChainOptions, num_epochs: float | None, batch: int
 ) -> BatchPhase:
+    """Plan the draws from the gradient noise in `trial.state`, the state at the trial's end."""
+    state = trial.state
     noise = np.max(state["noise"].mean(0)) / trial.steps * (1 - batch / run.problem.num_rows)
     step = float(np.clip(2 * _ALLOWED_HEAT / max(noise, 1e-9), _SHORTEST_STEP, _LONGEST_STEP))
     cycle = math.ceil(_TIME_PER_DRAW / step) * options.thin
     count = len(state["step"])
     draws = options.num_draws or max(math.ceil(1.3 * options.target_ess / count), _LEAST_DRAWS)
-    if batches.num_epochs:
-        steps = math.ceil(batches.num_epochs * run.problem.num_rows / batch)
+    if num_epochs:
+        steps = math.ceil(num_epochs * run.problem.num_rows / batch)
         draws = options.num_draws or int(np.clip(steps // cycle, 1, _MOST_DRAWS))
         cycle = max(steps // draws, 1)
     numbers = trial.numbers | {"step_size": step}

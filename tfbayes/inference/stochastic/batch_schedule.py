@@ -53,6 +53,8 @@ class BatchSchedule:
         self._epochs = 1 if run.problem.is_streamed else max(_SHUFFLED_AT_ONCE // size, 1)
         self._window_steps = max(self._epochs * size // batch_size, 1)
         self._batch_size = batch_size
+        # Replicas start this far apart in the order, so that their batches differ.
+        self._lane_rows = self._epochs * size // stepper.replicas + batch_size // 2
         self.kept: Records = {}
 
     def resumed_phase(self) -> BatchPhase | None:
@@ -89,11 +91,6 @@ class BatchSchedule:
     def so_far(self) -> Records | None:
         records = join_records([self.kept, self._run.runner.finished_records])
         return records if num_rows(records) else None
-
-    @property
-    def _lane_rows(self) -> int:
-        """Replicas start this far apart in the order, so that their batches differ."""
-        return self._epochs * self._windows.size // self._stepper.replicas + self._batch_size // 2
 
     def _order(self, index: int) -> np.ndarray:
         words = seeds.derive(self._run.runner.seed, _SHUFFLING_STREAM, index).view(np.uint32)

@@ -44,13 +44,8 @@ class Cycles:
         steps = math.prod(size)
         ratio = run.problem.num_rows / batch / self.temperature
         squared_step = 2 * self.friction * self.heat / self.temperature / max(ratio - 1, 1e-3)
-        numbers = {
-            **vars(self),
-            "diagonal_memory": max(self.diagonal_memory, steps / 10),
-            "ratio": ratio,
-            "longest": math.sqrt(squared_step),
-            "floor": prior_sd**-2.0,
-        }
+        numbers = vars(self) | {"diagonal_memory": max(self.diagonal_memory, steps / 10)}
+        numbers |= {"ratio": ratio, "longest": math.sqrt(squared_step), "floor": prior_sd**-2.0}
         state = first_state(run, starts, replicas)
         state |= {"diagonal": 0 * state["position"], "stiffest": state["momentum"]}
         return BatchPhase("cycles", steps, size[1], numbers, state)
@@ -74,9 +69,8 @@ def cyclical_stepper(run: Run, num_chains: int, replicas: int, batch: int) -> St
         count = tf.cast(state["step"][0] + 1, dtype)
         rates = [1 / tf.minimum(count, shared[f"{k}_memory"]) for k in ("diagonal", "stiffest")]
         known = langevin.Curvature(state["diagonal"], state["stiffest"])
-        known, scale = langevin.learn_curvature(
-            known, gradient, shared["floor"], shared["ratio"], tuple(rates)
-        )
+        floor, ratio = shared["floor"], shared["ratio"]
+        known, scale = langevin.learn_curvature(known, gradient, floor, ratio, rates)
         stiffness = tf.norm(known.stiffest, axis=-1, keepdims=True) + 1
         longest = tf.minimum(shared["stiffest_angle"] * tf.math.rsqrt(stiffness), shared["longest"])
         phase = tf.cast(state["step"][0] % shared["cycle"] / shared["cycle"], dtype)

@@ -58,11 +58,8 @@ def find_peak(run: Run, proposal: Proposal, hint: np.ndarray | None = None) -> P
 def _describe(run: Run, point: np.ndarray) -> tuple[Nest, str]:
     """A flat point's constrained values, and the same as text for a message."""
     values = {name: value[0] for name, value in run.constrain(run.cast(point)[None]).items()}
-    text = ", ".join(
-        f"{name} = {np.array2string(value, precision=4, threshold=10)}"
-        for name, value in values.items()
-    )
-    return run.layout.schema.pack(values), text
+    parts = (f"{k} = {np.array2string(v, precision=4, threshold=10)}" for k, v in values.items())
+    return run.layout.schema.pack(values), ", ".join(parts)
 
 
 def no_finite_k(run: Run, peak: Peak) -> InferenceError:

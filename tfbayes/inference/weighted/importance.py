@@ -30,28 +30,20 @@ def draw_and_judge(run: Run, proposal: Proposal, num_draws: int, normalized: boo
     ess = statistics.weights_ess(draws.log_weights)
     pareto_k = statistics.pareto_k(draws.log_weights)
     evidence = log_mean_weight(draws.log_weights)
-    doubts = (
-        checks.invalid_density(draws.num_invalid, run.remedies)
-        + checks.weights(ess, pareto_k, num_draws)
-        + uncovered_support(run, proposal, draws)
-        + missed_mass(run, proposal, draws.log_weights)
-    )
+    doubts = checks.invalid_density(draws.num_invalid, run.remedies)
+    doubts += checks.weights(ess, pareto_k, num_draws)
+    doubts += uncovered_support(run, proposal, draws)
+    doubts += missed_mass(run, proposal, draws.log_weights)
     likely = statistics.resample(statistics.normalise(draws.log_weights), 256)
-    doubts += checks.precision(
-        draws.log_target[likely], draws.points[likely], run.layout.free.label, run.remedies
-    )
+    label = run.layout.free.label
+    doubts += checks.precision(draws.log_target[likely], draws.points[likely], label, run.remedies)
     if normalized and abs(evidence[0]) > 5 * evidence[1] + 1e-3:
         sentence = (
             f"normalized=True, but the target seems to integrate to {np.exp(evidence[0]):.4g}, "
             "not 1. Leave normalized out."
         )
         doubts.append(Doubt("not_normalized", sentence))
-    info = {
-        "ess": ess,
-        "pareto_k": pareto_k,
-        "num_invalid": draws.num_invalid,
-        "normalized": bool(normalized),
-    }
-    report = run.report(doubts, info, evidence)
+    info = {"ess": ess, "pareto_k": pareto_k, "num_invalid": draws.num_invalid}
+    report = run.report(doubts, info | {"normalized": bool(normalized)}, evidence)
     values = run.constrain(draws.points[None])
     return Posterior(report, values, draws.log_weights[None], {"lp": draws.log_target[None]})

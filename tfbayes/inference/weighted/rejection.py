@@ -9,12 +9,7 @@ from tfbayes.annotations import Nest
 from tfbayes.diagnostics import checks
 from tfbayes.diagnostics.verdict import Doubt
 from tfbayes.errors import InferenceError
-from tfbayes.inference.core.candidates import (
-    Weighed,
-    candidate_stepper,
-    shared_inputs,
-    uncovered_support,
-)
+from tfbayes.inference.core import candidates
 from tfbayes.inference.core.proposals import Proposal, student_t
 from tfbayes.inference.core.run import Run
 from tfbayes.inference.weighted import envelope
@@ -79,7 +74,7 @@ def draw_under_envelope(
             partial=_unfinished(run, attempt),
             acceptance_rate=attempt.acceptance_rate,
         )
-    return _posterior(run, attempt, uncovered_support(run, proposal))
+    return _posterior(run, attempt, candidates.uncovered_support(run, proposal))
 
 
 def _fit_envelope(run: Run) -> tuple[Proposal, envelope.Peak]:
@@ -90,20 +85,18 @@ def _fit_envelope(run: Run) -> tuple[Proposal, envelope.Peak]:
     return min(fits, key=lambda fit: (fit[1].is_unbounded, fit[1].log_ratio))
 
 
-def _record(weighed: Weighed, uniform: tf.Tensor, shared: Nest) -> Records:
+def _record(weighed: candidates.Weighed, uniform: tf.Tensor, shared: Nest) -> Records:
     kept, probability = rejection.accept(weighed.log_weights, shared["log_k"], uniform)
-    return {
-        "points": weighed.points,
-        "kept": kept,
-        "probability": probability,
-        "num_invalid": weighed.num_invalid[None],
-    }
+    records = {"points": weighed.points, "kept": kept, "probability": probability}
+    return records | {"num_invalid": weighed.num_invalid[None]}
 
 
 def _gather(run: Run, proposal: Proposal, log_k: float, num_draws: int, limit: int) -> _Attempt:
     replicas = run.num_replicas(2, 2**17)
-    stepper, size = candidate_stepper(run, "rejection", proposal, 2**17, _record, replicas)
-    shared = {**shared_inputs(run, proposal), "log_k": run.cast(log_k)}
+    stepper, size = candidates.candidate_stepper(
+        run, "rejection", proposal, 2**17, _record, replicas
+    )
+    shared = {**candidates.shared_inputs(run, proposal), "log_k": run.cast(log_k)}
     attempt = _Attempt(log_k, np.empty((num_draws, run.dim), run.start.dtype))
     run.recover = lambda: _unfinished(run, attempt)
     run.progress.begin("drawing", num_draws, "draw")

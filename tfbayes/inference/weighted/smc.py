@@ -28,9 +28,7 @@ _MAX_DIVERGENCE_RATE = 0.002
 
 
 def default_base(run: Run) -> Proposal:
-    if run.problem.observations:
-        return from_prior(run.problem)
-    return fit_proposal(run, widened=True)
+    return from_prior(run.problem) if run.problem.observations else fit_proposal(run, widened=True)
 
 
 class _Particles:
@@ -49,11 +47,9 @@ class _Particles:
     def resample(self, log_weights: np.ndarray) -> None:
         """Resample within groups of particles, one for each row of `log_weights`."""
         size, rng = log_weights.shape[1], self.run.rng
-        chosen = [
-            size * index + statistics.resample(statistics.normalise(row), size, rng.random())
-            for index, row in enumerate(log_weights)
-        ]
-        order = np.concatenate(chosen)
+        weights = map(statistics.normalise, log_weights)
+        chosen = [statistics.resample(row, size, rng.random()) for row in weights]
+        order = np.concatenate([size * group + own for group, own in enumerate(chosen)])
         self.points, self.log_ratio = self.points[order], self.log_ratio[order]
 
     def move(self, beta: float) -> None:

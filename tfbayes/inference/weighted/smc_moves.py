@@ -1,6 +1,7 @@
 """The moves of tempered SMC, as a stepper whose batch is the particles."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import tensorflow as tf
@@ -61,15 +62,9 @@ def move_stepper(run: Run, base: Proposal, count: int) -> tuple[Stepper, Callabl
         # Steps of mixed sizes suit modes and tails that one covariance cannot describe.
         step_size = shared["step_size"] * tf.exp(np.log(4.0) * (0.5 - jitter))
         if hamiltonian:
-            point, report, end = chees.step(
-                lambda points: tempered(points, shared),
-                shared["metric"],
-                Point(**state),
-                step_size,
-                shared["num_steps"],
-                normal,
-                log_uniform,
-            )
+            trajectory = Point(**state), step_size, shared["num_steps"], normal
+            target = partial(tempered, shared=shared)
+            point, report, end = chees.step(target, shared["metric"], *trajectory, log_uniform)
             state, rate = point._asdict(), report.acceptance_rate
             # Do not count the longer steps, which may well fail, or steps out of the support.
             diverged = report.diverging & (jitter > 0.5) & (end.point.log_prob > -np.inf)
@@ -80,10 +75,8 @@ def move_stepper(run: Run, base: Proposal, count: int) -> tuple[Stepper, Callabl
             (position, log_prob), decision = metropolis.step(old, new, 0.0, log_uniform)
             state, rate = {"position": position, "log_prob": log_prob}, decision.probability
             diverged = tf.zeros([width], tf.bool)
-        return state, {
-            "acceptance_rate": tf.reduce_mean(rate)[None],
-            "divergences": tf.reduce_sum(tf.cast(diverged, tf.int32))[None],
-        }
+        divergences = tf.reduce_sum(tf.cast(diverged, tf.int32))[None]
+        return state, {"acceptance_rate": tf.reduce_mean(rate)[None], "divergences": divergences}
 
     cost = width * density.cost * (10 if hamiltonian else 1)
     key = ("smc", base.key, width, hamiltonian)

@@ -6,7 +6,7 @@ Hamiltonian Monte Carlo".
 
 import tensorflow as tf
 
-from tfbayes.ops.mcmc import hamiltonian, metropolis
+from tfbayes.ops.mcmc import hamiltonian
 from tfbayes.ops.mcmc.hamiltonian import PhasePoint, Point, Transition, ValueAndGradient
 from tfbayes.ops.mcmc.metric import Metric
 
@@ -26,18 +26,7 @@ def step(
     """One HMC transition. Also returns the end of the trajectory, accepted or not."""
     start = hamiltonian.launch(metric, point, momentum)
     end = hamiltonian.trajectory(density, metric, start, step_size, num_steps, gradient_only)
-    invalid = hamiltonian.ends_invalid(start, end)
-    (point, minus_energy), decision = metropolis.step(
-        (point, -start.energy), (end.point, -end.energy), 0.0, log_uniform
-    )
-    transition = Transition(
-        acceptance_rate=decision.probability,
-        diverging=decision.log_accept_ratio < -hamiltonian.MAX_ENERGY_ERROR,
-        energy=-minus_energy,
-        n_steps=tf.fill(invalid.shape, num_steps),
-        is_invalid=invalid,
-    )
-    return point, transition, end
+    return *hamiltonian.accept_or_reject(start, end, 0.0, log_uniform, num_steps), end
 
 
 def length_gradient(

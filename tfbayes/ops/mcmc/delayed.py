@@ -10,7 +10,7 @@ import math
 import tensorflow as tf
 
 from tfbayes.ops.batch import invalid_to_minus_inf, select
-from tfbayes.ops.mcmc import hamiltonian, metropolis
+from tfbayes.ops.mcmc import hamiltonian
 from tfbayes.ops.mcmc.hamiltonian import PhasePoint, Point, Transition, ValueAndGradient
 from tfbayes.ops.mcmc.metric import Metric
 
@@ -37,10 +37,8 @@ def step(
     def run(stage: tf.Tensor, usual: PhasePoint, end: PhasePoint, _: PhasePoint) -> tuple:
         parts = tf.where(stage == _FINE, _FINER_BY, 1)
         origin = _either(stage == _BACK, end._replace(momentum=-end.momentum), start)
-        size = step_size / tf.cast(parts, step_size.dtype)
-        new = hamiltonian.trajectory(
-            density, metric, origin, size, num_steps * parts, gradient_only
-        )
+        size, count = step_size / tf.cast(parts, step_size.dtype), num_steps * parts
+        new = hamiltonian.trajectory(density, metric, origin, size, count, gradient_only)
         usual = _either(stage == _USUAL, new, usual)
         return stage + 1, usual, _either(stage == _BACK, end, new), new
 
@@ -52,17 +50,10 @@ def step(
     end = select(is_redone, fine, usual)
     never = tf.constant(-math.inf, step_size.dtype)
     correction = tf.where(is_redone & ~_fails(fine, back), never, tf.zeros_like(never))
-    (point, minus_energy), _ = metropolis.step(
-        (point, -start.energy), (end.point, -end.energy), correction, log_uniform
-    )
-    transition = Transition(
-        acceptance_rate=tf.exp(tf.minimum(invalid_to_minus_inf(start.energy - usual.energy), 0)),
-        diverging=invalid_to_minus_inf(start.energy - end.energy) < -hamiltonian.MAX_ENERGY_ERROR,
-        energy=-minus_energy,
-        n_steps=tf.fill(is_redone.shape, num_steps * tf.where(stages > _FINE, 2 + _FINER_BY, 1)),
-        is_invalid=hamiltonian.ends_invalid(start, end),
-    )
-    return point, transition, usual
+    steps = num_steps * tf.where(stages > _FINE, 2 + _FINER_BY, 1)
+    point, transition = hamiltonian.accept_or_reject(start, end, correction, log_uniform, steps)
+    usual_rate = tf.exp(tf.minimum(invalid_to_minus_inf(start.energy - usual.energy), 0))
+    return point, transition._replace(acceptance_rate=usual_rate), usual
 
 
 def _fails(start: PhasePoint, end: PhasePoint) -> tf.Tensor:

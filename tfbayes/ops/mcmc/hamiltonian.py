@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfbayes.ops.batch import is_invalid
+from tfbayes.annotations import Nest
+from tfbayes.ops.batch import invalid_to_minus_inf, is_invalid
+from tfbayes.ops.mcmc import metropolis
 from tfbayes.ops.mcmc.metric import Metric
 
 ValueAndGradient = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
@@ -89,18 +91,23 @@ def trajectory(
         return count + 1, new, velocity, impulse + new.gradient
 
     halfway = start.momentum + 0.5 * size * start.force
-    _, last, velocity, impulse = tf.while_loop(
-        lambda count, *_: count < num_steps,
-        advance,
-        (int(skips_values), start.point, metric.push(halfway), tf.zeros_like(start.point.gradient)),
-    )
+    first = int(skips_values), start.point, metric.push(halfway), tf.zeros_like(start.force)
+    _, last, velocity, impulse = tf.while_loop(lambda count, *_: count < num_steps, advance, first)
     if skips_values:
         last = evaluate(density, last.position + size * velocity)
     impulse += (0.5 if skips_values else -0.5) * last.gradient
     return launch(metric, last, halfway + size * metric.pull(impulse))
 
 
-def ends_invalid(start: PhasePoint, end: PhasePoint) -> tf.Tensor:
-    """Whether a trajectory ends at a NaN or +inf density without diverging, which gains speed."""
+def accept_or_reject(
+    start: PhasePoint, end: PhasePoint, correction: Nest, log_uniform: tf.Tensor, steps: tf.Tensor
+) -> tuple[Point, Transition]:
+    """The Metropolis test at the end of a trajectory that took `steps` gradients."""
+    old, new = (start.point, -start.energy), (end.point, -end.energy)
+    (point, minus_energy), decision = metropolis.step(old, new, correction, log_uniform)
+    diverging = invalid_to_minus_inf(new[1] - old[1]) < -MAX_ENERGY_ERROR
+    # A NaN or +inf is the density's fault only if the trajectory did not diverge, and gain speed.
     before, after = (tf.norm(each.momentum, axis=-1) for each in (start, end))
-    return is_invalid(end.point.log_prob) & (after < before + _MAX_STABLE_MOMENTUM_GAIN)
+    invalid = is_invalid(end.point.log_prob) & (after < before + _MAX_STABLE_MOMENTUM_GAIN)
+    n_steps = tf.fill(invalid.shape, steps)
+    return point, Transition(decision.probability, diverging, -minus_energy, n_steps, invalid)

@@ -18,7 +18,7 @@ class Curvature(NamedTuple):
 
 
 def learn_curvature(
-    known: Curvature, gradient: tf.Tensor, floor: tf.Tensor, ratio: tf.Tensor, rates: tuple
+    known: Curvature, gradient: tf.Tensor, floor: tf.Tensor, ratio: tf.Tensor, rates: list
 ) -> tuple[Curvature, tf.Tensor]:
     """Update the estimates with one gradient. Also returns each coordinate's conditional sd.
 

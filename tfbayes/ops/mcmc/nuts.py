@@ -1,10 +1,13 @@
 """The No-U-Turn sampler: iterative, multinomial, with all chains doubling in lockstep."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfbayes.annotations import Nest
 from tfbayes.ops import random
 from tfbayes.ops.batch import invalid_to_minus_inf, is_invalid, select
 from tfbayes.ops.mcmc import hamiltonian
@@ -41,33 +44,25 @@ def step(
     start = hamiltonian.launch(metric, point, momentum)
     start_energy = start.energy
     chains, dtype = point.log_prob.shape, point.log_prob.dtype
+    no_weight = tf.fill(chains, tf.constant(-math.inf, dtype))
 
     def double(
-        level: tf.Tensor,
-        tree: _Tree,
-        ends: tuple[PhasePoint, PhasePoint],
-        stats: _Stats,
-        depth: tf.Tensor,
+        level: tf.Tensor, tree: _Tree, ends: tuple[PhasePoint, ...], stats: _Stats, depth: tf.Tensor
     ) -> tuple:
         coins = random.uniform([2, *chains], seed + tf.stack([level, 0]), dtype)
         forward = coins[0] <= 0.5
         tip = select(forward, ends[1], ends[0])
         size = tf.where(forward, step_size, -step_size)[:, None]
-        num_leaves = tf.bitwise.left_shift(1, level)
-        branch_seed = seed + tf.stack([level, 1])
-        branch, tip, stats = _grow_branch(
-            density, metric, tip, size, num_leaves, start_energy, tree.growing, stats, branch_seed
-        )
+        leapfrog = partial(hamiltonian.leapfrog, density, metric, step=size)
+        empty = _Tree((tip.point, start_energy), no_weight, tf.zeros_like(momentum), tree.growing)
+        branch, tip, stats = _grow_branch(leapfrog, empty, tip, level, stats, seed)
         ends = select(forward, (ends[0], tip), (tip, ends[1]))
         # Biased progressive sampling: favouring the new half moves further, and is still valid.
         jump = branch.growing & (tf.math.log(coins[1]) <= branch.log_weight - tree.log_weight)
         momentum_sum = tree.momentum_sum + branch.momentum_sum
-        grown = _Tree(
-            choice=select(jump, branch.choice, tree.choice),
-            log_weight=_log_add(tree.log_weight, branch.log_weight),
-            momentum_sum=momentum_sum,
-            growing=branch.growing & ~_is_u_turn(ends[0].momentum, ends[1].momentum, momentum_sum),
-        )
+        log_weight = _log_add(tree.log_weight, branch.log_weight)
+        growing = branch.growing & ~_is_u_turn(ends[0].momentum, ends[1].momentum, momentum_sum)
+        grown = _Tree(select(jump, branch.choice, tree.choice), log_weight, momentum_sum, growing)
         return level + 1, grown, ends, stats, depth + tf.cast(tree.growing, tf.int32)
 
     zeros, counts, no = (tf.zeros(chains, kind) for kind in (dtype, tf.int32, tf.bool))
@@ -84,28 +79,24 @@ def step(
 
 
 def _grow_branch(
-    density: ValueAndGradient,
-    metric: Metric,
-    tip: PhasePoint,
-    step: tf.Tensor,
-    num_leaves: tf.Tensor,
-    start_energy: tf.Tensor,
-    growing: tf.Tensor,
-    stats: _Stats,
-    seed: tf.Tensor,
+    leapfrog: Callable, empty: _Tree, tip: PhasePoint, level: tf.Tensor, stats: _Stats, seed: Nest
 ) -> tuple[_Tree, PhasePoint, _Stats]:
-    """Take `num_leaves` leapfrog steps from `tip`. A chain stops at a divergence or a U-turn."""
+    """Take 2 ** `level` leapfrog steps from `tip`. A chain stops at a divergence or a U-turn.
+
+    The `empty` branch holds the energy at the start of the whole trajectory.
+    """
+    start_energy, num_leaves = empty.choice[1], tf.bitwise.left_shift(1, level)
     dtype = start_energy.dtype
 
     def add_leaf(
         leaf: tf.Tensor, branch: _Tree, before: PhasePoint, stats: _Stats, starts: tf.TensorArray
     ) -> tuple:
-        tip = hamiltonian.leapfrog(density, metric, before, step)
+        tip = leapfrog(before)
         gain = invalid_to_minus_inf(start_energy - tip.energy)
         diverged = gain < -hamiltonian.MAX_ENERGY_ERROR
         live = branch.growing
         log_weight = _log_add(branch.log_weight, gain)
-        coin = random.log_uniform(gain.shape, seed + tf.stack([0, leaf]), dtype)
+        coin = random.log_uniform(gain.shape, seed + tf.stack([level, 1 + leaf]), dtype)
         momentum_sum = branch.momentum_sum + tip.momentum
         # A subtree starts at an even leaf, and no two open ones have the same count of set bits.
         slot = _count_bits(leaf // 2)
@@ -117,9 +108,7 @@ def _grow_branch(
             return closed + 1, turned | _is_u_turn(first, tip.momentum, momentum_sum - sum_before)
 
         num_closed = _count_bits(tf.bitwise.bitwise_xor(leaf, leaf + 1)) - 1
-        _, stopped = tf.while_loop(
-            lambda closed, _: closed < num_closed, check_subtree, (0, diverged)
-        )
+        _, stopped = tf.while_loop(lambda done, _: done < num_closed, check_subtree, (0, diverged))
         choice = select(coin <= gain - log_weight, (tip.point, tip.energy), branch.choice)
         # A NaN or +inf at the end of a divergence is no fault of the density.
         was_stable = tf.abs(before.energy - start_energy) < 2.0
@@ -132,8 +121,6 @@ def _grow_branch(
         branch = _Tree(choice, log_weight, momentum_sum, live & ~stopped)
         return leaf + 1, branch, tip, stats, starts
 
-    nothing = tf.fill(start_energy.shape, tf.constant(-math.inf, dtype))
-    empty = _Tree((tip.point, start_energy), nothing, tf.zeros_like(tip.momentum), growing)
     starts = tf.TensorArray(dtype, MAX_DEPTH + 1, element_shape=[2, *tip.momentum.shape])
     _, branch, tip, stats, _ = tf.while_loop(
         lambda leaf, branch, *_: (leaf < num_leaves) & tf.reduce_any(branch.growing),

@@ -96,10 +96,8 @@ def _from_uses(outputs: tf.Tensor, own: list[tf.Tensor], places: list[int]) -> d
 
     width = outputs.shape[1]
     slopes = tf.vectorized_map(slopes_of, tf.eye(width, dtype=outputs.dtype), warn=False)
-    pairs = zip(uses.items(), slopes, strict=True)
-    return {
-        at: _piece(op, tf.ensure_shape(k, [width, *op.outputs[0].shape])) for (at, op), k in pairs
-    }
+    slopes = [tf.ensure_shape(k, [width, *y.shape]) for k, y in zip(slopes, sources, strict=True)]
+    return {at: _piece(op, k) for (at, op), k in zip(uses.items(), slopes, strict=True)}
 
 
 def _piece(op: tf.Operation, slopes: tf.Tensor) -> Piece:
@@ -124,10 +122,8 @@ def _row_by_row(
         every = [tf.identity(weight) for weight in weights]
         outputs = fn(every, tf.nest.map_structure(lambda part: part[None], row))
         own = [every[at] for at in places]
-        uses = map(_only_op, own)
-        products = [
-            op if op and op.type == "MatMul" and op.inputs[0].shape[0] == 1 else None for op in uses
-        ]
+        uses = [op if op and op.type == "MatMul" else None for op in map(_only_op, own)]
+        products = [op if op and op.inputs[0].shape[0] == 1 else None for op in uses]
         sources = [op.outputs[0] if op else w for op, w in zip(products, own, strict=True)]
         outputs = tf.reshape(outputs, [width])
         slopes = tf.gradients(outputs, sources, direction, unconnected_gradients="zero")

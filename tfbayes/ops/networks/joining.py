@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
 import tensorflow as tf
@@ -56,11 +57,8 @@ class Joining(NamedTuple):
         if self.manner == "by_class":
             most = max(part.shape[-1] for part in parts)
             parts = [tf.reshape(k, [-1, math.prod(k.shape[1:-1]), k.shape[-1]]) for k in parts]
-            padded = [
-                tf.pad(k, [[0, 0], [0, 0], [0, most - k.shape[-1]]], constant_values=filler)
-                for k in parts
-            ]
-            return tf.concat(padded, 1)
+            pad = partial(tf.pad, constant_values=filler)
+            return tf.concat([pad(k, [[0, 0], [0, 0], [0, most - k.shape[-1]]]) for k in parts], 1)
         if self.manner == "means_first":
             means, scales = zip(*(tf.split(part, 2, -1) for part in parts), strict=True)
             parts = [*means, *scales]

@@ -15,10 +15,9 @@ from tfbayes.annotations import Stored
 from tfbayes.errors import InferenceError, ModelError
 from tfbayes.runtime import archive, seeds
 from tfbayes.runtime.block import num_rows
-from tfbayes.runtime.checkpoints.copies import copy_newest
 from tfbayes.runtime.checkpoints.identity import differences
 from tfbayes.runtime.checkpoints.snapshot import Snapshot, StageProgress
-from tfbayes.runtime.checkpoints.snapshot_files import SnapshotFiles
+from tfbayes.runtime.checkpoints.snapshot_files import SnapshotFiles, copy_newest
 from tfbayes.runtime.replicas import Replicas
 
 RESULT_FILE = "result.npz"
@@ -65,7 +64,6 @@ class Checkpoint:
     ) -> None:
         self._hint, self._is_portable, self._implied = hint, is_portable, implied or {}
         self.folder = _own_folder(folder, replicas)
-        self._root = archive.local_path(folder)
         if self.folder.exists() and not self.folder.is_dir():
             raise ModelError(f"checkpoint must be a folder, but {self.folder} is a file.")
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -78,13 +76,13 @@ class Checkpoint:
                 "end, or give this one a folder of its own."
             ) from None
         try:
-            self._open(identity, seed, replicas)
+            self._open(archive.local_path(folder), identity, seed, replicas)
         except BaseException:
             self.close()
             raise
 
-    def _open(self, identity: dict[str, Stored], seed: Any, replicas: Replicas) -> None:
-        runs = replicas.everywhere(lambda: _runs_here(self._root, self.folder))
+    def _open(self, root: Path, identity: dict[str, Stored], seed: Any, replicas: Replicas) -> None:
+        runs = replicas.everywhere(lambda: _runs_here(root, self.folder))
         stored = next(iter(runs.values()), None)
         self.seed = seeds.root_seed(seed)
         if seed is None:
@@ -92,7 +90,10 @@ class Checkpoint:
             self.seed = next((old for old, _ in found if old), found[0][1])
         identity = identity | {"seed": self.seed}
         finished = replicas.everywhere(lambda: self._check(stored, identity))
-        self._claim(identity)
+        if not (path := self.folder / _IDENTITY_FILE).exists():
+            self._saving(lambda: archive.write(path, "run", identity))
+        for leftover in self.folder.glob(f".*{archive.TEMPORARY_SUFFIX}"):
+            leftover.unlink()
         self.finished = bool(replicas.share(np.array([finished])).all())
         if self._is_portable and not self.finished:
             others = [k for k in runs if k != self.folder and not differences(runs[k], identity)]
@@ -119,12 +120,6 @@ class Checkpoint:
                 "they are. Restore that file, or choose another folder."
             )
         return finished
-
-    def _claim(self, identity: dict[str, Stored]) -> None:
-        if not (path := self.folder / _IDENTITY_FILE).exists():
-            self._saving(lambda: archive.write(path, "run", identity))
-        for leftover in self.folder.glob(f".*{archive.TEMPORARY_SUFFIX}"):
-            leftover.unlink()
 
     def resume_from(self, snapshot: Snapshot) -> None:
         """Resume from `snapshot`. The method must repeat its `mark` and the stages after it."""

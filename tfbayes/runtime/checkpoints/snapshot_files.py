@@ -1,8 +1,9 @@
 """A folder's snapshots, which replace one another, and its kept draws, which are appended."""
 
 import contextlib
-from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,8 +19,7 @@ _MAX_LAG = 2
 _PLAIN_FIELDS = ("phase", "schedule", "content", "num_stages", "rng", "num_gradients")
 
 
-@dataclass(frozen=True)
-class _Entry:
+class _Entry(NamedTuple):
     """A snapshot file. Its kept draws are the `num_kept` rows of the files numbered `pieces`."""
 
     serial: int
@@ -109,8 +109,8 @@ class SnapshotFiles:
                 span = slice(stop - each["num_kept"], stop)
                 records, stop = {name: value[span] for name, value in rows.items()}, span.start
             since.insert(0, StageProgress(each["stage"], each["done"], each["state"], [records]))
-        snapshot = Snapshot(**{name: content[name] for name in _PLAIN_FIELDS}, since=tuple(since))
-        return replace(snapshot, kept={name: value[:stop] for name, value in rows.items()})
+        kept = {name: value[:stop] for name, value in rows.items()}
+        return Snapshot(**{k: content[k] for k in _PLAIN_FIELDS}, kept=kept, since=tuple(since))
 
     def _read_snapshot(self, serial: int) -> dict[str, Stored]:
         path = self._path("snapshot", serial)
@@ -154,3 +154,29 @@ def _rows_from(blocks: list[Records], start: int) -> Records:
             chosen.append({name: value[start:] for name, value in block.items()})
         start = max(start - num_rows(block), 0)
     return join_records(chosen)
+
+
+def copy_newest(own: Path, others: list[Path], replicas: Replicas) -> None:
+    """Replace the files in `own` by the newest readable snapshot that any worker can see.
+
+    `others` are folders of the same run on this disk, from when this machine had another worker
+    index. A kill midway leaves a folder without snapshots, which the next start fills again.
+    """
+    if replicas.num_workers == 1 and not others:
+        return
+    found = [(SnapshotFiles(each).newest_readable(), each) for each in (own, *others)]
+    (serial, names), folder = max(found, key=lambda each: each[0][0])
+    # On a shared disk, a folder's owner must win over those who merely see it.
+    offers = replicas.all_gather(lambda: [serial, folder == own, names])
+    source = max(range(len(offers)), key=lambda worker: offers[worker][:2])
+    is_source = replicas.worker == source
+    names = offers[source][2]
+    receives = bool(names) and not (is_source and folder == own)
+    for pattern in ("snapshot-*.npz", "draws-*.npz") if receives else ():
+        for path in own.glob(pattern):
+            path.unlink()
+    for name in names:
+        read = partial(np.fromfile, folder / name, np.uint8) if is_source else lambda: None
+        content = replicas.all_gather(read)[source]
+        if receives:  # Only the base name, so that another worker cannot choose the path.
+            archive.write_atomically(own / Path(name).name, content.tofile)

@@ -45,11 +45,7 @@ class ProgramCache:
         return cast(Value, self.entries[key])
 
     def program(
-        self,
-        key: Hashable,
-        fn: Callable[..., Nest],
-        jit_compile: bool | None,
-        prepare: Callable[..., tuple] | None = None,
+        self, key: Hashable, fn: Callable, jit_compile: bool | None, prepare: Callable | None = None
     ) -> "Program":
         jit_compile = False if jit_compile is None and self.prefers_plain else jit_compile
         return self.get((key, jit_compile), lambda: Program(fn, prepare, jit_compile, self))
@@ -68,8 +64,7 @@ class Trace:
     """A program for one set of argument shapes, with its arguments and results flattened."""
 
     def __init__(self, concrete: graphs.Traced, compiled_part: graphs.Traced) -> None:
-        self.concrete = concrete
-        self.compiled_part = compiled_part
+        self.concrete, self.compiled_part = concrete, compiled_part
         self._outputs = concrete.structured_outputs
         # Calling the concrete function itself spends longer on binding than a small block runs.
         self._call = errors.private_member(concrete, "inference_fn.call_flat")
@@ -89,11 +84,7 @@ class Program:
     """
 
     def __init__(
-        self,
-        fn: Callable[..., Nest],
-        prepare: Callable[..., tuple] | None,
-        jit_compile: bool | None,
-        cache: ProgramCache,
+        self, fn: Callable, prepare: Callable | None, jit_compile: bool | None, cache: ProgramCache
     ) -> None:
         self._fn, self._prepare, self._jit_compile, self._cache = fn, prepare, jit_compile, cache
         self.traces: OrderedDict[tuple, Trace] = OrderedDict()

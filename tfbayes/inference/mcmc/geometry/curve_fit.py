@@ -14,8 +14,8 @@ from tfbayes.inference.mcmc.geometry.curve_regression import CurveLeastSquares, 
 from tfbayes.inference.mcmc.geometry.points import Evaluate, bend, sheared, straighten, take_points
 from tfbayes.inference.mcmc.geometry.scale_parents import location_parents, scale_parents
 from tfbayes.inference.mcmc.geometry.shear_fit import fit_shear
-from tfbayes.ops.mcmc.curve import Curve, Reparameterisation
 from tfbayes.ops.mcmc.hamiltonian import Point
+from tfbayes.ops.mcmc.reparameterisation import Curve, Reparameterisation
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class CurveFitter:
         count = np.clip(self.fitted_draws_per_dimension * len(mean), *self.fitted_draws)
         x, g, log_scale = x[:count], g[:count], log_scale[:count]
         room = self.max_drivers - len(scaling)
-        shifting = location_parents(x, g, children, log_scale, scaling, room)
+        shifting = location_parents(x, g, log_scale, scaling, room)
         kept = ~np.isin(children, shifting)
         form = form._replace(parents=scaling + shifting, children=children[kept])
         fit = CurveLeastSquares(form.features(x), x[:, shifting], log_scale[:, kept], len(scaling))

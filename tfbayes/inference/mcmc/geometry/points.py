@@ -5,9 +5,8 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.ops.mcmc.curve import Curve, Reparameterisation
 from tfbayes.ops.mcmc.hamiltonian import Point
-from tfbayes.ops.mcmc.shear import Shear
+from tfbayes.ops.mcmc.reparameterisation import Curve, Reparameterisation, Shear
 
 # Maps positions to points: those positions in the run's dtype, their log densities and gradients.
 Evaluate = Callable[[np.ndarray], Point]

@@ -44,15 +44,10 @@ def scale_parents(x: np.ndarray, g: np.ndarray, most: int) -> list[int]:
 
 
 def location_parents(
-    x: np.ndarray,
-    g: np.ndarray,
-    children: np.ndarray,
-    log_scale: np.ndarray,
-    given: list[int],
-    most: int,
+    x: np.ndarray, g: np.ndarray, log_scale: np.ndarray, given: list[int], most: int
 ) -> list[int]:
-    """Choose up to `most` coordinates that the `children` shrink towards as their scales fall."""
-    varies = log_scale.std(0)
+    """Choose up to `most` coordinates that those not `given` shrink towards at small scales."""
+    children, varies = np.setdiff1d(range(x.shape[1]), given), log_scale.std(0)
     searched = np.argsort(-varies)[: min(_MAX_SEARCHED, np.sum(varies > 0.25))]
     children, scale = children[searched], np.exp(log_scale[:, searched])
     target, weights = x[:, children] / scale + scale * g[:, children], 1 / scale

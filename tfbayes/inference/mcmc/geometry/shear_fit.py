@@ -8,7 +8,7 @@ import numpy as np
 
 from tfbayes.inference.mcmc.geometry.points import Evaluate, take_points
 from tfbayes.ops.mcmc.hamiltonian import Point
-from tfbayes.ops.mcmc.shear import Shear
+from tfbayes.ops.mcmc.reparameterisation import Shear
 
 _NUM_POINTS, _NUM_CANDIDATES = 12, 12
 # A ridge is thin if a coordinate's variance is this many times what the others leave it.

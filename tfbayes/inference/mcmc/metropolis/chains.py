@@ -14,8 +14,12 @@ from tfbayes.ops import random
 from tfbayes.ops.mcmc import metropolis
 from tfbayes.runtime.block import Records, State, Stepper, capacity_for
 
+# From `(seed, shared)` to the noise of a block of proposals.
+Draw = Callable[[tf.Tensor, Nest], Nest]
 # From `(state, shared, noise)` to the proposed part of the state and the Hastings correction.
 Propose = Callable[[State, Nest, Nest], tuple[State, tf.Tensor | float]]
+# From `(state, shared, acceptance probability)` to the state with a new step size.
+Tune = Callable[[State, Nest, tf.Tensor], State]
 
 
 class MetropolisChains(Chains):
@@ -30,13 +34,7 @@ class MetropolisChains(Chains):
         self.width = num_chains // self.replicas
         self.capacity = capacity_for(self.width * run.dim, 2**16)
 
-    def build(
-        self,
-        key: tuple,
-        draw: Callable[[tf.Tensor, Nest], Nest],
-        propose: Propose,
-        tune: Callable[[State, Nest, tf.Tensor], State] | None = None,
-    ) -> None:
+    def build(self, key: tuple, draw: Draw, propose: Propose, tune: Tune | None = None) -> None:
         """Make the stepper from the proposal's noise, the proposal, and any step size tuning."""
         density, dtype = self.run.density, self.run.dtype
         shape = [self.capacity, self.width]

@@ -47,10 +47,8 @@ class RandomWalk(MetropolisChains):
 
     def first_positions(self, num_warmup: int | None) -> np.ndarray:
         """Scatter the chains two proposal sds around the start, unless there is no warm-up."""
-        radius = 2 * self.factor * (num_warmup != 0)
-        return spread_starts(self.run, self.run.start, self.run.rng, self.num_chains, radius)[
-            "position"
-        ]
+        run, radius = self.run, 2 * self.factor * (num_warmup != 0)
+        return spread_starts(run, run.start, run.rng, self.num_chains, radius)["position"]
 
     def tuning(self) -> dict[str, Stored]:
         return {"factor": self.factor}

@@ -1,21 +1,83 @@
-"""A learned non-centring: a nonlinear reparameterisation that removes a funnel.
+"""Learned nonlinear reparameterisations of a hierarchy, in which a few coordinates are drivers.
 
-A few coordinates, the drivers, set the others' locations and scales. Each of the others is
+A `Curve` is a non-centring, which removes a funnel. The drivers u set each other coordinate to
 
     x = centre + (u - origin) @ shift + exp(features(u) @ slopes) * w
 
-where u holds the drivers. That covers the centred, non-centred and partly centred forms of a
-hierarchy (Gorinova, Moore and Hoffman, 2020). The features are each driver and soft hinges of it,
-since data hold a group's effect at large scales and its prior does at small ones.
+That covers the centred, non-centred and partly centred forms (Gorinova, Moore and Hoffman, 2020).
+The features are each driver and soft hinges of it, since data hold a group's effect at large scales
+and its prior does at small ones.
+
+A `Shear` removes a ridge. Data pin the sum of an intercept and the mean of some effects. If each
+effect is a scale times a raw value, that ridge is thin and curved. So intercepts take up that mean:
+
+    x = y + (y * scale(u)) @ weights
+
+Its Jacobian determinant is 1, since the intercepts themselves have no weight and drive no scale.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from tfbayes.annotations import Nest
 from tfbayes.ops.mcmc.hamiltonian import Point, ValueAndGradient
-from tfbayes.ops.mcmc.shear import Shear
+
+
+class Shear(NamedTuple):
+    """Shifts intercepts by the mean of their effects. Columns of zeros are unused slots.
+
+    Attributes:
+        pick: [dim, driver], one-hot.
+        is_soft: 1 for a driver whose scale is its softplus, and 0 for its exponential.
+        powers: [driver, dim]: the power of each driver's scale in each coordinate's.
+        weights: [dim, intercept].
+        place: [dim, intercept], one-hot.
+    """
+
+    pick: Nest
+    is_soft: Nest
+    powers: Nest
+    weights: Nest
+    place: Nest
+
+    def straighten(self, point: Point) -> Point:
+        """Map a point, with its gradient, from x to the sheared y."""
+        offset, pull = self._frame(point.position)
+        return Point(point.position - offset, point.log_prob, point.gradient + pull(point.gradient))
+
+    def bend(self, point: Point) -> Point:
+        """Map a point, with its gradient, from the sheared y back to x."""
+        offset, pull = self._frame(point.position)
+        return Point(point.position + offset, point.log_prob, point.gradient - pull(point.gradient))
+
+    def straightened(self, density: ValueAndGradient) -> ValueAndGradient:
+        """Turn a density of x into the density of the sheared y."""
+
+        def evaluate(position: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            offset, pull = self._frame(position)
+            log_prob, gradient = density(position + offset)
+            return log_prob, gradient + pull(gradient)
+
+        return evaluate
+
+    def _frame(self, position: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        """The offset, and the map from a gradient in it to one in the position."""
+        drivers = tf.matmul(position, self.pick)
+        # Below this, a softplus is the exponential, and its log would underflow.
+        is_soft = (self.is_soft > 0) & (drivers > -15)
+        soft = tf.nn.softplus(drivers)
+        scale = tf.exp(tf.matmul(tf.where(is_soft, tf.math.log(soft), drivers), self.powers))
+        rise = tf.where(is_soft, tf.sigmoid(drivers) / soft, tf.ones_like(soft))
+        effects = position * scale
+
+        def pull(gradient: tf.Tensor) -> tf.Tensor:
+            by_effect = tf.matmul(tf.matmul(gradient, self.place), self.weights, transpose_b=True)
+            by_driver = rise * tf.matmul(by_effect * effects, self.powers, transpose_b=True)
+            return by_effect * scale + tf.matmul(by_driver, self.pick, transpose_b=True)
+
+        return tf.matmul(tf.matmul(effects, self.weights), self.place, transpose_b=True), pull
 
 
 class Curve(NamedTuple):
@@ -40,9 +102,8 @@ class Curve(NamedTuple):
         """Map a point, with its density and gradient, from x to the non-centred w."""
         at = self._frame(point.position)
         position = (point.position - at.location) / at.scale
-        return Point(
-            position, point.log_prob + at.log_det, self._pull(at, position, point.gradient)
-        )
+        gradient = self._pull(at, position, point.gradient)
+        return Point(position, point.log_prob + at.log_det, gradient)
 
     def bend(self, point: Point) -> Point:
         """Map a point, with its density and gradient, from the non-centred w back to x."""
