@@ -1,20 +1,17 @@
 """Approximate Bayesian inference on TensorFlow, TensorFlow Probability and Keras 3."""
 
 from tfbayes import layers, ops
-from tfbayes.assessment.comparison import compare
-from tfbayes.assessment.loo import LeaveOneOut
+from tfbayes.assessment.loo import LeaveOneOut, compare
 from tfbayes.errors import InferenceError, InferenceWarning, ModelError
 from tfbayes.formulas.linear import linear_regression
 from tfbayes.formulas.regression import regression
 from tfbayes.methods.ensemble import ensemble
-from tfbayes.methods.importance import importance_sample
 from tfbayes.methods.integrate import expectation, integrate
 from tfbayes.methods.laplace import fit_laplace
 from tfbayes.methods.metropolis import metropolis_hastings
-from tfbayes.methods.rejection import rejection_sample
 from tfbayes.methods.sample import sample
-from tfbayes.methods.smc import smc_sample
 from tfbayes.methods.vi import fit_vi
+from tfbayes.methods.weighted import importance_sample, rejection_sample, smc_sample
 from tfbayes.models.model import Model
 from tfbayes.models.target import Target
 from tfbayes.networks.keras_predictive import keras_predictive

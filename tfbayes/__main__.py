@@ -17,16 +17,8 @@ from tfbayes.diagnostics.verdict import Diagnostics
 
 tfd = tfp.distributions
 
-_METHODS: tuple[Callable, ...] = (
-    tb.rejection_sample,
-    tb.importance_sample,
-    tb.metropolis_hastings,
-    tb.sample,
-    tb.smc_sample,
-    tb.fit_vi,
-    tb.fit_laplace,
-)
-_EXACT = (2.0, 0.5, 0.875)
+_BY_PROPOSAL = tb.rejection_sample, tb.importance_sample, tb.metropolis_hastings
+_METHODS: list[Callable] = [*_BY_PROPOSAL, tb.sample, tb.smc_sample, tb.fit_vi, tb.fit_laplace]
 
 
 def _log_prob(x: tf.Tensor) -> tf.Tensor:
@@ -34,13 +26,10 @@ def _log_prob(x: tf.Tensor) -> tf.Tensor:
     return tf.reduce_logsumexp(parts, axis=0)
 
 
-def _print_row(name: str, values: Sequence[float | None], verdict: str = "") -> None:
+def _print_row(name: str, values: Sequence[float | None], checks: Diagnostics | None) -> None:
     numbers = "".join(f"{'-' if value is None else f'{value:.3f}':>10}" for value in values)
-    print(f"{name:<20}{numbers}  {verdict}".rstrip(), flush=True)
-
-
-def _verdict(diagnostics: Diagnostics) -> str:
-    return "ok" if diagnostics.ok else "failed"
+    verdict = "" if checks is None else "  ok" if checks.ok else "  failed"
+    print(f"{name:<20}{numbers}{verdict}", flush=True)
 
 
 def _save(figure: plt.Figure, path: Path) -> None:
@@ -51,7 +40,7 @@ def _save(figure: plt.Figure, path: Path) -> None:
 def _worked_example(folder: Path) -> None:
     print("The unnormalised density N(x; 1, 0.5^2) + N(x; 0, 1), by every method:\n")
     print(f"{'':<20}{'integral':>10}{'mean':>10}{'variance':>10}  verdict")
-    _print_row("exact", _EXACT)
+    _print_row("exact", (2.0, 0.5, 0.875), None)
 
     def moments(x: tf.Tensor) -> tf.Tensor:
         return tf.exp(_log_prob(x)) * tf.stack([1.0, x, x**2])
@@ -59,13 +48,13 @@ def _worked_example(folder: Path) -> None:
     integrals = tb.integrate(moments, tfd.Normal(0.0, 2.0), seed=0, progress=False)
     mass = integrals.value[0]
     mean, square = integrals.value[1:] / mass
-    _print_row("integrate", (mass, mean, square - mean**2), _verdict(integrals.diagnostics))
+    _print_row("integrate", (mass, mean, square - mean**2), integrals.diagnostics)
 
     target, doubts = tb.Target(_log_prob, 0.0), []
     for method in _METHODS:
         result, name = method(target, seed=0, progress=False), method.__name__
         mass = None if result.log_evidence is None else math.exp(result.log_evidence.value)
-        _print_row(name, (mass, result.mean(), result.variance()), _verdict(result.diagnostics))
+        _print_row(name, (mass, result.mean(), result.variance()), result.diagnostics)
         doubts += [f"{name}: {problem}" for problem in result.diagnostics.problems]
         _save(result.plot(), folder / f"{name}.png")
     print("\nfit_vi and fit_laplace fit a Gaussian, and this density is skewed.")
@@ -96,9 +85,8 @@ def _regression(folder: Path) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m tfbayes", description=__doc__)
-    parser.add_argument(
-        "folder", nargs="?", type=Path, default="tfbayes-demo", help="where to save the plots"
-    )
+    purpose = "where to save the plots"
+    parser.add_argument("folder", nargs="?", type=Path, default="tfbayes-demo", help=purpose)
     folder = parser.parse_args(arguments).folder
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -18,7 +18,7 @@ def confidence_and_hits(shares: np.ndarray, classes: np.ndarray) -> tuple[np.nda
 
 
 def binned(confidence: np.ndarray, hits: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each bin of equal width that has cases: their number, mean confidence and accuracy."""
+    """The count, mean confidence and accuracy of each non-empty bin of equal width."""
     bins = np.clip(np.ceil(confidence * NUM_BINS).astype(int) - 1, 0, NUM_BINS - 1)
     counts = np.bincount(bins)
     sums = (np.bincount(bins, each)[counts > 0] for each in (confidence, hits))
@@ -50,5 +50,5 @@ def is_covered(interval: tuple[np.ndarray, np.ndarray], y: np.ndarray) -> np.nda
 
 
 def tenths(values: np.ndarray) -> list[np.ndarray]:
-    """The places of the lowest tenth of `values`, of the next, and so on."""
+    """The indices of `values` in each decile, from the lowest."""
     return np.array_split(np.argsort(values, kind="stable"), min(10, len(values)))

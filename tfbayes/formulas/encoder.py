@@ -23,12 +23,12 @@ from tfbayes.prediction.predictor import Groups
 
 
 class TableEncoder(Encoder):
-    """It is learned from `rows`, whose sample has the `usable_rows` of the table as its `x`.
+    """Encodes tables as it learned to from `rows`, whose `sample.x` is a table's `usable_rows`.
 
     Attributes:
         training: The table, its weights, and the numbers that its transforms learned.
         y: The response at those rows.
-        designs: By the start of the names of their arrays: "" for the response's formula.
+        designs: Each formula's, by the prefix of its arrays' names, which is "" for the response.
     """
 
     def __init__(self, spec: Specification, rows: Rows, encodings: Stored = None) -> None:
@@ -59,7 +59,7 @@ class TableEncoder(Encoder):
         return self._y_reader.read(y)
 
     def encode(self, given: Given) -> Batch:
-        """Everything is taken from the table in `given.x`."""
+        """Encode the table in `given.x`, which holds the response and the extra columns too."""
         frame = given.x if isinstance(given.x, pd.DataFrame) else usable_rows(self._spec, given.x)
         y = self._response_of(frame)
         y = _as_classes(y, self.classes) if self.classes else _read_response(self._spec, y)
@@ -79,10 +79,8 @@ class TableEncoder(Encoder):
 
     def _trials(self, frame: pd.DataFrame) -> np.ndarray:
         given, trained = self._spec.extra_columns["trials"], self.training.frame
-        names = (
-            [given] if isinstance(given, str) else [k for k in ("(trials)", "trials") if k in frame]
-        )
-        if names:
+        usual = [name for name in ("(trials)", "trials") if name in frame]
+        if names := [given] if isinstance(given, str) else usual:
             require_columns(frame, names[:1])
             column = frame[names[0]]
         elif np.ndim(given) == 0:
@@ -117,24 +115,23 @@ def _response_reader(code: str, training: Training) -> Callable[[pd.DataFrame], 
 
 
 def _read_response(spec: Specification, y: pd.Series) -> pd.Series:
-    """Numbers or, for a family of classes, a categorical column."""
-    family, name = spec.family, y.name
+    """The checked response, as numbers or, for a family of classes, as a categorical column."""
+    family, name, option = spec.family, y.name, f'family="{spec.family_name}"'
     levels = columns.find_levels(y, declared=True)
     if family.classes is None or (family.classes == "two" and levels is None):
         if levels is not None:
             raise ModelError(
-                f"Column '{name}' holds labels, but family=\"{spec.family_name}\" needs numbers. Use "
+                f"Column '{name}' holds labels, but {option} needs numbers. Use "
                 '"bernoulli", "ordinal" or "categorical".'
             )
-        y = pd.Series(columns.numbers(y).astype(np.float64), y.index, name=y.name)
-        remedy = f'With family="{spec.family_name}" it must be {family.support.words}.'
-        columns.reject_rows(
-            y, ~family.support.contains(y.to_numpy()), "a value out of range", remedy
-        )
+        y = pd.Series(columns.numbers(y).astype(np.float64), y.index, name=name)
+        remedy = f"With {option} it must be {family.support.words}."
+        is_outside = ~family.support.contains(y.to_numpy())
+        columns.reject_rows(y, is_outside, "a value out of range", remedy)
         return y
     if levels is None:
         whole = columns.numbers(y) % 1 == 0
-        columns.reject_rows(y, ~whole, "a fraction", f'family="{spec.family_name}" needs classes.')
+        columns.reject_rows(y, ~whole, "a fraction", f"{option} needs classes.")
         levels = np.unique(columns.numbers(y).astype(np.int64)).tolist()
     elif family.classes == "ordered" and not columns.has_order(y):
         raise ModelError(
@@ -142,14 +139,11 @@ def _read_response(spec: Specification, y: pd.Series) -> pd.Series:
             "highest, as in astype(pd.CategoricalDtype(['low', 'high'], ordered=True))."
         )
     if len(levels) < 2 or (family.classes == "two" and len(levels) > 2):
-        raise ModelError(
-            f"Column '{name}' has the classes {levels[:8]}, but family=\"{spec.family_name}\" needs "
-            f"{'two' if family.classes == 'two' else 'at least two'}."
-        )
+        needed = f"{option} needs {'two' if family.classes == 'two' else 'at least two'}"
+        raise ModelError(f"Column '{name}' has the classes {levels[:8]}, but {needed}.")
     return _as_classes(y, levels)
 
 
 def _as_classes(y: pd.Series, levels: list[Any]) -> pd.Series:
-    return pd.Series(
-        pd.Categorical.from_codes(columns.codes(y, levels), levels, True), y.index, name=y.name
-    )
+    classes = pd.Categorical.from_codes(columns.codes(y, levels), levels, ordered=True)
+    return pd.Series(classes, y.index, name=y.name)

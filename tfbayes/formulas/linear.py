@@ -1,4 +1,4 @@
-"""`linear_regression`: the formulas' coefficients, priors and Gaussian family, on a plain matrix."""
+"""`linear_regression`: a Gaussian regression on a plain matrix, with the formulas' priors."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -71,7 +71,7 @@ def linear_regression(
 
 @dataclass(frozen=True, eq=False)
 class LinearModel(Encoder):
-    """Its prior's numbers are the constants of its data, so that new data need no new compile."""
+    """A linear model whose prior's numbers travel with the data, so new data need no compile."""
 
     reader: Reader
     prior_scale: float | None
@@ -108,18 +108,12 @@ class LinearModel(Encoder):
         labels = {"coefficients": table.matrix_names(self._num_baselines)} if table else {}
         positive = {} if self.noise_scale else {_NOISE: tfp.bijectors.Exp()}
         layout = Layout(Schema(shapes, False, labels), positive, tf.float64)
-        start = {
-            "coefficients": np.zeros(shapes["coefficients"]),
-            "intercept": 0.0 if self.prior_scale else learned["means"][:1].sum(),
-            _NOISE: np.log(learned["y_scale"]),
-        }
+        height = 0.0 if self.prior_scale else learned["means"][:1].sum()
+        start = {"coefficients": np.zeros(shapes["coefficients"]), "intercept": height}
+        start[_NOISE] = np.log(learned["y_scale"])
         prior, sds = dict(learned), learned["sds"]
         if self.prior_scale:
-            prior |= {
-                "means": 0 * sds,
-                "sds": 0 * sds + self.prior_scale,
-                "centre": 0 * prior["centre"],
-            }
+            prior.update(means=0 * sds, sds=0 * sds + self.prior_scale, centre=0 * prior["centre"])
         constants = {name: tf.constant(value, tf.float64) for name, value in prior.items()}
         likelihood = Likelihood(self._distribution, (), constants, self.targets, self.cache)
         return model_problem(

@@ -14,11 +14,11 @@ from tfbayes.formulas.terms.term import Arrays, EffectsTerm, Role, Term
 
 
 class LinearPredictor:
-    """Its methods take `x`, the arrays of all the model's designs at some rows.
+    """A formula's terms with their parameters. Methods take `x`, the arrays of all the designs.
 
     Attributes:
-        effects: Those of each term that has any.
-        components: Its parameters, in the order in which they depend on one another.
+        effects: The random effects of each term that has any.
+        components: The parameters, in the order in which they depend on one another.
     """
 
     def __init__(
@@ -32,18 +32,16 @@ class LinearPredictor:
         self.effects: dict[EffectsTerm, Effects] = {}
         for term in design.terms:
             if isinstance(term, EffectsTerm):
-                effects = self.effects[term] = term.effects(
-                    role, priors, self.own(term, x), weights
-                )
+                effects = term.effects(role, priors, self.own(term, x), weights)
                 effects.fixed = self.fixed
+                self.effects[term] = effects
                 self.components += effects.components
 
     def own(self, term: Term, x: Arrays) -> Arrays:
-        """A term's arrays, by its own names for them."""
+        """One term's arrays, without the prefix that `x` gives their names."""
+        prefix = self.role.key + term.name
         parts = ((key.rpartition(" "), value) for key, value in x.items())
-        return {
-            name: value for (owner, _, name), value in parts if owner == self.role.key + term.name
-        }
+        return {name: value for (owner, _, name), value in parts if owner == prefix}
 
     def offset(self, x: Arrays) -> Nest:
         return x.get(f"{self.role.key}offset", np.float64(0))
@@ -77,9 +75,8 @@ class LinearPredictor:
         unit = role.unit if self.design.has_intercept else np.hypot(role.unit, level)
         width = unit * (defaults.WEAK if role.is_in_units_of_y else defaults.WEAK_BEHIND_A_LINK)
         name, columns = f"{role.prefix}coefficients", x[f"{role.key}fixed"]
-        usual = priors.default(
-            name, defaults.coefficients(level, width, columns, weights, bool(first))
-        )
+        todays = defaults.coefficients(level, width, columns, weights, bool(first))
+        usual = priors.default(name, todays)
         names = f"{role.prefix}intercept" if first else None, name if labels else None
         numbers = usual.loc.numpy(), usual.scale.numpy()
         return Coefficients(names, labels, self.design.centre, numbers, given)

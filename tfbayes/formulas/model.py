@@ -24,7 +24,7 @@ from tfbayes.runtime.compiled.program import ProgramCache
 
 
 class FormulaModel:
-    """Its channels are, on their links' scales, the response's predictors and then the auxiliaries.
+    """A regression. A "channel" is a linear predictor or auxiliary parameter, on its link's scale.
 
     Args:
         learned: The "encodings" and "priors" of a file, to use in place of today's.
@@ -32,8 +32,8 @@ class FormulaModel:
     Attributes:
         given: The table's rows, and `rows` the same once encoded.
         main: The response's linear predictors: one, or one for each class but the first.
-        auxiliary: For each of the family's own parameters, its predictor, or itself if it has none.
-        typical: A rough estimate of each of those, and of any cutpoints.
+        auxiliary: Each of the family's own parameters, as a linear predictor or as a constant.
+        typical: A rough estimate of each auxiliary parameter, and of any cutpoints.
         components: All the parameters, in the order in which they depend on one another.
     """
 
@@ -49,6 +49,7 @@ class FormulaModel:
             shares = self.response.y / np.maximum(x["trials"], 1)
             self.response = Response(shares, weights * np.maximum(x["trials"], 1e-9))
         self.typical: dict[str, Nest] = {}
+        self.links = {name: LINKS[own.link] for name, own in self.family.parameters.items()}
 
         def predictor(role: Role) -> LinearPredictor:
             return LinearPredictor(self.encoder.designs[role.key], role, priors, x, weights)
@@ -58,10 +59,9 @@ class FormulaModel:
         for name, own in self.family.parameters.items():
             typical = self.typical[name] = np.float64(own.typical(self.response))
             if f"{name} " in self.encoder.designs:
-                level = LINKS[own.link].forward(typical)
-                self.auxiliary[name] = predictor(
-                    Role(f"{name} ", f"{name}_", f"{name}_", level, 0.5)
-                )
+                level = self.links[name].forward(typical)
+                role = Role(f"{name} ", f"{name}_", f"{name}_", level, 0.5)
+                self.auxiliary[name] = predictor(role)
             else:
                 prior = priors.given(name) or priors.default(name, own.prior(tf.constant(typical)))
                 self.auxiliary[name] = Positive(name, prior, None, own.link)
@@ -80,7 +80,7 @@ class FormulaModel:
         return [*self.main, *(k for k in self.auxiliary.values() if isinstance(k, LinearPredictor))]
 
     def class_counts(self) -> np.ndarray:
-        """Half a row more in each class, so that an empty one has a finite log odds."""
+        """The weight of each class plus one half, so that an empty class has finite log odds."""
         y, weights = self.response
         return np.bincount(y.astype(int), weights, len(self.encoder.classes or ())) + 0.5
 
@@ -91,9 +91,8 @@ class FormulaModel:
             levels = zip(classes[1:], np.log(counts[1:] / counts[0]), strict=True)
             return [Role("", f"{name}_", "", level, 1.0) for name, level in levels]
         level, unit = family.level(self.response)
-        return [
-            Role("", "", "", level, unit, family.link == "identity", family.needs != "cutpoints")
-        ]
+        has_intercept = family.needs != "cutpoints"
+        return [Role("", "", "", level, unit, family.link == "identity", has_intercept)]
 
     def _cutpoints(self) -> Cutpoints:
         below = np.cumsum(counts := self.class_counts())[:-1]
@@ -124,53 +123,44 @@ class FormulaModel:
 
     def sample_prior(self, count: int, seed: tf.Tensor, constants: Nest) -> Values:
         values: Values = {}
-        for each, own in zip(
-            self.components, random.split(seed, len(self.components)), strict=True
-        ):
+        seeds = random.split(seed, len(self.components))
+        for each, own in zip(self.components, seeds, strict=True):
             values |= each.sample_prior(count, own, values)
-        return stacked(self.stacks, values, lambda columns: tf.stack(columns, -1))
+        return stacked(self.stacks, values)
 
     def distribution(self, values: Values, x: Arrays, constants: Nest) -> Distribution:
         values = unstacked(self.stacks, values)
-        own = {
-            name: values[name]
-            if isinstance(each, Positive)
-            else self._inverse(name, each(values, x))
-            for name, each in self.auxiliary.items()
-        }
-        return self._distribution(
-            [k(values, x) for k in self.main], own, values.get("cutpoints"), x
-        )
+        own = {name: values.get(name) for name in self.auxiliary}
+        for name, each in self.auxiliary.items():
+            if isinstance(each, LinearPredictor):
+                own[name] = self.links[name].inverse(each(values, x))
+        main = [each(values, x) for each in self.main]
+        return self._distribution(main, own, values.get("cutpoints"), x)
 
     def channels(self, values: Values, x: Arrays) -> np.ndarray:
-        """Of shape [channel, row], at one point."""
+        """The channels' values at one point, as [channel, row]."""
         values = unstacked(self.stacks, values)
         rows = [each(values, x) for each in self.main]
         for name, each in self.auxiliary.items():
-            link = LINKS[self.family.parameters[name].link].forward
-            is_constant = isinstance(each, Positive)
-            rows.append(np.full(length(x), link(values[name])) if is_constant else each(values, x))  # type: ignore[operator]
+            if isinstance(each, LinearPredictor):
+                rows.append(each(values, x))
+            else:
+                rows.append(np.full(length(x), self.links[name].forward(values[name])))
         return np.array(rows)
 
-    def slopes(
-        self, channels: np.ndarray, cutpoints: Nest, rows: Batch
-    ) -> tuple[float, np.ndarray]:
+    def slopes(self, channels: Nest, cutpoints: Nest, rows: Batch) -> tuple[float, np.ndarray]:
         """The weighted log likelihood of `rows` at these channels, and its gradient in them."""
 
         def graph(channels: tf.Tensor, cutpoints: tf.Tensor, rows: Batch) -> tuple:
             main, others = (k := tf.unstack(channels))[: len(self.main)], k[len(self.main) :]
-            own = {k: self._inverse(k, row) for k, row in zip(self.auxiliary, others, strict=True)}
-            terms = observed_log_prob(
-                self._distribution(main, own, cutpoints, rows["x"]), rows, False
-            )
+            own = {k: self.links[k].inverse(row) for k, row in zip(self.links, others, strict=True)}
+            distribution = self._distribution(main, own, cutpoints, rows["x"])
+            terms = observed_log_prob(distribution, rows, False)
             total = tf.reduce_sum(terms * rows.get("row_weights", 1))
             return total, tf.gradients(total, channels)[0]
 
         total, slopes = self.cache.program("slopes", graph, False)(channels, cutpoints, rows)
         return float(total), slopes.numpy()
-
-    def _inverse(self, name: str, channel: tf.Tensor) -> tf.Tensor:
-        return LINKS[self.family.parameters[name].link].inverse(channel)
 
     def _distribution(self, main: list, own: Values, cutpoints: Nest, x: Arrays) -> Distribution:
         if needs := self.family.needs:

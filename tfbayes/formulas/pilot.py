@@ -1,6 +1,6 @@
 """The pilot fit: penalised likelihood by backfitting, which gives a regression its coordinates.
 
-It only has to be rough, since the coordinates are exact whatever it finds. Files store its result.
+A rough fit will do, since the reparameterisation is exact whatever it finds. Files store the fit.
 """
 
 from collections.abc import Callable
@@ -13,10 +13,9 @@ from tfbayes.annotations import Nest
 from tfbayes.data.rows.nests import as_arrays, length
 from tfbayes.formulas.linear_predictor import LinearPredictor
 from tfbayes.formulas.model import FormulaModel
-from tfbayes.formulas.parameters.component import Estimates
-from tfbayes.formulas.parameters.effects import BasisEffects
+from tfbayes.formulas.parameters.component import Estimates, Positive
+from tfbayes.formulas.parameters.effects import BasisEffects, Effects
 from tfbayes.formulas.terms.term import Arrays
-from tfbayes.likelihoods.families.family import LINKS
 
 # From the values of all channels, [channel, row], to the log likelihood and its gradient in them.
 Slopes = Callable[[np.ndarray], tuple[float, np.ndarray]]
@@ -37,9 +36,8 @@ class _Ridge:
 
     def __init__(self, matrix: Nest, penalty: np.ndarray, scale: Nest, mean: Nest = 0.0) -> None:
         self.matrix, self.penalty, self.scale, self.mean = matrix, penalty, scale, mean
-        self.value = (
-            np.zeros((matrix.shape[1] // len(penalty) if len(penalty) else 1, len(penalty))) + mean
-        )
+        num_blocks = matrix.shape[1] // len(penalty) if len(penalty) else 1
+        self.value = np.zeros((num_blocks, len(penalty))) + mean
         self._least_scale = _LEAST_SD * scale
         self._own_columns = matrix @ np.tile(np.eye(len(penalty)), (len(self.value), 1))
 
@@ -65,38 +63,38 @@ class _Ridge:
         return 0.5 * float(np.sum((value - self.mean) @ self.precision * (value - self.mean)))
 
     def update_scale(self) -> None:
-        """MacKay's fixed point, with the weight of one more effect at the present scale."""
+        """MacKay's fixed-point update, damped by one pseudo-effect at the present scale."""
         determined = 1 - np.einsum("kl,jlk->jk", self.precision, self.covariance)
-        squares, determined = (
-            each.reshape(-1, len(self.scale)).sum(0)
-            for each in (self.value @ self.penalty * self.value, determined)
-        )
+        determined = determined.reshape(-1, len(self.scale)).sum(0)
+        squares = (self.value @ self.penalty * self.value).reshape(-1, len(self.scale)).sum(0)
         variance = (squares + self.scale**2) / (determined + 1)
         self.scale = np.maximum(np.sqrt(variance), self._least_scale)
 
 
 class _Channel:
-    """A linear predictor or, for an auxiliary parameter that has none, a constant near `level`."""
+    """The fit of a linear predictor, or of an auxiliary parameter that is a constant."""
 
-    def __init__(self, predictor: LinearPredictor | None, x: Arrays, level: float = 0.0) -> None:
-        self.unit = predictor.role.unit if predictor else 1.0
-        self.offset: Nest = predictor.offset(x) if predictor else 0.0
-        self.fixed, self.effects = _Ridge(np.ones((length(x), 1)), np.eye(1), 2.0, level), {}
-        if predictor:
-            means, precisions = (
-                predictor.fixed.rough_prior() if predictor.fixed else np.zeros((2, 0))
-            )
-            self.fixed = _Ridge(predictor.fixed_matrix(x), np.diag(precisions), 1.0, means)
-            for term, each in predictor.effects.items():
-                matrix = term.matrix(predictor.own(term, x))
+    def __init__(self, source: LinearPredictor | Positive, x: Arrays, model: FormulaModel) -> None:
+        self.effects: dict[Effects, _Ridge] = {}
+        self.offset: Nest
+        if isinstance(source, LinearPredictor):
+            self.unit, self.offset = source.role.unit, source.offset(x)
+            means, precisions = source.fixed.rough_prior() if source.fixed else np.zeros((2, 0))
+            self.fixed = _Ridge(source.fixed_matrix(x), np.diag(precisions), 1.0, means)
+            for term, each in source.effects.items():
+                matrix = term.matrix(source.own(term, x))
                 self.effects[each] = _Ridge(matrix, each.penalty, each.rough_scale)
+        else:
+            self.unit, self.offset = 1.0, 0.0
+            level = model.links[source.name].forward(model.typical[source.name])
+            self.fixed = _Ridge(np.ones((length(x), 1)), np.eye(1), 2.0, level)
         self.ridges = [self.fixed, *self.effects.values()]
 
     def at_rows(self) -> np.ndarray:
         return self.offset + sum(each.at_rows(each.value) for each in self.ridges)
 
     def improve(self, slopes: np.ndarray, weights: np.ndarray, log_likelihood: Callable) -> None:
-        """Take a Newton step for each term in turn, and shorten them all until they are a gain."""
+        """Take a Newton step for each term in turn, and halve them until the objective improves."""
         before, steps, move = self.at_rows(), {}, np.zeros(len(slopes))
         for ridge in self.ridges:
             steps[ridge] = ridge.newton_step(slopes - weights * move, weights)
@@ -116,7 +114,7 @@ class _Channel:
 
     def estimates(self, name: str, slopes: np.ndarray, weights: np.ndarray) -> Estimates:
         """Each term's quadratic log likelihood and, under `name`, the coefficients' marginal."""
-        # What a change in the coefficients does to the rows, once the effects so far have followed.
+        # The design matrix of the coefficients, after the effects so far are regressed out.
         left, precision = self.fixed.matrix, self.fixed.precision
         found: Estimates = {}
         # Eliminate the effects with the weakest total prior precision first.
@@ -127,9 +125,8 @@ class _Channel:
             slope = -ridge.by_block(weights[:, None] * left)
             follows = np.linalg.solve(information + ridge.precision, slope)
             left = left + ridge.at_rows(follows)
-            precision = precision + np.tensordot(
-                follows, ridge.precision @ follows, ([0, 1], [0, 1])
-            )
+            prior_pull = ridge.precision @ follows
+            precision = precision + np.tensordot(follows, prior_pull, ([0, 1], [0, 1]))
             own = found[effects.name] = {"precision": information, "pull": pull, "slope": slope}
             if isinstance(effects, BasisEffects):
                 # In the generalised eigenvectors, the prior and the rows both separate.
@@ -146,14 +143,8 @@ class _Channel:
 def fit(model: FormulaModel) -> Estimates:
     rows, cutpoints = model.rows.weighted_sample(), model.typical.get("cutpoints", np.zeros(0))
     x, slopes = as_arrays(rows["x"]), partial(model.slopes, cutpoints=cutpoints, rows=rows)
-    links = {name: LINKS[own.link] for name, own in model.family.parameters.items()}
     sources = [*model.main, *model.auxiliary.values()]
-    channels = [
-        _Channel(k, x)
-        if isinstance(k, LinearPredictor)
-        else _Channel(None, x, links[k.name].forward(model.typical[k.name]))
-        for k in sources
-    ]
+    channels = [_Channel(source, x, model) for source in sources]
     values = np.array([each.at_rows() for each in channels])
 
     def working(place: int) -> tuple[np.ndarray, np.ndarray]:
@@ -174,11 +165,9 @@ def fit(model: FormulaModel) -> Estimates:
         if isinstance(source, LinearPredictor):
             found |= channel.estimates(source.fixed.name if source.fixed else "", *working(place))
         else:
-            value = links[source.name].inverse(channel.fixed.value[0, 0]).numpy()
-            found[source.name] = {
-                "value": value,
-                "unit": min(channel.fixed.covariance.item() ** 0.5, 1),
-            }
+            value = model.links[source.name].inverse(channel.fixed.value[0, 0]).numpy()
+            sd = channel.fixed.covariance.item() ** 0.5
+            found[source.name] = {"value": value, "unit": min(sd, 1)}
     if len(cutpoints):
         unit = min(2 / model.encoder.training.weights.sum() ** 0.5, 1.0)
         found["cutpoints"] = {"value": cutpoints, "unit": unit}

@@ -1,21 +1,32 @@
-"""`regression`: a `Model` from a formula and a table."""
+"""`regression`: a `Model` from a formula and a table, with the `Problem` that it holds."""
 
 import re
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
+import pandas as pd
 from formulaic.utils.context import capture_context
 
 from tfbayes import options
-from tfbayes.data.rows.streams import is_dataset
+from tfbayes.annotations import Nest, Stored, Values
+from tfbayes.data.rows.nests import as_arrays
+from tfbayes.data.rows.streams import Stream, is_dataset, stream_of
+from tfbayes.diagnostics import remedies
 from tfbayes.errors import ModelError
+from tfbayes.formulas import pilot
 from tfbayes.formulas.dataset import open_table
 from tfbayes.formulas.model import FormulaModel
-from tfbayes.formulas.problem import regression_problem
+from tfbayes.formulas.parameters.component import Estimates
 from tfbayes.formulas.specification import Specification
 from tfbayes.likelihoods.families import FAMILIES
+from tfbayes.likelihoods.likelihood import Likelihood
+from tfbayes.likelihoods.observations import Observations
 from tfbayes.models.model import Model
-from tfbayes.models.problem import Problem
+from tfbayes.models.problem import Parameters, Problem, describe, model_problem
 from tfbayes.models.target import hold, problem_of
+from tfbayes.prediction.forecast import DrawsForecast
+from tfbayes.prediction.predictor import Fitted, Groups, Predictor
 from tfbayes.runtime.replicas import Replicas
 
 _PRIORS_SHOWN = 40
@@ -53,19 +64,14 @@ def regression(
         missing: "drop" leaves out the rows that have a missing value, and says how many.
     """
     formulas = [formula] if isinstance(formula, str) else formula
-    if not (
-        isinstance(formulas, list | tuple)
-        and formulas
-        and all(isinstance(k, str) for k in formulas)
-    ):
-        raise ModelError(
-            f'formula must be text, such as "y ~ x", or a list of such, not {formula!r}.'
-        )
+    is_list = isinstance(formulas, list | tuple)
+    if not (is_list and formulas and all(isinstance(each, str) for each in formulas)):
+        wanted = 'text, such as "y ~ x", or a list of such'
+        raise ModelError(f"formula must be {wanted}, not {formula!r}.")
     # A family with two outputs a value is a network's. A formula gives the second its own formula.
     names = [name for name, each in FAMILIES.items() if each.outputs_per_value in (1, None)]
-    if (FAMILIES[options.choice("family", family, names)].needs == "trials") != (
-        trials is not None
-    ):
+    needs_trials = FAMILIES[options.choice("family", family, names)].needs == "trials"
+    if needs_trials != (trials is not None):
         raise ModelError('trials and family="binomial" go together. Pass both, or neither.')
     drops = options.choice("missing", missing, ("refuse", "drop")) == "drop"
     # Only the variables that are named, so that the caller's others can be freed.
@@ -88,7 +94,7 @@ class Regression(Model):
             model = FormulaModel(spec, open_table(spec, data, replicas))
             for key, design in model.encoder.designs.items():
                 design.warn_if_collinear(model.rows.sample["x"][f"{key}fixed"].numpy())
-            return regression_problem(model, is_dataset(data))
+            return _problem(model, is_dataset(data))
 
         self._spec = spec
         hold(self, build, data)
@@ -108,3 +114,70 @@ class Regression(Model):
             priors[_PRIORS_SHOWN // 2 : -_PRIORS_SHOWN // 2] = [f"  ... and {hidden:,} more"]
         formulas, family = "; ".join(self._spec.formulas), self._spec.family_name
         return "\n".join([f"Regression({formulas}: {family}, {problem.num_rows:,} rows)", *priors])
+
+
+def _problem(
+    model: FormulaModel, is_of_dataset: bool, estimates: Estimates | None = None
+) -> Problem[FormulaModel]:
+    """Build the problem. `estimates` from a file take the place of a new pilot fit."""
+    estimates = estimates or pilot.fit(model)
+    layout, encoder = model.layout(estimates), model.encoder
+    likelihood = Likelihood(model.distribution, (), (), encoder.targets, model.cache)
+    observations = Observations(encoder, model.given, model.rows, likelihood)
+
+    def restore(learned: Stored) -> Problem[FormulaModel]:
+        again = FormulaModel(model.spec, model.given, learned)
+        return _problem(again, is_of_dataset, learned["pilot"])
+
+    has_effects = any(each.effects for each in model.predictors)
+    encodings, priors = encoder.training.encodings, model.priors.defaults
+    return model_problem(
+        Parameters(layout, np.zeros(layout.size), model.log_prior, model.sample_prior),
+        RegressionPredictor(observations, model, is_of_dataset),
+        kind="regression with effects" if has_effects else "model",
+        structure=model,
+        description=describe("Regression", layout),
+        learned={"encodings": encodings, "priors": priors, "pilot": estimates},
+        restore=restore,
+        remedies=remedies.REGRESSION,
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class RegressionPredictor(Predictor):
+    """Predicts for the groups that were seen, or for new ones drawn from their population."""
+
+    model: FormulaModel
+    is_of_dataset: bool
+    groups: Groups = "seen"
+
+    def for_groups(self, groups: Groups) -> Self:
+        return replace(self, groups=groups)
+
+    def read(self, x: Any) -> Nest:
+        if x is None and self.is_of_dataset:
+            raise ModelError(
+                "x is None, but the model does not keep its dataset's rows as they came. Pass the "
+                "dataset."
+            )
+        encoder = self.model.encoder
+        return encoder.inputs(encoder.training.frame if x is None else x, self.groups)
+
+    def stream(self, dataset: Any) -> Stream:
+        return stream_of(dataset, 1, None, 1)
+
+    def mixture(
+        self, fitted: Fitted, draws: Values, weights: np.ndarray | None, inputs: Nest
+    ) -> DrawsForecast:
+        x, extended = as_arrays(inputs), dict(draws)
+        terms = [(each, term) for each in self.model.predictors for term in each.effects]
+        # Groups come first, so that a smooth does not change which random numbers they take.
+        for place, (each, term) in enumerate(sorted(terms, key=lambda pair: pair[1].is_shared)):
+            effects, stream = each.effects[term], place if self.groups == "new" else None
+            extended[effects.name] = term.draws_at(effects, draws, each.own(term, x), stream)
+        return super().mixture(fitted, extended, weights, inputs)
+
+    def example(self) -> tuple[pd.DataFrame, list[Any]]:
+        designs = self.model.encoder.designs.values()
+        names = dict.fromkeys(name for design in designs for name in design.predictors)
+        return self.model.encoder.training.frame, list(names)

@@ -21,7 +21,7 @@ MISSING_REMEDY = 'Pass missing="drop" to leave such rows out, or fill them in.'
 
 
 class Specification(NamedTuple):
-    """The arguments of `regression`, but for the table.
+    """The arguments of `regression`, except for the table.
 
     Attributes:
         extra_columns: Whichever of "trials", "censored" and "row_weights" were given.
@@ -40,7 +40,7 @@ class Specification(NamedTuple):
         return FAMILIES[self.family_name]
 
     def parsed(self) -> list[Parsed]:
-        """The response's formula, and then those of auxiliary parameters."""
+        """The response's formula, and then the formulas of auxiliary parameters."""
         first, *others = map(parse, self.formulas)
         names, own = [each.response for each in others], list(self.family.parameters)
         if len(set(names)) < len(names) or not set(names) <= set(own):
@@ -50,13 +50,22 @@ class Specification(NamedTuple):
             )
         return [first, *others]
 
+    def columns_needed(self, frame: pd.DataFrame) -> list[str]:
+        """The columns that the formulas and options read, with those of the response first."""
+        parsed = self.parsed()
+        names = columns_used(response_terms(parsed[0].response, frame), frame)
+        for each in parsed:
+            names += [name for terms in terms_of(each) for name in columns_used(terms, frame)]
+            names += [name for group in each.groups for name in group.factor]
+        names += [value for value in self.extra_columns.values() if isinstance(value, str)]
+        require_columns(frame, names := list(dict.fromkeys(names)))
+        return names
+
 
 def as_table(data: Any, name: str) -> pd.DataFrame:
     if not isinstance(data, pd.DataFrame | Mapping):
-        raise ModelError(
-            f"{name} must be a DataFrame, a dict of columns or a dataset, not "
-            f"{type(data).__name__}."
-        )
+        kind = type(data).__name__
+        raise ModelError(f"{name} must be a DataFrame, a dict of columns or a dataset, not {kind}.")
     is_one_row = isinstance(data, Mapping) and all(np.ndim(each) == 0 for each in data.values())
     frame = tidy_names(as_frame([data] if is_one_row else data, name))
     if not len(frame):
@@ -77,18 +86,6 @@ def response_terms(code: str, frame: pd.DataFrame) -> SimpleFormula:
     return one_term(f"`{code.strip('`')}`" if is_name else f"I({code})")
 
 
-def columns_needed(spec: Specification, frame: pd.DataFrame) -> list[str]:
-    """The response's come first."""
-    parsed = spec.parsed()
-    names = columns_used(response_terms(parsed[0].response, frame), frame)
-    for each in parsed:
-        names += [name for terms in terms_of(each) for name in columns_used(terms, frame)]
-        names += [name for group in each.groups for name in group.factor]
-    names += [value for value in spec.extra_columns.values() if isinstance(value, str)]
-    require_columns(frame, names := list(dict.fromkeys(names)))
-    return names
-
-
 def usable_rows(spec: Specification, data: Any) -> pd.DataFrame:
     """The rows without missing values, in the columns that are used.
 
@@ -97,7 +94,7 @@ def usable_rows(spec: Specification, data: Any) -> pd.DataFrame:
     frame = as_table(data, "data")
     given = {k: v for k, v in spec.extra_columns.items() if not isinstance(v, str)}
     extra = {f"({name})": _as_column(frame, name, value) for name, value in given.items()}
-    frame = frame[columns_needed(spec, frame)].assign(**extra)
+    frame = frame[spec.columns_needed(frame)].assign(**extra)
     is_missing = frame.isna()
     lacking = {name: int(count) for name, count in is_missing.sum().items() if count}
     for name in () if spec.drops_missing else lacking:

@@ -1,4 +1,4 @@
 """All that reads the files of formats 1 to 3. Only `storage` calls it.
 
-What it computes is file format, so it must not follow changes in the rest of the package.
+The numbers computed here are part of the file format, so they must not follow today's defaults.
 """

@@ -1,7 +1,6 @@
 """Checkpoints that were begun in formats 1 to 3."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -15,39 +14,33 @@ from tfbayes.inference.mcmc.policy import ChainOptions, Policy
 from tfbayes.legacy import journal, readings, results
 from tfbayes.models.probe import data_digest, probe_points
 from tfbayes.results.surrogates import Gaussian
-from tfbayes.runtime.replicas import Replicas
 
 # For each option that is newer than format 1, the value that gives the behaviour from before it.
 IMPLIED: Stored = {"num_epochs": None, "batch_size": None, "temperature": None, "split": "chains"}
 
 
-def resumed(today: Resumption, replicas: Replicas) -> Resumption:
+def resumed(today: Resumption) -> Resumption:
     """`today`, with the problem that began the run, and the means to read its progress."""
     stored, candidates = today.stored, readings.earlier_readings(today.problem)
     probe = {"points": probe_points(stored["start"]), "log_prob": stored["log density"]}
 
     def began_it(reading: readings.Reading) -> bool:
-        return stored["data"] == data_digest(reading.problem) and results.matches(
-            reading.problem, probe
-        )
-
-    def read_journal(folder: Path, settings: Stored) -> Nest:
-        return journal.read(folder, replicas, settings)
+        has_data = stored["data"] == data_digest(reading.problem)
+        return has_data and results.matches(reading.problem, probe)
 
     first = next(candidates)
     reading = first if began_it(first) else next(filter(began_it, candidates), first)
     reading.refuse_if_spoiled(None, "The checkpoint")
-    # Mini-batch chains were not yet there to be chosen, or were chosen by a temperature.
+    # Earlier releases had no mini-batch chains, or chose them whenever a temperature was given.
     in_batches = False if "num_epochs" not in stored else bool(stored["temperature"]) or None
+    problem = reading.problem
     return today._replace(
-        problem=reading.problem.with_parameters(start=stored["start"])
-        if reading.faults
-        else reading.problem,
+        problem=problem.with_parameters(start=stored["start"]) if reading.faults else problem,
         stored=IMPLIED | stored,
         hint=readings.hint(today.problem),
         in_batches=in_batches if stored["method"] == "sample" else None,
         signature=probe if reading.faults else None,
-        read_journal=read_journal,
+        read_journal=lambda folder, settings: journal.read(folder, today.replicas, settings),
         take_up=_take_up,
     )
 
@@ -60,15 +53,12 @@ def _take_up(engine: Chains | Descent, *others: Nest) -> None:
 
 
 def _take_up_fit(descent: Descent) -> None:
-    """After `begin`, which gives the first stage's frame."""
+    """Resume a variational fit. Call it after `descent.begin`, which sets the first frame."""
     assert descent.run.resumed
     stages, frame = descent.run.resumed.content["stages"], descent.frame
     if stages[-1].state["parameters"].shape[1:] == descent.average.shape:  # Else it was training.
-        frames = (
-            journal.variational_frames(stages, (frame.loc, frame.scale))
-            if descent.rewhitens
-            else []
-        )
+        first = frame.loc, frame.scale
+        frames = journal.variational_frames(stages, first) if descent.rewhitens else []
         descent.take_over(stages, [Gaussian(*each) for each in frames])
 
 
@@ -79,10 +69,8 @@ def _take_up_draws(chains: Chains, policy: Policy, options: ChainOptions) -> Non
     inherited, checkpoint = snapshot.content["inherited"], run.runner.checkpoint
     content = {"positions": inherited["positions"]}
     # Nothing is saved meanwhile, so a run that is cut off begins this again.
-    run.resumed, run.runner.checkpoint = (
-        replace(snapshot, schedule=journal.SCHEDULE, content=content, since=()),
-        None,
-    )
+    run.resumed = replace(snapshot, schedule=journal.SCHEDULE, content=content, since=())
+    run.runner.checkpoint = None
     driver.warm_up(chains, policy, options.num_warmup)
     run.runner.checkpoint = checkpoint
     chains.reset_counts()

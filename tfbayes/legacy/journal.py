@@ -28,8 +28,7 @@ Frame = tuple[np.ndarray, np.ndarray]
 
 def read(folder: Path, replicas: Replicas, settings: dict[str, Stored]) -> Snapshot | None:
     """The journal in `folder` as a snapshot, or None if there is none. No file is changed."""
-    stages = _stages(folder, replicas)
-    if not stages:
+    if not (stages := _stages(folder, replicas)):
         return None
     last = stages[-1]
     if last.stage["kernel"] == "vi":
@@ -88,7 +87,7 @@ def _chains(stages: list[StageProgress], settings: dict[str, Stored]) -> tuple[d
 
 
 def _attempts(stages: list[StageProgress]) -> list[list[StageProgress]]:
-    """Only warm-up recorded `log_length`, and each new attempt at sampling had new step sizes."""
+    """The sampling stages by attempt: they lack `log_length`, and each retry had new steps."""
     chains = (each for each in stages if each.stage["kernel"] in _GRADIENT_KERNELS)
     sampling = (each for each in chains if "log_length" not in each.records[0])
     groups = itertools.groupby(sampling, lambda each: each.state["log_step"].tobytes())
@@ -96,7 +95,7 @@ def _attempts(stages: list[StageProgress]) -> list[list[StageProgress]]:
 
 
 def _metropolis_attempts(stages: list[StageProgress], settings: dict[str, Stored]) -> list[list]:
-    """Metropolis made one attempt, after a warm-up whose length is known."""
+    """The sampling stages of Metropolis: one attempt, after a warm-up of known length."""
     chains = [each for each in stages if "counts" in each.state]
     num_warmup, is_tuned = settings["num_warmup"], "log_step" in chains[-1].state
     if num_warmup is None:
@@ -111,7 +110,7 @@ def variational_frames(stages: list[StageProgress], first: Frame) -> list[Frame]
     """The location and scale in whose coordinates each stage of a Gaussian fit moved.
 
     A stage began in the last one's frame, or in one centred on its last or its mean parameters.
-    Which it was shows in the record of the first means and sds.
+    The recorded means and sds of its first and last steps show which.
     """
     frames, steps_averaged = [first], 0
     for before, stage in itertools.pairwise(stages):

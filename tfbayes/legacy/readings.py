@@ -1,6 +1,6 @@
 """The problems that earlier releases built from the same arguments, and what those got wrong.
 
-An old file is recognised by the old reading. If its result was right it predicts as it did, under
+An old file is recognised by such a "reading". If its result was right it predicts as it did, under
 that reading. If it was wrong it is refused, with the reason.
 """
 
@@ -41,10 +41,10 @@ tfb = tfp.bijectors
 
 
 class Fault(NamedTuple):
-    """Something that the first release, which wrote only format 1, read otherwise.
+    """A way in which the first release, which wrote only format 1, read a model differently.
 
     Attributes:
-        text: What it did, as the end of a sentence.
+        text: What that release did, as the end of a sentence.
         spoils: Whether a result with these draws was wrong. Given None, whether any result is.
     """
 
@@ -65,29 +65,24 @@ class Reading(NamedTuple):
 
 
 def earlier_readings(problem: Problem) -> Iterator[Reading]:
-    """That of formats 2 and 3, and then any others that format 1 had."""
+    """The problem as formats 2 and 3 built it, and then any other versions that format 1 had."""
     if isinstance(problem.structure, FormulaModel):
         yield Reading(regressions.formula_problem(problem), [])
     elif isinstance(problem.structure, LinearModel):
         yield Reading(regressions.linear_problem(problem), [])
-    elif isinstance(problem.structure, BayesianNetwork):
-        yield Reading(problem, [])
-        yield Reading(_with_float_inputs(problem), [])
-        if faults := _faults(problem):
-            yield Reading(_with_float_inputs(_first_network(problem.structure)), faults)
     else:
         yield Reading(problem, [])
+        if is_network := isinstance(problem.structure, BayesianNetwork):
+            yield Reading(_with_float_inputs(problem), [])
         if faults := _faults(problem):
-            yield Reading(_first_written(problem), faults)
+            as_first_read = _first_network if is_network else _first_written
+            yield Reading(as_first_read(problem), faults)
 
 
 def hint(problem: Problem) -> str:
     """A sentence for the refusal of a file that matches no reading of `problem`."""
-    if not (texts := [each.text for each in _faults(problem)]):
-        return ""
-    return (
-        f" If the first release of tfbayes made it, run the method again: it {' and '.join(texts)}."
-    )
+    texts = " and ".join(each.text for each in _faults(problem))
+    return texts and f" If the first release of tfbayes made it, run the method again: it {texts}."
 
 
 def _faults(problem: Problem) -> list[Fault]:
@@ -95,41 +90,33 @@ def _faults(problem: Problem) -> list[Fault]:
     if isinstance(structure, FormulaModel | LinearModel):
         return []
     x, y = structure.example.sample[:2] if rows else (structure.example, None)
-    applies = {
-        Fault("numbered only the categories that have rows"): _has_unused_levels(x),
-        Fault(
-            "left out the classes of y that have no rows, so the later ones slid down", _always
-        ): (_has_unused_levels(y)),
-    }
+    slid = "left out the classes of y that have no rows, so the later ones slid down"
+    applies = {Fault("numbered only the categories that have rows"): _has_unused_levels(x)}
+    applies[Fault(slid, lambda draws: True)] = _has_unused_levels(y)
     for name, bijector in problem.layout.bijectors.items():
-        applies[Fault(f"cut the circle of '{name}' at the ends of its range")] = isinstance(
-            bijector, Angle
-        )
+        if isinstance(bijector, Angle):
+            applies[Fault(f"cut the circle of '{name}' at the ends of its range")] = True
         if isinstance(bijector, Covariance):
             applies[_wishart_fault(name, bijector.parameters["as_factor"])] = True
     if isinstance(structure, BayesianNetwork):
         weights, joining = structure.weights, structure.head.joining
-        last = Fault("took only one output's last layer for the last")
-        last = last._replace(spoils=_always) if weights.choice == "last_layer" else last
-        applies[last] = len(weights.last_layers) > 1
+        last = "took only one output's last layer for the last"
+        is_spoiled = weights.choice == "last_layer"
+        applies[Fault(last, lambda draws: is_spoiled)] = len(weights.last_layers) > 1
         # The first two can be undone. The others changed the density, and only explain a refusal.
+        was_shuffled = structure.given.order is not None
+        is_reordered = [*joining.order] != sorted(joining.order)
+        has_joint_logits = len(joining.order) > 1 and any(joining.logits)
         texts = {
-            "kept a shuffled dataset in the order in which it came": structure.given.order
-            is not None,
+            "kept a shuffled dataset in the order in which it came": was_shuffled,
             "held every dataset in memory": problem.is_streamed,
-            "paired the columns of y with the outputs by position": [*joining.order]
-            != sorted(joining.order),
-            "applied the activations of several outputs twice": len(joining.order) > 1
-            and any(joining.logits),
+            "paired the columns of y with the outputs by position": is_reordered,
+            "applied the activations of several outputs twice": has_joint_logits,
             "counted masked steps": structure.head.is_masked,
             "rounded the weights under a mixed policy": bool(mixed_layers(weights.network)),
         }
         applies |= {Fault(text): is_so for text, is_so in texts.items()}
     return [fault for fault, is_so in applies.items() if is_so]
-
-
-def _always(draws: Values | None) -> bool:
-    return True
 
 
 def _wishart_fault(name: str, as_factor: bool) -> Fault:
@@ -156,7 +143,7 @@ def _used_levels(value: Any) -> Any:
 
 
 def _first_written(problem: Problem) -> Problem:
-    """A `Target` or a `Model`: levels without rows had no code, and TFP's bijectors were used."""
+    """A `Target` or `Model` of the first release: no codes for unused levels, TFP's bijectors."""
 
     def wishart(as_factor: bool) -> Bijector:
         factor = [tfb.TransformDiagonal(tfb.Softplus()), tfb.FillScaleTriL()]
@@ -175,7 +162,9 @@ def _first_written(problem: Problem) -> Problem:
     return replace(problem, cache=ProgramCache())
 
 
-def _first_network(network: BayesianNetwork) -> Problem:
+def _first_network(problem: Problem[BayesianNetwork]) -> Problem:
+    """A network as the first release read it: all rows held, unsorted, with one last layer."""
+
     def as_they_came(rows: Rows) -> Rows:
         if rows.source:
             return Rows(Given(*survey(rows.source.stream, math.inf, None).rows))
@@ -183,17 +172,18 @@ def _first_network(network: BayesianNetwork) -> Problem:
             return rows
         return Rows(Given(*take(rows.sample[:2], np.argsort(rows.order))))
 
+    network = problem.structure
     head, keras_model = network.head, network.weights.network
     scales = network.prior_scale, network.noise_scale
     choices = NetworkChoices(head.function or head.name, network.weights.choice, *scales)
     old = read_network(keras_model, _used_levels(network.example), choices)
     weights = old.weights
     weights.last = [k for k in weights.last if weights.layers[k] == weights.last_layers[-1]]
-    return bind(old, as_they_came(network.given), None, network.encoder.values)
+    return _with_float_inputs(bind(old, as_they_came(network.given), None, network.encoder.values))
 
 
 def _with_float_inputs(problem: Problem[BayesianNetwork]) -> Problem:
-    """Its data were hashed whole, and with all but the codes of categories as floats."""
+    """The problem with its old fingerprint: all rows, as floats except for category codes."""
     reader, x = problem.structure.encoder.x_reader, problem.data["x"]
     own = tf.nest.flatten(reader.reader.spec) if tf.nest.is_nested(x) else [reader.reader]
 

@@ -17,33 +17,29 @@ from tfbayes.networks.fits.vi import network_vi, usual_batch_size
 from tfbayes.results.approximation import Approximation
 from tfbayes.results.posterior import Posterior
 
-_STREAMED_BATCH = 512
+_STREAM_BATCH = 512
 
 
 class Engines(NamedTuple):
-    """Each engine takes a `Run` and then its method's options.
+    """The engines for one kind of problem. Each takes a `Run` and then its method's options.
 
     Attributes:
-        laplace_gradient: The `gradient` of that engine's run.
+        laplace_gradient: Whether the Laplace engine needs a gradient, as `Run` takes it.
         laplace_options: The options of `fit_laplace` that apply.
         prefers_batches: Whether `sample` takes mini-batches by default.
-        batch_size: The default of `fit_vi`. None is all rows.
+        batch_size: The default batch size of `fit_vi`. None is all rows.
         takes_temperature: Whether the likelihood may be tempered.
     """
 
     sample: Callable[..., Posterior] = sample_by_gradients
     sample_in_batches: Callable[..., Posterior] = sample_anchored
     vi: Callable[..., Approximation] = fit_and_check
-    laplace: Callable[..., Approximation] = lambda run, curvature, _: gaussian_at_mode(
-        run, curvature
-    )
+    laplace: Callable[..., Approximation] = lambda run, kind, _: gaussian_at_mode(run, kind)
     laplace_gradient: bool | None = None
     laplace_options: tuple[str, ...] = ("jit_compile", "curvature")
     curvatures: tuple[str, ...] = ("auto", "full", "diagonal")
     prefers_batches: Callable[[Problem], bool] = lambda problem: False
-    batch_size: Callable[[Problem], int | None] = lambda k: (
-        _STREAMED_BATCH if k.is_streamed else None
-    )
+    batch_size: Callable[[Problem], int | None] = lambda k: _STREAM_BATCH if k.is_streamed else None
     takes_temperature: Callable[[Problem], bool] = lambda problem: False
 
 
@@ -70,6 +66,5 @@ ENGINES: dict[Kind, Engines] = {
 
 def check_temperature(problem: Problem, wanted: float | None) -> None:
     if wanted not in (None, 1) and not ENGINES[problem.kind].takes_temperature(problem):
-        raise ModelError(
-            "temperature is for a nonlinear network. Leave it out, or use row_weights."
-        )
+        remedy = "Leave it out, or use row_weights."
+        raise ModelError(f"temperature is for a nonlinear network. {remedy}")

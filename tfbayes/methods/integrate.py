@@ -9,7 +9,7 @@ import tensorflow_probability as tfp
 
 from tfbayes.errors import ModelError
 from tfbayes.inference.weighted.integrate import estimate_mean
-from tfbayes.models.parameters.distributions import as_named
+from tfbayes.models.parameters.distributions import Named, as_named
 from tfbayes.ops.batch import sum_trailing
 from tfbayes.results.approximation import Approximation
 from tfbayes.results.estimate import Estimate
@@ -58,9 +58,8 @@ def integrate(
 
     if box is not None and not named.schema.lone:
         raise ModelError("bounds go with a proposal over one array, not over a dict.")
-    return estimate_mean(
-        "integrate", fn, named, weight, num_draws, quasi, seed, progress, jit_compile
-    )
+    settings = num_draws, quasi, seed, progress, jit_compile
+    return estimate_mean("integrate", fn, named, weight, *settings)
 
 
 @without_tf32
@@ -75,13 +74,11 @@ def expectation(
     jit_compile: bool | None = None,
 ) -> Estimate:
     """The mean of `fn` under a TFP distribution. The other arguments are those of `integrate`."""
-    named = _named(distribution)
-    return estimate_mean(
-        "expectation", fn, named, None, num_draws, quasi, seed, progress, jit_compile
-    )
+    settings = num_draws, quasi, seed, progress, jit_compile
+    return estimate_mean("expectation", fn, _named(distribution), None, *settings)
 
 
-def _named(distribution: Any) -> Any:
+def _named(distribution: Any) -> Named:
     fitted = isinstance(distribution, Approximation)
     return as_named(distribution.distribution if fitted else distribution, "distribution")
 
@@ -95,8 +92,7 @@ def _box(bounds: Any, finite: bool) -> tuple[np.ndarray, np.ndarray]:
     if not np.all(low < high):
         raise ModelError(f"bounds must have low below high, but they are {low} and {high}.")
     if finite and not np.isfinite(high - low).all():
-        raise ModelError(
-            "An infinite region needs a proposal, such as a tfd.StudentT, to cover it."
-        )
+        example = "such as a tfd.StudentT"
+        raise ModelError(f"An infinite region needs a proposal, {example}, to cover it.")
     dtype = np.float32 if finite and not wide else np.float64
     return low.astype(dtype), high.astype(dtype)

@@ -1,5 +1,6 @@
 """`fit_laplace`."""
 
+from functools import partial
 from typing import Any
 
 from tfbayes import options
@@ -42,12 +43,10 @@ def fit_laplace(
         strategy: A `tf.distribute.Strategy`, over whose replicas the rows of a `Model` are split.
     """
     problem = as_problem(target, replicas=(replicas := replicas_of(strategy)))
-    engines, num_rows = (
-        ENGINES[problem.kind],
-        options.optional_count("curvature_rows", curvature_rows),
-    )
+    engines = ENGINES[problem.kind]
+    num_rows = options.optional_count("curvature_rows", curvature_rows)
     settings = {"curvature": curvature, "curvature_rows": num_rows, "jit_compile": jit_compile}
-    # Asking for no compiling is met where nothing is compiled.
+    # jit_compile=False is no request of an engine that compiles nothing.
     given = [name for name, value in settings.items() if value not in (None, "auto", False)]
     if unused := [name for name in given if name not in engines.laplace_options]:
         raise ModelError(
@@ -55,15 +54,8 @@ def fit_laplace(
             f"{' and '.join(engines.laplace_options) or 'no such options'}. Leave it out."
         )
     options.choice("curvature", curvature, engines.curvatures)
-    run = Run(
-        "fit_laplace",
-        problem,
-        seed,
-        progress,
-        jit_compile if engines.laplace_options else False,
-        gradient=engines.laplace_gradient,
-        replicas=replicas,
-        split="rows" if replicas.count > 1 and problem.is_separable else "chains",
-        streams=True,
-    )
+    jit_compile = jit_compile if engines.laplace_options else False
+    split = "rows" if replicas.count > 1 and problem.is_separable else "chains"
+    open_run = partial(Run, "fit_laplace", problem, seed, progress, jit_compile, streams=True)
+    run = open_run(gradient=engines.laplace_gradient, replicas=replicas, split=split)
     return run.execute(lambda: engines.laplace(run, curvature, num_rows), settings)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tfbayes import options
+from tfbayes.annotations import Stored
 from tfbayes.errors import ModelError
 from tfbayes.inference.core.candidates import log_densities
 from tfbayes.inference.core.proposals import problem_and_proposal
@@ -14,7 +15,6 @@ from tfbayes.inference.core.run import Run
 from tfbayes.inference.mcmc.chains import default_num_chains
 from tfbayes.inference.mcmc.drawing import require_room
 from tfbayes.inference.mcmc.driver import run_chains
-from tfbayes.inference.mcmc.metropolis.chains import MetropolisChains
 from tfbayes.inference.mcmc.metropolis.hastings import ConditionalProposalChains, Independence
 from tfbayes.inference.mcmc.metropolis.policy import metropolis_policy
 from tfbayes.inference.mcmc.metropolis.walk import RandomWalk
@@ -23,7 +23,7 @@ from tfbayes.models.target import Target, as_problem
 from tfbayes.results.posterior import Posterior
 from tfbayes.runtime.precision import without_tf32
 from tfbayes.runtime.replicas import replicas_of
-from tfbayes.storage.checkpoints import open_checkpoint
+from tfbayes.storage.load import open_checkpoint
 
 _TARGET_ESS = 4000
 
@@ -67,19 +67,12 @@ def metropolis_hastings(
         raise ModelError("step_size is for the default random walk. Leave it or proposal out.")
     replicas = replicas_of(strategy)
     target = as_problem(target, replicas=replicas) if isinstance(target, Target) else target
-    problem, independent = problem_and_proposal(target, None if callable(proposal) else proposal)
+    fixed = None if callable(proposal) else proposal
+    problem, independent = problem_and_proposal(target, fixed)
     saved = open_checkpoint(checkpoint, problem, replicas)
-    run = Run(
-        "metropolis_hastings",
-        saved.problem,
-        seed,
-        progress,
-        jit_compile,
-        replicas=replicas,
-        checkpoint=saved,
-    )
+    run: Run = Run("metropolis_hastings", saved, seed, progress, jit_compile)
     if run.problem is not problem:  # A checkpoint's run may have other coordinates.
-        independent = problem_and_proposal(run.problem, None if callable(proposal) else proposal)[1]
+        independent = problem_and_proposal(run.problem, fixed)[1]
     count = options.optional_count("num_chains", num_chains) or default_num_chains(run, 8)
     require_room(run, count, num_draws)
     scale = None if step_size is None else _step_scales(run, step_size)
@@ -87,19 +80,14 @@ def metropolis_hastings(
     chosen = ChainOptions("metropolis", _TARGET_ESS, num_draws, num_warmup, count, thin, None)
 
     def body() -> Posterior:
-        chains: MetropolisChains = conditional or (
-            Independence(run, count, independent) if independent else RandomWalk(run, count, scale)
-        )
+        own = conditional or (independent and Independence(run, count, independent))
+        chains = own or RandomWalk(run, count, scale)
         return run_chains(chains, metropolis_policy(chains), chosen)
 
-    settings = {
-        "num_draws": num_draws,
-        "num_warmup": num_warmup,
-        "num_chains": count,
-        "thin": thin,
-        "step_size": None if scale is None else scale.tolist(),
-        "proposal": conditional and conditional.fingerprint,
-    }
+    settings: Stored = {"num_draws": num_draws, "num_warmup": num_warmup}
+    settings |= {"num_chains": count, "thin": thin}
+    settings["step_size"] = None if scale is None else scale.tolist()
+    settings["proposal"] = conditional and conditional.fingerprint
     if independent and checkpoint is not None:
         settings["proposal"] = log_densities(run, independent, run.probe["points"])[1]
     return run.execute(body, settings)
@@ -110,14 +98,12 @@ def _step_scales(run: Run, step_size: Any) -> np.ndarray:
     try:
         if isinstance(step_size, Mapping) or free.lone:
             given = step_size if isinstance(step_size, Mapping) else free.unpack(step_size)
-            step_size = free.to_columns(
-                {k: np.broadcast_to(given[k], s) for k, s in free.shapes.items()}
-            )
+            whole = {name: np.broadcast_to(given[name], k) for name, k in free.shapes.items()}
+            step_size = free.to_columns(whole)
         scales = np.broadcast_to(np.asarray(step_size, np.float64), run.dim)
     except (KeyError, TypeError, ValueError) as error:
-        raise ModelError(
-            f"step_size must be a number, or mirror the parameters {free.shapes}: {error}"
-        ) from error
+        wanted = f"a number, or mirror the parameters {free.shapes}"
+        raise ModelError(f"step_size must be {wanted}: {error}") from error
     if not np.all((scales > 0) & np.isfinite(scales)):
         raise ModelError(f"step_size must be positive and finite, not {step_size!r}.")
     return scales

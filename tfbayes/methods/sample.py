@@ -17,7 +17,7 @@ from tfbayes.models.target import as_problem
 from tfbayes.results.posterior import Posterior
 from tfbayes.runtime.precision import without_tf32
 from tfbayes.runtime.replicas import replicas_of
-from tfbayes.storage.checkpoints import open_checkpoint
+from tfbayes.storage.load import open_checkpoint
 
 
 @without_tf32
@@ -89,17 +89,8 @@ def sample(
     )
     saved = open_checkpoint(checkpoint, problem, replicas)
     in_batches = _takes_batches(problem, chosen, batches, saved.in_batches)
-    run = Run(
-        "sample",
-        saved.problem,
-        seed,
-        progress,
-        jit_compile,
-        gradient=True,
-        replicas=replicas,
-        split=split,
-        checkpoint=saved,
-        streams=in_batches,
+    run: Run = Run(
+        "sample", saved, seed, progress, jit_compile, gradient=True, split=split, streams=in_batches
     )
     engines, settings = ENGINES[problem.kind], asdict(chosen) | asdict(batches)
     if in_batches:
@@ -110,7 +101,7 @@ def sample(
 def _takes_batches(
     problem: Problem, chosen: ChainOptions, batches: BatchOptions, began_so: bool | None
 ) -> bool:
-    """`began_so` is the choice of a checkpoint's run, where that overrides the default."""
+    """Whether to take mini-batches. An old checkpoint's choice, `began_so`, beats the default."""
     is_asked = bool(chosen.method == "stochastic" or batches.num_epochs or batches.batch_size)
     if is_asked and problem.observations is None:
         raise ModelError(

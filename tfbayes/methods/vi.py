@@ -17,7 +17,7 @@ from tfbayes.ops.keras_backend import keras_for
 from tfbayes.results.approximation import Approximation
 from tfbayes.runtime.precision import without_tf32
 from tfbayes.runtime.replicas import replicas_of
-from tfbayes.storage.checkpoints import open_checkpoint
+from tfbayes.storage.load import open_checkpoint
 
 _MAX_AUTOMATIC_FULL_RANK = 100
 
@@ -69,10 +69,8 @@ def fit_vi(
     if options.choice("family", family, ("auto", *VARIATIONAL_FAMILIES)) == "auto":
         family = "full_rank" if problem.layout.size <= _MAX_AUTOMATIC_FULL_RANK else "mean_field"
     if optimizer is not None and not isinstance(optimizer, keras.optimizers.Optimizer):
-        raise ModelError(
-            f"optimizer must be a Keras 3 optimiser, such as keras.optimizers.Adam(0.01), not "
-            f"{optimizer!r}."
-        )
+        wanted = "a Keras 3 optimiser, such as keras.optimizers.Adam(0.01)"
+        raise ModelError(f"optimizer must be {wanted}, not {optimizer!r}.")
     is_default = options.optional_count("batch_size", batch_size) is None
     batch_size = _batch_size(problem, batch_size)
     if options.positive_number("num_epochs", num_epochs):
@@ -88,17 +86,8 @@ def fit_vi(
     )
     check_temperature(problem, chosen.temperature)
     saved = open_checkpoint(checkpoint, problem, replicas)
-    run = Run(
-        "fit_vi",
-        saved.problem,
-        seed,
-        progress,
-        jit_compile,
-        gradient=True,
-        replicas=replicas,
-        split="auto",
-        checkpoint=saved,
-        streams=True,
+    run: Run = Run(
+        "fit_vi", saved, seed, progress, jit_compile, gradient=True, split="auto", streams=True
     )
     check_size(run, chosen)
     settings = {**vars(chosen), "optimizer": optimizer and describe_optimizer(optimizer)}
@@ -120,7 +109,6 @@ def _batch_size(problem: Problem, wanted: int | None) -> int | None:
 
 def _steps_in(problem: Problem, epochs: Any, batch_size: int | None, num_steps: Any) -> int:
     if num_steps is not None or problem.observations is None:
-        raise ModelError(
-            "num_epochs stands in for num_steps, and needs the rows of a Model. Give only one."
-        )
+        fault = "num_epochs stands in for num_steps, and needs the rows of a Model."
+        raise ModelError(f"{fault} Give only one.")
     return math.ceil(epochs * problem.num_rows / (batch_size or problem.num_rows))

@@ -1,4 +1,4 @@
-"""Loading saved results."""
+"""Loading a saved result or a checkpoint, with the problem as it was when that was written."""
 
 import os
 from dataclasses import replace
@@ -11,6 +11,8 @@ import tensorflow as tf
 from tfbayes.annotations import Stored
 from tfbayes.errors import ModelError
 from tfbayes.formulas.coordinates.layout import RegressionLayout
+from tfbayes.inference.core.run import Resumption
+from tfbayes.legacy import checkpoints as legacy_checkpoints
 from tfbayes.legacy import readings as legacy_readings
 from tfbayes.legacy import results as legacy_results
 from tfbayes.models.parameters.distributions import is_distribution
@@ -25,11 +27,13 @@ from tfbayes.results.posterior import Posterior
 from tfbayes.results.report import Report
 from tfbayes.results.surrogates import Surrogate
 from tfbayes.runtime import archive
-from tfbayes.runtime.checkpoints.folder import PARTIAL_FILE, RESULT_FILE
+from tfbayes.runtime.checkpoints.folder import PARTIAL_FILE, RESULT_FILE, stored_identity
 from tfbayes.runtime.checkpoints.identity import is_close, is_same
+from tfbayes.runtime.replicas import Replicas
 
 _JUDGED_DRAWS = 1000
 _REMEDY = "Pass the model that the result came from."
+_Result = Posterior | Approximation
 
 
 def load(
@@ -42,12 +46,19 @@ def load(
         model: The problem that the result came from, needed to predict. Another one is refused.
         max_bytes: A file that declares more than this, 64 GiB by default, is refused.
     """
-    return read_result(_result_file(archive.local_path(path)), model, max_bytes)
+    file = archive.local_path(path)
+    if file.is_dir():
+        found = [file / name for name in (RESULT_FILE, PARTIAL_FILE) if (file / name).exists()]
+        if not found:
+            raise ModelError(
+                f"The folder {file} holds no result. If it is the checkpoint of an unfinished run, "
+                "make the same call again to finish it."
+            )
+        file = found[0]
+    return _read_result(file, model, max_bytes)
 
 
-def read_result(
-    path: Path, model: Any, max_bytes: int = archive.MAX_BYTES
-) -> Posterior | Approximation:
+def _read_result(path: Path, model: Any, max_bytes: int = archive.MAX_BYTES) -> _Result:
     kind, content = archive.read(path, max_bytes)
     try:
         if kind not in ("posterior", "approximation"):
@@ -59,29 +70,17 @@ def read_result(
         raise archive.damaged(path, error) from error
 
 
-def _result_file(path: Path) -> Path:
-    if not path.is_dir():
-        return path
-    for name in (RESULT_FILE, PARTIAL_FILE):
-        if (path / name).exists():
-            return path / name
-    raise ModelError(
-        f"The folder {path} holds no result. If it is the checkpoint of an unfinished run, make "
-        "the same call again to finish it."
-    )
-
-
-def restored(problem: Problem, learned: Stored) -> Problem:
+def _as_learned(problem: Problem, learned: Stored) -> Problem:
     """The problem with a file's encodings, default priors and coordinates in place of its own."""
     if not (learned and problem.restore) or is_same(learned, problem.learned):
         return problem
     try:
         return problem.restore(learned)
-    except (LookupError, TypeError, ValueError):  # They are another model's, which a check shows.
+    except (LookupError, TypeError, ValueError):  # Another model's numbers. The caller refuses it.
         return problem
 
 
-def _restore(kind: str, content: Stored, model: Any) -> Posterior | Approximation:
+def _restore(kind: str, content: Stored, model: Any) -> _Result:
     report = Report.restored(content)
     if model is None:
         return _build(kind, content, report)
@@ -90,21 +89,18 @@ def _restore(kind: str, content: Stored, model: Any) -> Posterior | Approximatio
     problem = _as_problem(model, report.schema, signature["points"])
     if "values" not in signature:
         return _restore_old(kind, content, report, problem)
-    problem = restored(problem, signature["learned"])
+    problem = _as_learned(problem, signature["learned"])
     fault = _other_parameters(problem.layout.schema, report.schema)
     if fault or not has_density(problem, signature["values"], signature["log_prob"]):
         raise _mismatch(problem, fault)
     return _build(kind, content, replace(report, problem=problem))
 
 
-def _restore_old(
-    kind: str, content: Stored, report: Report, given: Problem
-) -> Posterior | Approximation:
+def _restore_old(kind: str, content: Stored, report: Report, given: Problem) -> _Result:
     for reading in legacy_readings.earlier_readings(given):
         problem = reading.problem
-        if _other_parameters(problem.layout.schema, report.schema):
-            continue
-        if legacy_results.matches(problem, report.signature):
+        is_alike = not _other_parameters(problem.layout.schema, report.schema)
+        if is_alike and legacy_results.matches(problem, report.signature):
             result = _build(kind, content, replace(report, problem=problem))
             if reading.faults:
                 is_fit = isinstance(result, Approximation)
@@ -115,20 +111,15 @@ def _restore_old(
     raise _mismatch(given, fault, legacy_readings.hint(given))
 
 
-def _build(kind: str, content: Stored, report: Report) -> Posterior | Approximation:
+def _build(kind: str, content: Stored, report: Report) -> _Result:
     draws, schema = content["draws"], report.schema
     if kind == "posterior":
-        stats, log_weights, fit = (
-            content[k] for k in ("sample_stats", "log_weights", "linearised")
-        )
+        stats, log_weights = content["sample_stats"], content["log_weights"]
         _check_draws(draws, schema, [*stats.values(), *[log_weights] * (log_weights is not None)])
-        return Posterior(
-            report, draws, log_weights, stats, content["dependence"], fit and Linearised(**fit)
-        )
-    surrogate, layout = (
-        Surrogate.KINDS[content["family"]](**content["fit"]),
-        _layout(content, report),
-    )
+        linearised = content["linearised"] and Linearised(**content["linearised"])
+        return Posterior(report, draws, log_weights, stats, content["dependence"], linearised)
+    surrogate = Surrogate.KINDS[content["family"]](**content["fit"])
+    layout = _layout(content, report)
     if layout is None or draws is not None:
         _check_draws(draws, schema, [])
     moments = surrogate.moments()
@@ -181,16 +172,24 @@ def _other_parameters(given: Schema, saved: Schema) -> str | None:
             old, new = (k.coordinates.get(name) or k.axes.get(name) or new for k in (saved, given))  # type: ignore[assignment]
         if old != new:
             return f"parameter '{name}' is {old} in the file and {new} in the model. {_REMEDY}"
-    if list(saved.shapes) != list(given.shapes):
-        return (
-            f"its parameters must be in the order {list(saved.shapes)}, not {list(given.shapes)}."
-        )
+    if (order := list(saved.shapes)) != list(given.shapes):
+        return f"its parameters must be in the order {order}, not {list(given.shapes)}."
     return None
 
 
 def _mismatch(problem: Problem, fault: str | None, hint: str = "") -> ModelError:
     fault = fault or (
-        f"it has the parameters {', '.join(problem.layout.schema.shapes)}, but another log density. "
-        f"Its data, prior, likelihood or constraints differ. {_REMEDY}"
+        f"it has the parameters {', '.join(problem.layout.schema.shapes)}, but another log "
+        f"density. Its data, prior, likelihood or constraints differ. {_REMEDY}"
     )
     return ModelError(f"The model does not match the file: {fault}{hint}")
+
+
+def open_checkpoint(
+    folder: str | os.PathLike | None, problem: Problem, replicas: Replicas
+) -> Resumption:
+    stored = stored_identity(folder, replicas)
+    found = Resumption(problem, replicas, folder, stored, lambda path: _read_result(path, problem))
+    if stored and "learned" not in stored:
+        return legacy_checkpoints.resumed(found)
+    return found._replace(problem=_as_learned(problem, stored.get("learned")))

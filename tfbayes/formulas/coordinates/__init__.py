@@ -1,1 +1,1 @@
-"""The flat coordinates of a regression: maps of plain numbers, which a file can hold."""
+"""A regression's reparameterisation, as maps of plain numbers that a file can hold."""

@@ -20,7 +20,7 @@ FixedNames = tuple[str | None, str | None]
 
 class Block(Protocol):
     def constrain(self, free: Values, earlier: Values) -> tuple[Values, Nest]:
-        """Its values and the log Jacobian determinant, given the values of the earlier blocks."""
+        """The block's values and log Jacobian determinant, given the earlier blocks' values."""
 
     def unconstrain(self, values: Values) -> Values: ...
 
@@ -63,16 +63,15 @@ class Affine:
     def unconstrain(self, values: Values) -> Values:
         vector = join_fixed(self.names, values)
         for places, bijector in self.bounds:
-            vector = with_entries(
-                vector, places, bijector.inverse(tf.gather(vector, places, axis=-1))
-            )
+            bounded = tf.gather(vector, places, axis=-1)
+            vector = with_entries(vector, places, bijector.inverse(bounded))
         free = tf.tensordot(vector - self.origin, np.linalg.inv(self.root).T, 1)
         return split_fixed(self.names, free)
 
 
 @dataclass(frozen=True, eq=False)
 class Elementwise:
-    """A parameter as `bijector(origin + unit * free)`, where both have the parameter's shape."""
+    """A parameter as `bijector(origin + unit * free)`. Both arrays have the parameter's shape."""
 
     name: str
     bijector: Bijector
@@ -91,7 +90,7 @@ class Elementwise:
 
 @dataclass(frozen=True, eq=False)
 class Increasing:
-    """Cutpoints, by the first and the logs of the gaps, measured from the mean row's predictor."""
+    """Cutpoints as the first and the log gaps, measured from the predictor at the mean row."""
 
     name: str
     coefficients: str | None
@@ -149,7 +148,83 @@ class PartialCorrelations:
 
     def unconstrain(self, values: Values) -> Values:
         lower = small.cholesky_of(values[self.name])
-        partial = [
-            lower[i][j] * tf.math.rsqrt(sum(map(tf.square, lower[i][j:]))) for i, j in self.powers
-        ]
+        squares = {(i, j): sum(map(tf.square, lower[i][j:])) for i, j in self.powers}
+        partial = [lower[i][j] * tf.math.rsqrt(rest) for (i, j), rest in squares.items()]
         return {self.name: 2 * tf.atanh(tf.stack(partial, -1))}
+
+
+def covariance_factor(scale: tf.Tensor, correlation: tf.Tensor | None) -> small.Matrix:
+    """The Cholesky factor of a level's prior covariance. Its entries broadcast over the levels."""
+    scales = tf.unstack(scale, axis=-1)
+    identity = [[0.0] * i + [1.0] for i in range(len(scales))]
+    lower = identity if correlation is None else small.cholesky_of(correlation)
+    return [[(sd * k)[..., None] for k in row] for sd, row in zip(scales, lower, strict=True)]
+
+
+@dataclass(frozen=True, eq=False)
+class Standardised:
+    """Effects u of shape [level, term], standardised by their conditional posterior.
+
+    A level with few rows is then non-centred, one with many is centred, and the scales move without
+    a funnel. By the pilot fit, a level's log likelihood is about u'(pull + slope d) - u' precision
+    u / 2, where d is how far the `fixed` intercept and coefficients are from their `origin`.
+    """
+
+    name: str
+    scale: str
+    correlation: str | None
+    fixed: FixedNames
+    origin: np.ndarray
+    precision: np.ndarray
+    pull: np.ndarray
+    slope: np.ndarray
+
+    def _conditional(self, values: Values) -> tuple[small.Matrix, small.Matrix, small.Vector]:
+        """L, U and m, such that U' L^-1 u - m is about standard normal."""
+        lower = covariance_factor(values[self.scale], values.get(self.correlation or ""))
+        terms = range(len(lower))
+        half = [small.transposed_times(lower, [*row]) for row in self.precision.transpose(1, 2, 0)]
+        inner = [small.transposed_times(lower, [column[i] for column in half]) for i in terms]
+        root = small.cholesky([[inner[i][j] + (i == j) for j in terms] for i in terms])
+        pulls = list(self.pull.T)
+        if any(self.fixed):
+            moved = join_fixed(self.fixed, values) - self.origin
+            pulls = [pulls[i] + tf.tensordot(moved, self.slope[:, i].T, 1) for i in terms]
+        return lower, root, small.solve(root, small.transposed_times(lower, pulls))
+
+    def constrain(self, free: Values, earlier: Values) -> tuple[Values, Nest]:
+        lower, root, mean = self._conditional(earlier)
+        shifted = [a + b for a, b in zip(mean, tf.unstack(free[self.name], axis=-1), strict=True)]
+        effects = tf.stack(small.times(lower, small.solve_transposed(root, shifted)), -1)
+        log_det = len(self.pull) * small.log_det(lower)[..., 0]
+        return {self.name: effects}, log_det - tf.reduce_sum(small.log_det(root), -1)
+
+    def unconstrain(self, values: Values) -> Values:
+        lower, root, mean = self._conditional(values)
+        white = small.solve(lower, tf.unstack(values[self.name], axis=-1))
+        shifted = small.transposed_times(root, white)
+        return {self.name: tf.stack([a - b for a, b in zip(shifted, mean, strict=True)], -1)}
+
+
+@dataclass(frozen=True, eq=False)
+class Rotated(Standardised):
+    """A vector of effects with one scale, which is `rotation` times such independent levels."""
+
+    rotation: np.ndarray
+
+    def _as_levels(self, values: Values, own: tf.Tensor) -> Values:
+        return values | {self.name: own[..., None], self.scale: values[self.scale][..., None]}
+
+    def constrain(self, free: Values, earlier: Values) -> tuple[Values, Nest]:
+        levels = self._as_levels(earlier, free[self.name])
+        values, log_det = super().constrain(levels, levels)
+        effects = tf.tensordot(values[self.name][..., 0], self.rotation.T, 1)
+        return {self.name: effects}, log_det + np.linalg.slogdet(self.rotation)[1]
+
+    def unconstrain(self, values: Values) -> Values:
+        levels = tf.tensordot(values[self.name], np.linalg.inv(self.rotation).T, 1)
+        return {self.name: super().unconstrain(self._as_levels(values, levels))[self.name][..., 0]}
+
+
+# The only classes that a file may name.
+BLOCKS = (Affine, Elementwise, Increasing, PartialCorrelations, Rotated, Standardised)

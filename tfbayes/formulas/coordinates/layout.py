@@ -1,19 +1,13 @@
 """The layout of a regression, in which each block may depend on those before it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfbayes.annotations import Bijector, Nest, Stored, Values
-from tfbayes.formulas.coordinates.blocks import (
-    Affine,
-    Block,
-    Elementwise,
-    Increasing,
-    PartialCorrelations,
-)
-from tfbayes.formulas.coordinates.effects import Rotated, Standardised
+from tfbayes.formulas.coordinates.blocks import BLOCKS, Block
 from tfbayes.models.parameters import stored_bijectors
 from tfbayes.models.parameters.layout import Layout
 from tfbayes.models.parameters.schema import Schema
@@ -23,16 +17,14 @@ tfb = tfp.bijectors
 # For each parameter that has a last axis of classes, the blocks' own names for its columns.
 Stacks = dict[str, list[str]]
 
-_BLOCKS = (Affine, Elementwise, Increasing, PartialCorrelations, Rotated, Standardised)
+_stack_last = partial(tf.stack, axis=-1)
 
 
-def stacked(stacks: Stacks, values: Values, stack: Callable[[list], Nest]) -> Values:
-    """The blocks' values as users see them. Each stack takes the place of its first column."""
+def stacked(stacks: Stacks, values: Values, stack: Callable = _stack_last) -> Values:
+    """The blocks' values as users see them: each class's column joins one stacked array."""
     owners = {own: name for name, columns in stacks.items() for own in columns}
     names = dict.fromkeys(owners.get(own, own) for own in values)
-    return {
-        k: stack([values[own] for own in stacks[k]]) if k in stacks else values[k] for k in names
-    }
+    return {k: stack([values[c] for c in stacks[k]]) if k in stacks else values[k] for k in names}
 
 
 def unstacked(stacks: Stacks, values: Values) -> Values:
@@ -55,13 +47,10 @@ class RegressionLayout(Layout):
 
     @classmethod
     def restored(cls, schema: Schema, stored: Stored) -> "RegressionLayout":
-        kinds = {each.__name__: each for each in _BLOCKS}
+        kinds = {each.__name__: each for each in BLOCKS}
         blocks = [kinds[kind](**stored_bijectors.restore(own)) for kind, own in stored["blocks"]]
         shapes = {name: tuple(shape) for name, shape in stored["free_shapes"].items()}
         return cls(schema, shapes, stored["stacks"], blocks)
-
-    def _stacked(self, values: Values) -> Values:
-        return stacked(self._stacks, values, lambda columns: tf.stack(columns, -1))
 
     def constrain_with_log_det(self, flat: tf.Tensor) -> tuple[Values, tf.Tensor]:
         flat = tf.convert_to_tensor(flat)
@@ -70,7 +59,7 @@ class RegressionLayout(Layout):
         for block in self._blocks:
             own, log_det = block.constrain(free, values)
             values, total = values | own, total + log_det
-        return self._stacked(values), total
+        return stacked(self._stacks, values), total
 
     def constrain(self, flat: tf.Tensor) -> Values:
         return self.constrain_with_log_det(flat)[0]
@@ -81,7 +70,7 @@ class RegressionLayout(Layout):
     def unconstrain(self, values: Values) -> tf.Tensor:
         own = unstacked(self._stacks, tf.nest.map_structure(tf.convert_to_tensor, values))
         free = {k: v for block in self._blocks for k, v in block.unconstrain(own).items()}
-        return self.join(self._stacked(free))
+        return self.join(stacked(self._stacks, free))
 
     def bijector(self) -> Bijector:
         return _AsBijector(self)

@@ -1,4 +1,4 @@
-"""A Gaussian at the mode of the scales' marginal density, and one for the rest given the scales."""
+"""A Gaussian at the marginal mode of the scales, and a conditional Gaussian for the rest."""
 
 import contextlib
 import functools
@@ -18,8 +18,8 @@ from tfbayes.results.approximation import Approximation
 from tfbayes.results.surrogates import FactorGaussian
 
 _MAX_ITERATIONS = 30
-# In the pilot's coordinates, whose unit is about an sd: the step of a finite difference, the longest
-# step of the search, and the gradient at which it ends.
+# In the pilot's coordinates, whose unit is about an sd: the step of a finite difference, the
+# longest step of the search, and the gradient at which the search ends.
 _NUDGE, _LONGEST_STEP, _LEAST_GRADIENT = 0.05, 5.0, 0.05
 # Two sds out, a normal's log density has fallen by 2. These bounds are a factor of 1.4 in the sd.
 _LEAST_FALL, _MOST_FALL = 1.1, 3.8
@@ -51,12 +51,9 @@ def marginal_laplace(run: Run[FormulaModel]) -> Approximation:
     fit = _in_flat_coordinates(run, marginal, mode, axes)
     evidence = mode.log_prob + 0.5 * len(outer) * math.log(2 * math.pi) + np.linalg.slogdet(axes)[1]
     values = run.constrain(fit.loc[None])
-    info = {
-        "family": "effects integrated out",
-        "curvature": "sparse",
-        "mode": run.layout.schema.pack({name: value[0] for name, value in values.items()}),
-        "num_evaluations": marginal.num_evaluations,
-    }
+    at_mode = run.layout.schema.pack({name: value[0] for name, value in values.items()})
+    info = {"family": "effects integrated out", "curvature": "sparse", "mode": at_mode}
+    info["num_evaluations"] = marginal.num_evaluations
     model = run.problem.structure
     is_exact = (model.family.of_log_y or model.family).is_normal and len(model.predictors) == 1
     report = run.report(doubts, info, (evidence, math.nan), None, () if is_exact else _UNCHECKED)
@@ -86,46 +83,39 @@ def _find_mode(run: Run, marginal: Marginal) -> tuple[ConditionalMode, np.ndarra
             second[i, j] = second[j, i] = both - ahead[i] - ahead[j]
         return second / _NUDGE**2
 
-    options = {"maxiter": _MAX_ITERATIONS, "gtol": _LEAST_GRADIENT, "initial_trust_radius": 2.0}
+    options = {"maxiter": _MAX_ITERATIONS, "gtol": _LEAST_GRADIENT}
+    options |= {"initial_trust_radius": 2.0, "max_trust_radius": _LONGEST_STEP}
     with contextlib.suppress(ValueError, np.linalg.LinAlgError):  # The curvature is not finite.
         found = scipy.optimize.minimize(
-            lambda x: cost(*x),
-            start,
-            (),
-            "trust-exact",
-            gradient,
-            hessian,
-            options=options | {"max_trust_radius": _LONGEST_STEP},
+            lambda x: cost(*x), start, (), "trust-exact", gradient, hessian, options=options
         )
         values, vectors = np.linalg.eigh(found.hess)
         if values.min() > 0 and np.linalg.norm(found.jac @ (axes := vectors / values**0.5)) < 0.3:
             return marginal.given(found.x, nearest[0]), axes
-    raise InferenceError(
-        "No mode was found for the scales of the effects. Give them tighter priors, or use sample."
-    )
+    remedy = "Give them tighter priors, or use sample."
+    raise InferenceError(f"No mode was found for the scales of the effects. {remedy}")
 
 
 def _in_flat_coordinates(
     run: Run, marginal: Marginal, mode: ConditionalMode, axes: np.ndarray
 ) -> FactorGaussian:
-    """The scales, the coefficients and the smooths are the common factors.
+    """A factor Gaussian, whose common factors are the scales, the coefficients and the smooths.
 
-    Given those, the groups' effects are taken to be independent of one another.
+    Given these, the groups' effects are taken to be independent of one another.
     """
 
     def flat(points: np.ndarray) -> np.ndarray:
         return run.layout.unconstrain(marginal.layout.constrain(tf.constant(points))).numpy()
 
     def flat_moves(latent_moves: np.ndarray) -> np.ndarray:
-        """Exact, since the map is affine at fixed scales."""
+        """Moves of the latent values in flat coordinates. The map is affine at fixed scales."""
         points = np.tile(mode.point, (latent_moves.shape[1], 1))
         points[:, marginal.latent] += latent_moves.T
         return (flat(points) - loc).T
 
     loc, solver, is_shared = flat(mode.point), mode.factors, marginal.is_shared
-    moved = [
-        marginal.given(mode.point[marginal.outer] + _NUDGE * axis, mode).point for axis in axes.T
-    ]
+    outer = mode.point[marginal.outer]
+    moved = [marginal.given(outer + _NUDGE * axis, mode).point for axis in axes.T]
     by_scales = (flat(np.array(moved)) - loc).T / _NUDGE
     units = np.zeros((len(is_shared), is_shared.sum()))
     units[is_shared] = np.eye(is_shared.sum())
@@ -134,9 +124,8 @@ def _in_flat_coordinates(
     by_common = np.linalg.solve(root, covariances.T).T
     # The curvature is P'LDL'P, so this is noise whose covariance is its inverse.
     noise = np.random.default_rng(0).standard_normal((len(is_shared), _NUM_DRAWS))
-    draws = solver.solve(
-        (solver.L @ (np.sqrt(np.abs(solver.U.diagonal()))[:, None] * noise))[solver.perm_r]
-    )
+    pivots = np.sqrt(np.abs(solver.U.diagonal()))
+    draws = solver.solve((solver.L @ (pivots[:, None] * noise))[solver.perm_r])
     rest = flat_moves(draws - by_common @ np.linalg.solve(root, draws[is_shared]))
     factors = np.concatenate([by_scales, flat_moves(by_common)], 1)
     own = np.sqrt(np.square(rest).mean(1) + 1e-8 * np.square(factors).sum(1))

@@ -1,7 +1,7 @@
 """The density of a regression's scales, with its coefficients and effects integrated out.
 
-As in lme4 (Bates, Maechler, Bolker and Walker, 2015), those are moved to their mode for each value
-of the scales, and the curvature there is factored as a sparse matrix.
+As in lme4 (Bates, Maechler, Bolker and Walker, 2015), these latent values are moved to their mode
+for each value of the scales, and the Hessian there is factored as a sparse matrix.
 """
 
 import math
@@ -39,10 +39,10 @@ class ConditionalMode(NamedTuple):
 
 
 class Marginal:
-    """Points are in the `layout` where coefficients and effects are their own coordinates.
+    """The marginal density of the scales. In its `layout`, the predictors are linear.
 
     Attributes:
-        latent: The places of those in a point, and `outer` the places of the rest.
+        latent: Where a point has its coefficients and effects. `outer` is where it has the rest.
         is_shared: For each latent value, whether all rows share it, as they do a coefficient.
     """
 
@@ -73,11 +73,9 @@ class Marginal:
     def _read_parts(self) -> list[tuple[Nest, scipy.sparse.sparray]]:
         """This worker's rows, each part with the sparse matrix from the latent values to them."""
         observed, replicas = self._problem.observed, self._replicas
-        require_memory(
-            3.0 * row_bytes(batch_of(observed.data)) * observed.rows.own_count(replicas),
-            "Integrating out the effects, on this worker's rows,",
-            "Add workers, or use fit_vi.",
-        )
+        size = 3.0 * row_bytes(batch_of(observed.data)) * observed.rows.own_count(replicas)
+        work = "Integrating out the effects, on this worker's rows,"
+        require_memory(size, work, "Add workers, or use fit_vi.")
         parts = []
         for rows in observed.rows.parts(replicas):
             blocks = [_matrix(each, as_arrays(rows["x"])) for each in self._model.predictors]
@@ -100,15 +98,11 @@ class Marginal:
         slopes = partial(model.slopes, cutpoints=point.get("cutpoints", np.zeros(0)), rows=rows)
         sources = enumerate([*model.main, *model.auxiliary.values()])
         units = {at: each.role.unit for at, each in sources if isinstance(each, LinearPredictor)}
-        hessians = np.array(
-            [pilot.curvature(slopes, channels, *k)[[*units]] for k in units.items()]
-        )
+        hessians = [pilot.curvature(slopes, channels, *k)[[*units]] for k in units.items()]
         # Only the positive part of each row's curvature, so that the whole can be factored.
-        values, vectors = np.linalg.eigh(np.nan_to_num(hessians.T))
-        hessians = np.einsum("nik,nk,njk->ijn", vectors, np.maximum(values, 0), vectors)
-        by_row = scipy.sparse.block_array(
-            [[scipy.sparse.diags_array(k) for k in row] for row in hessians]
-        )
+        values, vectors = np.linalg.eigh(np.nan_to_num(np.array(hessians).T))
+        positive = np.einsum("nik,nk,njk->ijn", vectors, np.maximum(values, 0), vectors)
+        by_row = scipy.sparse.block_array([[*map(scipy.sparse.diags_array, k)] for k in positive])
         return matrix.T @ (by_row @ matrix)
 
     def _factor(self, point: np.ndarray) -> scipy.sparse.linalg.SuperLU:
@@ -124,15 +118,13 @@ class Marginal:
         for each in self._model.predictors:
             priors += [np.diag(each.fixed.rough_prior()[1])] if each.fixed else []
             priors += [effects.precision(to_numpy(values)) for effects in each.effects.values()]
-        whole = sum(
-            (scipy.sparse.csr_array(tuple(k), shape) for k in entries),
-            scipy.sparse.block_diag(priors),
-        )
+        by_worker = (scipy.sparse.csr_array(tuple(each), shape) for each in entries)
+        whole = sum(by_worker, scipy.sparse.block_diag(priors))
         symmetric = {"diag_pivot_thresh": 0, "options": {"SymmetricMode": True}}
         return scipy.sparse.linalg.splu(scipy.sparse.csc_array(whole), "MMD_AT_PLUS_A", **symmetric)
 
     def given(self, outer: np.ndarray, near: ConditionalMode | None = None) -> ConditionalMode:
-        """Newton's method from `near`, whose curvature serves for as long as it converges fast."""
+        """Newton's method from `near`, reusing its Hessian for as long as convergence is fast."""
         self.num_evaluations += 1
         point = (self.start if near is None else near.point).copy()
         point[self.outer] = outer
@@ -157,11 +149,8 @@ class Marginal:
                 break
         factors = self._factor(point)
         log_det = np.log(np.abs(factors.U.diagonal())).sum()
-        return ConditionalMode(
-            point,
-            factors,
-            float(value + 0.5 * (len(self.latent) * math.log(2 * math.pi) - log_det)),
-        )
+        log_volume = 0.5 * (len(self.latent) * math.log(2 * math.pi) - log_det)
+        return ConditionalMode(point, factors, float(value + log_volume))
 
 
 def _matrix(predictor: LinearPredictor, x: dict[str, np.ndarray]) -> scipy.sparse.sparray:

@@ -1,6 +1,7 @@
 """`Component`: some parameters of a regression that share a prior."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 
 import numpy as np
 import scipy.special
@@ -20,20 +21,20 @@ Estimates = dict[str, Stored]
 
 
 class Component(ABC):
-    """Values may have leading batch axes, but `log_prior` takes one point.
+    """Parameters with one prior. Values may have batch axes, but `log_prior` takes one point.
 
     Attributes:
-        shapes: Of its parameters, by name.
-        axes: For those with labels, the labels along each axis.
+        shapes: The shapes of the parameters, by name.
+        axes: For each parameter that has labels, the labels along each axis.
     """
 
     name: str
     shapes: dict[str, tuple[int, ...]]
     axes: dict[str, list[list[str] | None]]
 
-    @property
+    @cached_property
     def free_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shapes of its unconstrained coordinates."""
+        """The shapes of the unconstrained coordinates."""
         return self.shapes
 
     @abstractmethod
@@ -44,14 +45,14 @@ class Component(ABC):
 
     @abstractmethod
     def describe(self) -> dict[str, str]:
-        """Its priors in words."""
+        """The priors as text, by parameter."""
 
     @abstractmethod
     def block(self, estimates: Estimates) -> Block:
-        """Its coordinates, in which the pilot fit is about standard normal."""
+        """The reparameterisation under which the pilot fit is about standard normal."""
 
     def natural_block(self, estimates: Estimates) -> Block:
-        """Its coordinates for Laplace's method, in which the predictors are linear."""
+        """The coordinates for Laplace's method, in which the predictors are linear."""
         return self.block(estimates)
 
 
@@ -90,17 +91,13 @@ class CorrelationMatrix(Component):
 
     def __init__(self, name: str, terms: list[str], sizes: list[int], prior: Distribution) -> None:
         if not isinstance(prior, tfd.LKJ):
-            raise ModelError(
-                f"The prior of '{name}' must be a tfd.LKJ, not a {type(prior).__name__}."
-            )
+            kind = type(prior).__name__
+            raise ModelError(f"The prior of '{name}' must be a tfd.LKJ, not a {kind}.")
         self.name, self._concentration = name, float(prior.concentration)
         self.shapes, self.axes = {name: (len(terms),) * 2}, {name: [terms, terms]}
         self._block = PartialCorrelations(name, sizes)
         self._betas = self._concentration + np.array([*self._block.powers.values()])
-
-    @property
-    def free_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {self.name: self._betas.shape}
+        self.free_shapes = {name: self._betas.shape}
 
     def log_prior(self, values: Values) -> tf.Tensor:
         betas, lower = self._betas, small.cholesky_of(values[self.name])

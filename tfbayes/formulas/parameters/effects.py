@@ -9,9 +9,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfbayes.annotations import Values
-from tfbayes.formulas.coordinates import small
-from tfbayes.formulas.coordinates.blocks import Block, Elementwise
-from tfbayes.formulas.coordinates.effects import Rotated, Standardised, covariance_factor
+from tfbayes.formulas.coordinates import blocks, small
 from tfbayes.formulas.parameters.component import Component, CorrelationMatrix, Estimates, Positive
 from tfbayes.formulas.parameters.fixed import Coefficients
 from tfbayes.ops import random
@@ -20,12 +18,12 @@ _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class Effects(Component):
-    """Flattened, they fall into equal blocks, which are independent and never share a row.
+    """Random effects that, once flattened, form equal, independent blocks. A row uses one block.
 
     Attributes:
         penalty: The prior precision of one block, with scales of 1 and no correlation.
         rough_scale: A guess at each entry of `scale`, for the pilot fit to start from.
-        fixed: The coefficients of its predictor, if that has any.
+        fixed: The coefficients of the same linear predictor, if it has any.
     """
 
     scale: Positive
@@ -36,7 +34,7 @@ class Effects(Component):
 
     @property
     def components(self) -> list[Component]:
-        """Itself, after those that its prior depends on."""
+        """The scale, any correlation, and then the effects, whose prior depends on them."""
         return [each for each in (self.scale, self.correlation, self) if each]
 
     @abstractmethod
@@ -46,21 +44,21 @@ class Effects(Component):
     def describe(self) -> dict[str, str]:
         return {self.name: f"Normal(0, {', '.join(each.name for each in self.components[:-1])})"}
 
-    def block(self, estimates: Estimates) -> Block:
+    def block(self, estimates: Estimates) -> blocks.Block:
         own, fixed = dict(estimates[self.name]), self.fixed
         origin = fixed.uncentring() @ estimates[fixed.name]["mean"] if fixed else np.zeros(0)
         own["slope"] = own["slope"] @ fixed.uncentring(-1) if fixed else own["slope"]
         names = self.scale.name, self.correlation.name if self.correlation else None
-        kind = Rotated if "rotation" in own else Standardised
+        kind = blocks.Rotated if "rotation" in own else blocks.Standardised
         return kind(self.name, *names, fixed.names if fixed else (None, None), origin, **own)
 
-    def natural_block(self, estimates: Estimates) -> Block:
+    def natural_block(self, estimates: Estimates) -> blocks.Block:
         ones = np.ones(self.shapes[self.name])
-        return Elementwise(self.name, tfp.bijectors.Identity(), 0 * ones, ones)
+        return blocks.Elementwise(self.name, tfp.bijectors.Identity(), 0 * ones, ones)
 
 
 class GroupEffects(Effects):
-    """Of shape [level, term]. The levels are independent draws from one multivariate normal."""
+    """Effects of shape [level, term]. Levels are independent draws of one multivariate normal."""
 
     def __init__(
         self, name: str, levels: list[str], scale: Positive, correlation: CorrelationMatrix | None
@@ -71,9 +69,8 @@ class GroupEffects(Effects):
         self.penalty = np.eye(self._shape[1])
 
     def _factor(self, values: Values) -> small.Matrix:
-        return covariance_factor(
-            values[self.scale.name], self.correlation and values[self.correlation.name]
-        )
+        correlation = self.correlation and values[self.correlation.name]
+        return blocks.covariance_factor(values[self.scale.name], correlation)
 
     def log_prior(self, values: Values) -> tf.Tensor:
         lower, (levels, terms) = self._factor(values), self._shape
@@ -102,10 +99,8 @@ class BasisEffects(Effects):
     def __init__(self, name: str, penalty: scipy.sparse.sparray, scale: Positive) -> None:
         self.name, self.scale, self.penalty = name, scale, penalty.toarray()
         self.shapes, self.axes = {name: penalty.shape[:1]}, {}
-        self._entries, self._root = (
-            scipy.sparse.coo_array(penalty),
-            np.linalg.cholesky(self.penalty),
-        )
+        self._entries = scipy.sparse.coo_array(penalty)
+        self._root = np.linalg.cholesky(self.penalty)
 
     def log_prior(self, values: Values) -> tf.Tensor:
         entries, scale = self._entries, values[self.scale.name]

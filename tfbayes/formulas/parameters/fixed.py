@@ -8,15 +8,8 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfbayes.annotations import Distribution, Nest, Values
-from tfbayes.formulas.coordinates.blocks import (
-    Affine,
-    Block,
-    FixedNames,
-    Increasing,
-    join_fixed,
-    split_fixed,
-    with_entries,
-)
+from tfbayes.formulas.coordinates import blocks
+from tfbayes.formulas.coordinates.blocks import Block, FixedNames, join_fixed, split_fixed
 from tfbayes.formulas.parameters import priors
 from tfbayes.formulas.parameters.component import Component, Estimates
 from tfbayes.ops import random
@@ -25,13 +18,13 @@ tfd = tfp.distributions
 
 
 class Coefficients(Component):
-    """Their centred vector has the predictor at the mean row, if there is an intercept, first.
+    """An intercept and coefficients. The "centred vector" has the intercept at the mean row.
 
     Args:
         centre: The mean row. Like `default`, it may be tensors.
         default: The means and sds of independent normals on the centred vector.
         given: The user's priors, each with the places of its entries among the intercept and the
-            coefficients. Theirs is on the intercept itself.
+            coefficients. Such a prior is on the intercept itself, not on the centred one.
     """
 
     def __init__(
@@ -72,9 +65,8 @@ class Coefficients(Component):
         terms = 0.5 * tf.square(scores) + tf.math.log(sds * math.sqrt(2 * math.pi))
         total = -tf.reduce_sum(terms * self._is_default)
         for places, prior in self._given:
-            total += tf.reduce_sum(
-                prior.log_prob(tf.gather(join_fixed(self.names, values), places))
-            )
+            own = tf.gather(join_fixed(self.names, values), places)
+            total += tf.reduce_sum(prior.log_prob(own))
         return total
 
     def sample_prior(self, count: int, seed: tf.Tensor, earlier: Values) -> Values:
@@ -82,7 +74,8 @@ class Coefficients(Component):
         means, sds = self._default
         vector = means + sds * random.normal([count, len(self._labels)], first, tf.float64)
         for (places, prior), own in zip(self._given, others, strict=True):
-            vector = with_entries(vector, places, priors.draw(prior, count, places.shape, own))
+            drawn = priors.draw(prior, count, places.shape, own)
+            vector = blocks.with_entries(vector, places, drawn)
         return self._shifted(split_fixed(self.names, vector), -self._is_default[:1].sum())
 
     def describe(self) -> dict[str, str]:
@@ -114,14 +107,14 @@ class Coefficients(Component):
         origin = self.uncentring() @ estimates[self.name]["mean"]
         for places, bijector in self.bounds:
             root[places, places], origin[places] = 1, priors.inside(bijector, origin[places])
-        return Affine(self.names, origin, root, self.bounds)
+        return blocks.Affine(self.names, origin, root, self.bounds)
 
     def natural_block(self, estimates: Estimates) -> Block:
-        return Affine(self.names, np.zeros(len(self._labels)), self.uncentring(), [])
+        return blocks.Affine(self.names, np.zeros(len(self._labels)), self.uncentring(), [])
 
 
 class Cutpoints(Component):
-    """Increasing. The default prior is on their distances from the predictor at the mean row."""
+    """Ordered cutpoints. The default prior is relative to the predictor at the mean row."""
 
     name = "cutpoints"
 
@@ -149,7 +142,6 @@ class Cutpoints(Component):
 
     def block(self, estimates: Estimates) -> Block:
         value, unit = estimates[self.name]["value"], float(estimates[self.name]["unit"])
-        name, centre = (
-            (self._fixed.name, self._fixed.centre) if self._fixed else (None, np.zeros(0))
-        )
-        return Increasing(self.name, name, centre, np.r_[value[:1], np.log(np.diff(value))], unit)
+        origin, fixed = np.r_[value[:1], np.log(np.diff(value))], self._fixed
+        name, centre = (fixed.name, fixed.centre) if fixed else (None, np.zeros(0))
+        return blocks.Increasing(self.name, name, centre, origin, unit)

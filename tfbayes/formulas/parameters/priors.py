@@ -15,7 +15,7 @@ tfb, tfd = tfp.bijectors, tfp.distributions
 
 
 class Priors:
-    """Notes the names that it is asked for, so that any other can be refused.
+    """The user's priors and the defaults. A prior whose name is never looked up is refused.
 
     Attributes:
         defaults: By parameter, the class name and the numbers of its default prior. Any that are
@@ -33,10 +33,7 @@ class Priors:
         """The user's prior, which broadcasts to `shape`, if there is one."""
         self._asked[name] = None
         prior = self._given.get(name)
-        if prior is not None and (own := (*prior.batch_shape, *prior.event_shape)) not in (
-            (),
-            shape,
-        ):
+        if prior is not None and (own := _shape_of(prior)) not in ((), shape):
             raise ModelError(
                 f"The prior of '{name}' has shape {own}, and the parameter has {shape}. Give one "
                 "distribution for all its entries, or one for each."
@@ -44,7 +41,9 @@ class Priors:
         return prior
 
     def default(self, name: str, todays: Distribution) -> Distribution:
-        stored: Stored = self.defaults.setdefault(name, as_numbers(todays))
+        given = _arguments(todays).items()
+        numbers = {k: v if k == "dimension" else np.asarray(v, np.float64) for k, v in given}
+        stored = self.defaults.setdefault(name, {"kind": type(todays).__name__, "numbers": numbers})
         if not issubclass(kind := getattr(tfd, stored["kind"]), tfd.Distribution):
             raise ValueError(f"{stored['kind']} is not a distribution")
         return kind(**stored["numbers"])
@@ -54,12 +53,8 @@ class Priors:
             raise ModelError(f"priors names {unknown}, but this model takes {list(self._asked)}.")
 
 
-def as_numbers(prior: Distribution) -> Stored:
-    numbers = {
-        key: value if key == "dimension" else np.asarray(value, np.float64)
-        for key, value in _arguments(prior).items()
-    }
-    return {"kind": type(prior).__name__, "numbers": numbers}
+def _shape_of(prior: Distribution) -> tuple[int, ...]:
+    return (*prior.batch_shape, *prior.event_shape)
 
 
 def _arguments(prior: Distribution) -> dict[str, Nest]:
@@ -94,14 +89,12 @@ def constraint(prior: Distribution) -> Bijector | None:
 
 def positive_constraint(name: str, prior: Distribution, is_share: bool) -> Bijector:
     bijector = constraint(prior)
-    shape = (2, *prior.batch_shape, *prior.event_shape)
+    shape = (2, *_shape_of(prior))
     far = np.reshape([-30.0, 30.0], (2, *[1] * (len(shape) - 1))) * np.ones(shape)
     ends = far if bijector is None else bijector.forward(far).numpy()
     if bijector is None or ends.min() < 0 or (is_share and ends.max() > 1):
-        example = "tfd.Beta(2, 2)" if is_share else "tfd.HalfNormal(1)"
-        raise ModelError(
-            f"The prior of '{name}' allows values that it cannot take. Use one such as {example}."
-        )
+        remedy = f"Use one such as {'tfd.Beta(2, 2)' if is_share else 'tfd.HalfNormal(1)'}."
+        raise ModelError(f"The prior of '{name}' allows values that it cannot take. {remedy}")
     # The log is the natural scale of a spread, whatever its units.
     is_half_line = ends.min() < 1e-9 and ends.max() > 20 and bijector.forward_min_event_ndims == 0
     is_unbounded = is_half_line and np.all(bijector.forward(1e6 * np.abs(far)) > 1e6)
@@ -116,8 +109,7 @@ def inside(bijector: Bijector, value: Nest) -> np.ndarray:
 
 
 def draw(prior: Distribution, count: int, shape: tuple[int, ...], seed: tf.Tensor) -> tf.Tensor:
-    own = (*prior.batch_shape, *prior.event_shape)
-    return prior.sample((count, *shape[: len(shape) - len(own)]), seed=seed)
+    return prior.sample((count, *shape[: len(shape) - len(_shape_of(prior))]), seed=seed)
 
 
 def describe(prior: Distribution) -> str:

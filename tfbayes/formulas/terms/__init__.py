@@ -4,7 +4,4 @@ from tfbayes.formulas.terms.offset import Offset
 from tfbayes.formulas.terms.smooth import Smooth
 from tfbayes.formulas.terms.term import CallTerm
 
-TERMS: dict[str, type[CallTerm]] = {
-    "offset": Offset,
-    "s": Smooth,
-}
+TERMS: dict[str, type[CallTerm]] = {"offset": Offset, "s": Smooth}

@@ -13,7 +13,7 @@ from formulaic.errors import DataMismatchWarning, FormulaicError
 from formulaic.transforms import TRANSFORMS
 from formulaic.utils.variables import get_required_variables
 
-from tfbayes.annotations import Stored
+from tfbayes.annotations import Nest, Stored
 from tfbayes.data import columns
 from tfbayes.data.table import require_columns
 from tfbayes.errors import ModelError
@@ -35,7 +35,7 @@ class Training(NamedTuple):
 
 
 def columns_used(formula: SimpleFormula, frame: pd.DataFrame) -> list[str]:
-    """A bare name must be a column. Inside a call, a name may also be a variable of the caller."""
+    """The columns that terms read: every bare name, and any name in a call that is a column."""
     names = []
     for factor in (factor for term in formula for factor in term.factors):
         if factor.eval_method.name == "LOOKUP":
@@ -53,11 +53,11 @@ def one_term(code: str) -> SimpleFormula:
 
 
 class Columns:
-    """Transforms and categories remember the training rows.
+    """The model matrix of some terms. Transforms and categories remember the training rows.
 
     Attributes:
-        names: The table's columns that it reads.
-        labels: Those of the matrix, without any intercept.
+        names: The table's columns that the terms read.
+        labels: The names of the matrix's columns, without any intercept.
     """
 
     def __init__(self, formula: SimpleFormula, training: Training) -> None:
@@ -65,12 +65,10 @@ class Columns:
         self._text = " + ".join(map(str, formula))
         self.names = columns_used(formula, frame)
         require_columns(frame, self.names)
-        self._dates = [
-            k for k in self.names if frame[k].dtype.kind in "mM" and k not in map(str, formula)
-        ]
-        self._levels = {
-            k: columns.find_levels(frame[k]) for k in self.names if k not in self._dates
-        }
+        in_calls = [name for name in self.names if name not in map(str, formula)]
+        self._dates = [name for name in in_calls if frame[name].dtype.kind in "mM"]
+        others = [name for name in self.names if name not in self._dates]
+        self._levels = {name: columns.find_levels(frame[name]) for name in others}
         self.has_intercept = any(str(term) == "1" for term in formula)
         state = _from_stored(training.encodings.get(self._text, {"items": []}))
         self._spec = ModelSpec(formula, na_action="ignore", output="numpy", transform_state=state)
@@ -95,9 +93,8 @@ class Columns:
                 values = columns.numbers(frame[name])
                 checked[name] = values.astype(np.int64) if values.dtype.kind in "iu" else values
             else:
-                checked[name] = pd.Categorical.from_codes(
-                    columns.codes(frame[name], levels), levels
-                )
+                codes = columns.codes(frame[name], levels)
+                checked[name] = pd.Categorical.from_codes(codes, levels)
         try:
             with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
                 warnings.simplefilter("error", DataMismatchWarning)
@@ -125,7 +122,7 @@ class Columns:
         return re.sub(whole, r"\1=\2", name)
 
 
-def _as_stored(state: Any) -> Stored:
+def _as_stored(state: Nest) -> Stored:
     """A dict is stored as its items, since JSON would turn its keys into text."""
     if isinstance(state, dict):
         return {"items": [[_as_stored(key), _as_stored(part)] for key, part in state.items()]}
@@ -137,7 +134,7 @@ def _as_stored(state: Any) -> Stored:
     return state
 
 
-def _from_stored(stored: Stored) -> Any:
+def _from_stored(stored: Stored) -> Nest:
     if isinstance(stored, dict):
         return {key: _from_stored(part) for key, part in stored["items"]}
     return [*map(_from_stored, stored)] if isinstance(stored, list) else stored

@@ -13,21 +13,19 @@ from tfbayes.prediction.predictor import Groups
 
 
 class Design:
-    """Its arrays are "fixed", any "offset", and each term's own, under that term's name.
+    """Turns a table into arrays: "fixed", any "offset", and each term's own under its name.
 
     Attributes:
-        labels: Those of the fixed columns. A smooth's straight line is among them.
-        centre: The mean that is taken from each, if there is an intercept.
-        predictors: The table's columns along which to plot it.
+        labels: The names of the fixed columns. A smooth's straight line is among them.
+        centre: The mean that is taken from each fixed column, if there is an intercept.
+        predictors: The table's columns along which to plot predictions.
     """
 
     def __init__(self, parsed: Parsed, training: Training) -> None:
         self._fixed = Columns(parsed.fixed, training)
         calls = [TERMS[code.partition("(")[0]](code, training) for code in parsed.calls]
-        groups = [
-            Group([each for each in parsed.groups if each.factor == factor], training)
-            for factor in dict.fromkeys(each.factor for each in parsed.groups)
-        ]
+        factors = dict.fromkeys(each.factor for each in parsed.groups)
+        groups = [Group([k for k in parsed.groups if k.factor == f], training) for f in factors]
         self.terms: list[Term] = [*groups, *calls]
         self.has_intercept = self._fixed.has_intercept
         self.labels = [*self._fixed.labels, *(k for term in calls for k in term.labels)]

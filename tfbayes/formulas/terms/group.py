@@ -35,7 +35,7 @@ class GroupSyntax(NamedTuple):
 class Group(EffectsTerm):
     """All the terms that vary by one factor.
 
-    Its arrays are the levels' "codes", and the "terms" unless there is only an intercept. A new
+    The arrays are the levels' "codes", and the "terms" unless there is only an intercept. A new
     group has a code past those of the training data, and a hash of its label in "labels".
     """
 
@@ -56,14 +56,12 @@ class Group(EffectsTerm):
         self._runs = [k for part, n in pairs for k in ([n] if part.is_correlated else [1] * n)]
         self._levels = _levels_of(training.frame, self._factor)
         if len(self._levels) < 2:
-            raise ModelError(
-                f"'{self.name}' has one level, so nothing can vary by it. Leave it out."
-            )
+            fault = f"'{self.name}' has one level, so nothing can vary by it."
+            raise ModelError(f"{fault} Leave it out.")
 
     def arrays(self, frame: pd.DataFrame, groups: Groups) -> Arrays:
-        parts = [
-            np.c_[np.ones((len(frame), k.has_intercept + 0)), k.read(frame)] for k in self._columns
-        ]
+        ones = np.ones((len(frame), 1))
+        parts = [np.c_[ones[:, : int(k.has_intercept)], k.read(frame)] for k in self._columns]
         arrays = {} if self._terms == [_INTERCEPT] else {"terms": np.concatenate(parts, 1)}
         if groups == "none" or (groups == "new" and not set(self._factor) <= set(frame.columns)):
             return arrays | {"codes": np.full(len(frame), len(self._levels), np.int32)}
@@ -81,22 +79,17 @@ class Group(EffectsTerm):
         return arrays | {"codes": codes.astype(np.int32)}
 
     def effects(self, role: Role, priors: Priors, arrays: Arrays, weights: np.ndarray) -> Effects:
-        name, asked, count = (
-            role.prefix + self.name,
-            role.prior_prefix + self.name,
-            len(self._terms),
-        )
-        prior = priors.given(f"{asked}_scale", (count,)) or priors.default(
-            f"{name}_scale", defaults.group_scale(role.unit, _terms_of(arrays), weights)
-        )
+        name, asked = role.prefix + self.name, role.prior_prefix + self.name
+        count, terms = len(self._terms), _terms_of(arrays)
+        usual = defaults.group_scale(role.unit, terms, weights)
+        prior = priors.given(f"{asked}_scale", (count,)) or priors.default(f"{name}_scale", usual)
         scale, correlation = Positive(f"{name}_scale", prior, self._terms), None
         if max(self._runs) > 1:
-            prior = priors.given(f"{asked}_correlation", (count, count)) or priors.default(
-                f"{name}_correlation", defaults.correlation(count)
-            )
+            prior = priors.given(f"{asked}_correlation", (count, count))
+            prior = prior or priors.default(f"{name}_correlation", defaults.correlation(count))
             correlation = CorrelationMatrix(f"{name}_correlation", self._terms, self._runs, prior)
         effects = GroupEffects(name, _as_text(self._levels), scale, correlation)
-        squares = np.square(_terms_of(arrays)).mean(0)
+        squares = np.square(terms).mean(0)
         effects.rough_scale = role.unit / np.sqrt(np.where(squares > 0, squares, 1))
         return effects
 
@@ -140,9 +133,8 @@ def _levels_of(frame: pd.DataFrame, names: tuple[str, ...]) -> pd.MultiIndex:
     keys, first = _keys(frame, names).unique(), frame[names[0]]
     if len(names) == 1 and isinstance(first.dtype, pd.CategoricalDtype):
         return pd.MultiIndex.from_arrays([pd.Index(columns.find_levels(first, True), dtype=object)])
-    return pd.MultiIndex.from_tuples(
-        sorted(keys, key=lambda k: [(isinstance(v, str), v) for v in k])
-    )
+    numbers_first = sorted(keys, key=lambda key: [(isinstance(k, str), k) for k in key])
+    return pd.MultiIndex.from_tuples(numbers_first)
 
 
 def _as_text(keys: pd.MultiIndex) -> list[str]:

@@ -48,9 +48,9 @@ def _parse(text: str) -> Parsed:
         own = [k for k in exprs if k.startswith(tuple(f"{name}(" for name in TERMS))]
         if (own or _PLACEHOLDER in exprs) and len(exprs) > 1:
             raise ModelError(
-                f"In {text!r}, a group term, {', '.join(f'{name}()' for name in TERMS)} or the like "
-                "is part of an interaction. Add each by itself, with +. For slopes that vary by "
-                "group, write (x | group)."
+                f"In {text!r}, a group term, {', '.join(f'{name}()' for name in TERMS)} or the "
+                "like is part of an interaction. Add each by itself, with +. For slopes that vary "
+                "by group, write (x | group)."
             )
         calls += own
         fixed += [] if own or _PLACEHOLDER in exprs else [term]
@@ -63,15 +63,14 @@ def _is_operator(token: Token, symbol: str) -> bool:
 
 
 def _group_spans(text: str) -> list[tuple[int, int, int]]:
-    """For each `(a | b)`, the places of its three marks."""
+    """For each `(a | b)`, the positions of its opening bracket, its bar and its closing bracket."""
     spans: list[tuple[int, int, int]] = []
     depth, start, bar = 0, 0, None
     for token in tokenize(text):
         if _is_operator(token, "|"):
             if depth != 1 or bar is not None:
-                raise ModelError(
-                    f"In {text.strip()!r}, each | needs its own brackets, as in (1 + x | group)."
-                )
+                rule = "each | needs its own brackets, as in (1 + x | group)"
+                raise ModelError(f"In {text.strip()!r}, {rule}.")
             bar = token.source_start
         elif token.kind.name == "CONTEXT":
             depth += 1 if token.token in "([" else -1
@@ -82,14 +81,12 @@ def _group_spans(text: str) -> list[tuple[int, int, int]]:
 
 
 def _group_terms(terms: str, factors: str) -> list[GroupSyntax]:
-    """One for each factor that `a/b` or `a + b` stands for."""
+    """One group term for each factor that `a/b` or `a + b` stands for."""
     found = [term.factors for term in Formula(f"0 + {factors.removeprefix('|')}")]
     if not found or any(k.eval_method.name != "LOOKUP" for each in found for k in each):
         raise ModelError(
             f"After | come the names of columns, as in g, a:b or a/b, and not {factors.strip()!r}. "
             "Any column will do as it is, also one of integers."
         )
-    is_correlated = not factors.startswith("|")
-    return [
-        GroupSyntax(Formula(terms), tuple(k.expr for k in each), is_correlated) for each in found
-    ]
+    names, is_correlated = [tuple(k.expr for k in each) for each in found], factors[:1] != "|"
+    return [GroupSyntax(Formula(terms), each, is_correlated) for each in names]

@@ -19,7 +19,7 @@ class Smooth(BasisTerm):
     def evaluate(  # type: ignore[override]
         self, state: dict[str, Stored], x: Any, k: int | None = None
     ) -> np.ndarray:
-        """`x` itself, and then `k - 2` columns whose effects are the spline's second differences."""
+        """`x` itself, then `k - 2` columns whose effects are the spline's second differences."""
         if np.asarray(x).dtype.kind not in "iuf":
             raise ModelError("s() needs a column of numbers. For categories, use (1 | group).")
         x = np.asarray(x, float)
@@ -31,7 +31,7 @@ class Smooth(BasisTerm):
         position = (x - state["low"]) / state["width"]
         basis, line = _basis(position, state["size"]), np.column_stack([np.ones(len(x)), position])
         if "linear_part" not in state:
-            # What the line can do is left to it, and the effects' sd is then that of the curve.
+            # Project out the line, and scale the rest so that the effects' sd is the curve's.
             state["linear_part"] = np.linalg.lstsq(line, basis)[0]
             state["sd"] = np.linalg.norm(basis - line @ state["linear_part"]) / np.sqrt(len(x))
         return np.column_stack([x, (basis - line @ state["linear_part"]) / state["sd"]])
@@ -41,8 +41,6 @@ def _basis(position: np.ndarray, size: int) -> np.ndarray:
     """B-splines on [0, 1], mapped to their second differences. Outside, they go on straight."""
     knots = np.arange(-_DEGREE, size + 1) / (size - _DEGREE)
     from_differences = np.linalg.pinv(np.diff(np.eye(size), 2, axis=0))
-    spline, inside = (
-        scipy.interpolate.BSpline(knots, from_differences, _DEGREE),
-        position.clip(0, 1),
-    )
+    spline = scipy.interpolate.BSpline(knots, from_differences, _DEGREE)
+    inside = position.clip(0, 1)
     return spline(inside) + (position - inside)[:, None] * spline(inside, 1)

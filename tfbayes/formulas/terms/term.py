@@ -22,12 +22,12 @@ Arrays = dict[str, Nest]
 
 
 class Role(NamedTuple):
-    """What a linear predictor is for, which its terms' names and default priors follow.
+    """What a linear predictor predicts, which sets its terms' names and default priors.
 
     Attributes:
-        key: Starts the names of its arrays in `x`.
-        prefix: Starts the names of its parameters, and `prior_prefix` those of their priors.
-        level: Its typical value, and `unit` the size of a large change in it.
+        key: The prefix of the names of its arrays in `x`.
+        prefix: The prefix of its parameters' names, as `prior_prefix` is of their priors' names.
+        level: The predictor's typical value. `unit` is the size of a large change in it.
     """
 
     key: str
@@ -40,13 +40,13 @@ class Role(NamedTuple):
 
 
 class Term(ABC):
-    """It is learned from the training rows, and may then serve several linear predictors.
+    """A formula's term, learned from the training rows. It may serve several linear predictors.
 
     Attributes:
-        name: Names its effects.
-        predictors: The table's columns along which to plot it.
-        labels: Those of the columns that it adds to the fixed ones.
-        is_shared: Whether all rows share its effects, as they do a smooth's and not a group's.
+        name: The name of the term's effects.
+        predictors: The table's columns along which to plot the term.
+        labels: The names of the columns that the term adds to the fixed ones.
+        is_shared: Whether all rows share the effects, as they do a smooth's and not a group's.
     """
 
     name: str
@@ -56,7 +56,7 @@ class Term(ABC):
 
     @abstractmethod
     def arrays(self, frame: pd.DataFrame, groups: Groups) -> Arrays:
-        """Its values at any rows. "fixed" joins the fixed columns, and "offset" the offset."""
+        """The term's arrays at any rows. "fixed" joins the fixed columns, "offset" the offset."""
 
 
 class EffectsTerm(Term):
@@ -64,20 +64,20 @@ class EffectsTerm(Term):
 
     @abstractmethod
     def effects(self, role: Role, priors: Priors, arrays: Arrays, weights: np.ndarray) -> Effects:
-        """Its parameters with their priors, given its arrays at the training rows."""
+        """The term's parameters with their priors, given its arrays at the training rows."""
 
     @abstractmethod
     def value(self, effects: tf.Tensor, arrays: Arrays) -> tf.Tensor:
-        """Graph code for its part of the linear predictor."""
+        """Graph code for the term's part of the linear predictor."""
 
     @abstractmethod
     def matrix(self, arrays: Arrays) -> np.ndarray | scipy.sparse.sparray:
-        """Its design matrix: `value` is this times the flattened effects."""
+        """The term's design matrix: `value` is this matrix times the flattened effects."""
 
     def draws_at(self, effects: Effects, draws: Arrays, arrays: Arrays, stream: int | None) -> Nest:
-        """The draws of its effects, with any more that these rows need.
+        """The posterior draws of the effects, extended to any new levels in these rows.
 
-        Those come from the population, by random numbers from this `stream`, or are 0 for None.
+        New effects are drawn from the population with the random `stream`, or are 0 if it is None.
         """
         return draws[effects.name]
 
@@ -95,7 +95,7 @@ class CallTerm(Term):
 
     @abstractmethod
     def evaluate(self, state: dict[str, Stored], *arguments: Any, **keywords: Any) -> np.ndarray:
-        """Its columns, for the call's arguments at some rows.
+        """The term's columns, for the call's arguments at some rows.
 
         `state` is empty at the training rows. Numbers and arrays put there are kept for all others.
         """
@@ -126,9 +126,8 @@ class BasisTerm(CallTerm, EffectsTerm):
         name = f"{role.prefix}{self.name}_scale"
         prior = priors.given(f"{role.prior_prefix}{self.name}_scale")
         scale = Positive(name, prior or priors.default(name, defaults.basis_scale(role.unit)))
-        effects = BasisEffects(
-            role.prefix + self.name, self.penalty(arrays["basis"].shape[1]), scale
-        )
+        penalty = self.penalty(arrays["basis"].shape[1])
+        effects = BasisEffects(role.prefix + self.name, penalty, scale)
         effects.rough_scale = np.array([10**0.5 * role.unit])
         return effects
 

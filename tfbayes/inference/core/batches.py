@@ -24,7 +24,7 @@ class Windows:
         self._following: Iterator[Batch] = iter(())
 
     def at(self, index: int) -> Nest:
-        """A window as data that stand for all rows. Nest but the next is found by reading up to it."""
+        """One window, weighted to stand for all rows. Any but the next is found by rereading."""
         observed = self._observed
         if observed.rows.source is None:
             return observed.data
@@ -49,17 +49,13 @@ def mini_batch(data: Nest, order: tf.Tensor, cursor: tf.Tensor, size: int) -> Ne
 
 
 def anchored(
-    values_and_gradients: Callable,
-    anchor: tf.Tensor,
-    slope: tf.Tensor,
-    points: tf.Tensor,
-    batch: Nest,
+    evaluate: Callable, anchor: tf.Tensor, slope: tf.Tensor, points: tf.Tensor, batch: Nest
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Graph code for a batch's estimates, less its errors at a point where `slope` is the truth.
+    """Graph code for a batch's values and gradients, with control variates at the `anchor`.
 
-    Little noise is left near that point, however many rows there are (Baker, Fearnhead, Fox and
-    Nemeth, 2019, "Control variates for stochastic gradient MCMC"). Values are measured from it.
+    `slope` is the exact gradient there, and values are relative to the anchor's (Baker, Fearnhead,
+    Fox and Nemeth, 2019, "Control variates for stochastic gradient MCMC").
     """
-    values, slopes = values_and_gradients(tf.concat([points, anchor[None]], 0), batch)
+    values, slopes = evaluate(tf.concat([points, anchor[None]], 0), batch)
     error = slopes[-1] - slope
     return values[:-1] - values[-1] - tf.linalg.matvec(points - anchor, error), slopes[:-1] - error

@@ -1,4 +1,4 @@
-"""Weighing draws from a proposal, for importance and rejection sampling and their kin."""
+"""Importance weights of a proposal's draws, for every method that uses a proposal."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -25,19 +25,8 @@ class Weighed(NamedTuple):
     num_invalid: Nest
 
 
-def weigh(run: Run, proposal: Proposal) -> Callable[[tf.Tensor, Nest], Weighed]:
-    """Graph code on `(points, shared)`, where `shared` holds `data` and `proposal`."""
-    density = run.density  # Programs outlive the run, and must not keep it alive.
-
-    def weighed(points: tf.Tensor, shared: Nest) -> Weighed:
-        inside = tf.reduce_all(tf.math.is_finite(points), -1)
-        safe = tf.where(inside[:, None], points, tf.zeros_like(points))
-        impossible = tf.constant(-np.inf, points.dtype)
-        log_target = tf.where(inside, density.values(safe, shared["data"]), impossible)
-        log_proposal = proposal.log_prob(safe, shared["proposal"])
-        return Weighed(safe, log_target, *importance.weigh(log_target, log_proposal))
-
-    return weighed
+# From a weighed batch, a uniform number for each candidate, and `shared_inputs`, to what is kept.
+Recorder = Callable[[Weighed, tf.Tensor, Nest], Records]
 
 
 def shared_inputs(run: Run, proposal: Proposal) -> dict[str, Nest]:
@@ -45,16 +34,11 @@ def shared_inputs(run: Run, proposal: Proposal) -> dict[str, Nest]:
 
 
 def candidate_stepper(
-    run: Run,
-    name: str,
-    proposal: Proposal,
-    most: int,
-    record: Callable[[Weighed, tf.Tensor, Nest], Records],
-    replicas: int = 1,
+    run: Run, name: str, proposal: Proposal, most: int, record: Recorder, replicas: int = 1
 ) -> tuple[Stepper, int]:
-    """A stepper whose step weighs a batch and records `record(weighed, uniform, shared)` of it."""
+    """A stepper that weighs a batch of candidates at each step, and the size of that batch."""
     size, dtype = run.batch_size(capacity_for(run.dim, most)), run.dtype
-    weighed = weigh(run, proposal)
+    density = run.density  # Programs outlive the run, and must not keep it alive.
 
     def noise(seed: tf.Tensor, shared: Nest, _: tf.Tensor) -> tuple:
         first, second = random.split(seed)
@@ -62,11 +46,16 @@ def candidate_stepper(
         return points[None], random.uniform([1, size], second, dtype)
 
     def step(state: State, shared: Nest, noise: tuple) -> tuple[State, Records]:
-        return state, record(weighed(noise[0], shared), noise[1], shared)
+        points, uniform = noise
+        inside = tf.reduce_all(tf.math.is_finite(points), -1)
+        safe = tf.where(inside[:, None], points, tf.zeros_like(points))
+        impossible = tf.constant(-np.inf, points.dtype)
+        log_target = tf.where(inside, density.values(safe, shared["data"]), impossible)
+        log_proposal = proposal.log_prob(safe, shared["proposal"])
+        weighed = Weighed(safe, log_target, *importance.weigh(log_target, log_proposal))
+        return state, record(weighed, uniform, shared)
 
-    return Stepper(
-        (name, proposal.key, size), noise, step, 1, size * run.density.cost, replicas
-    ), size
+    return Stepper((name, proposal.key, size), noise, step, 1, size * density.cost, replicas), size
 
 
 def draw_weighed(run: Run, proposal: Proposal, count: int) -> Weighed:
@@ -79,10 +68,8 @@ def draw_weighed(run: Run, proposal: Proposal, count: int) -> Weighed:
     steps = -(-count // size)
     run.progress.begin("weighing", steps, "batch")
     _, records = run.runner.run(stepper, {}, shared_inputs(run, proposal), steps)
-    points, log_target, log_weights = (
-        records[name].reshape(steps * size, *records[name].shape[2:])[:count]
-        for name in Weighed._fields[:3]
-    )
+    kept = (records[name] for name in Weighed._fields[:3])
+    points, log_target, log_weights = (k.reshape(steps * size, *k.shape[2:])[:count] for k in kept)
     return Weighed(points, log_target, log_weights, int(np.sum(~(log_target < np.inf))))
 
 
@@ -115,12 +102,10 @@ def uncovered_support(run: Run, proposal: Proposal, draws: Weighed | None = None
         log_weights = (target - own + run.dim * np.log(stretch))[outside]
         share = scipy.special.expit(np.logaddexp.reduce(log_weights) - log_inside)
         if share > _MAX_UNCOVERED:
-            return [
-                Doubt(
-                    "uncovered_support",
-                    f"The proposal does not cover the target's support: at least {share:.1%} of "
-                    "the mass seems to lie where it never draws. Widen the proposal, or, if the "
-                    f"target ends there, {run.remedies.support}.",
-                )
-            ]
+            sentence = (
+                f"The proposal does not cover the target's support: at least {share:.1%} of the "
+                "mass seems to lie where it never draws. Widen the proposal, or, if the target "
+                f"ends there, {run.remedies.support}."
+            )
+            return [Doubt("uncovered_support", sentence)]
     return []

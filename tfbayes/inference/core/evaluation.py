@@ -16,10 +16,10 @@ _BATCH_COST = 2**24
 
 
 class Evaluator(Generic[Structure]):
-    """It evaluates on `data` or, if it has `sums`, as a sum over parts of the rows.
+    """Evaluates the log density on `data` or, if `sums` is set, as a sum over parts of the rows.
 
     Attributes:
-        has_gradient: Whether the gradient is there to be used.
+        has_gradient: Whether the gradient exists and is to be used.
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class Evaluator(Generic[Structure]):
 
     @contextlib.contextmanager
     def on_sample(self) -> Iterator[None]:
-        """Inside, a stream's weighted sample stands in for it, so that no pass is needed."""
+        """In this context a stream's weighted sample stands in for it, so no pass is needed."""
         sums, self.sums = self.sums, None if self.problem.is_streamed else self.sums
         try:
             yield

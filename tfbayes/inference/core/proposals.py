@@ -9,7 +9,7 @@ import numpy as np
 import scipy.special
 import tensorflow as tf
 
-from tfbayes.annotations import Distribution, Nest, Values
+from tfbayes.annotations import Nest, Values
 from tfbayes.errors import ModelError
 from tfbayes.models.parameters.distributions import Named, as_named, is_distribution, value_key
 from tfbayes.models.parameters.layout import Layout
@@ -23,13 +23,13 @@ from tfbayes.runtime.compiled.batching import PointFunction
 
 @dataclass(frozen=True)
 class Proposal:
-    """Graph code that takes `params` last, so that a refitted proposal compiles nothing.
+    """A proposal as graph code. It takes `params` last, so that refitting compiles nothing.
 
     Attributes:
         key: Equal for proposals that can share programs.
         sample: `(count, seed, params)` to points. One outside the constraints is not finite.
         log_prob_one: `(point, params)` to the normalised log density.
-        is_bounded: Whether its support may leave out some of the target's.
+        is_bounded: Whether the proposal's support may leave out some of the target's.
         witnesses: Markov chain draws from the target, for a proposal that was fitted to them.
     """
 
@@ -46,14 +46,19 @@ class Proposal:
 
 
 def problem_and_proposal(target: Any, proposal: Any) -> tuple[Problem, Proposal | None]:
-    """Both in their general forms. A bare callable takes its shape from the proposal."""
+    """The user's target and proposal, converted. A bare callable takes the proposal's shape."""
     if proposal is None:
         return as_problem(target), None
     if isinstance(proposal, Approximation):
         problem = as_problem(target, lambda: _example(as_named(proposal.distribution, "proposal")))
         layout, surrogate = flat_fit(proposal)
         if _same_coordinates(layout, problem.layout):
-            return problem, _from_flat(surrogate.distribution(problem.dtype))
+            flat = surrogate.distribution(problem.dtype)
+            return problem, Proposal(
+                value_key(flat),
+                lambda count, seed, _: flat.sample(count, seed=seed),
+                lambda point, _: flat.log_prob(point),
+            )
         proposal = proposal.distribution
     if not is_distribution(proposal):
         raise ModelError(
@@ -76,19 +81,9 @@ def _same_coordinates(first: Layout, second: Layout) -> bool:
     if list(first.free.shapes.items()) != list(second.free.shapes.items()):
         return False
     point = np.sin(1.0 + np.arange(first.size))
-    one, other = (
-        each.schema.to_columns(each.constrain(tf.constant(point, each.dtype)))
-        for each in (first, second)
-    )
+    values = [each.constrain(tf.constant(point, each.dtype)) for each in (first, second)]
+    one, other = first.schema.to_columns(values[0]), second.schema.to_columns(values[1])
     return one.shape == other.shape and np.allclose(one, other)
-
-
-def _from_flat(distribution: Distribution) -> Proposal:
-    return Proposal(
-        value_key(distribution),
-        lambda count, seed, _: distribution.sample(count, seed=seed),
-        lambda point, _: distribution.log_prob(point),
-    )
 
 
 def match_shapes(named: Named, layout: Layout) -> dict[str, str]:
@@ -131,31 +126,24 @@ def _from_named(key: Hashable, named: Named, layout: Layout) -> Proposal:
 
 
 def from_prior(problem: Problem) -> Proposal:
-    layout, log_prior, sample = (
-        problem.layout,
-        problem.parameters.log_prior,
-        problem.parameters.sample_prior,
-    )
-    assert log_prior and sample
-    return Proposal(
-        "prior",
-        lambda count, seed, constants: layout.unconstrain(sample(count, seed, constants)),
-        lambda point, constants: (
-            log_prior(layout.constrain(point), constants) + layout.log_det(point)
-        ),
-        problem.data["constants"],
-    )
+    layout, log_prior = problem.layout, problem.parameters.log_prior
+    sample_prior = problem.parameters.sample_prior
+    assert log_prior and sample_prior
+
+    def sample(count: int, seed: tf.Tensor, constants: Nest) -> tf.Tensor:
+        return layout.unconstrain(sample_prior(count, seed, constants))
+
+    def log_prob(point: tf.Tensor, constants: Nest) -> tf.Tensor:
+        return log_prior(layout.constrain(point), constants) + layout.log_det(point)
+
+    return Proposal("prior", sample, log_prob, problem.data["constants"])
 
 
 def student_t(shape: Gaussian, degrees: float, dtype: tf.DType) -> Proposal:
     """A multivariate t with the location and the triangular scale of `shape`."""
     dim = len(shape.loc)
-    log_norm = (
-        scipy.special.gammaln((degrees + dim) / 2)
-        - scipy.special.gammaln(degrees / 2)
-        - 0.5 * dim * np.log(degrees * np.pi)
-        - np.log(np.diag(shape.scale)).sum()
-    )
+    gammas = scipy.special.gammaln((degrees + dim) / 2) - scipy.special.gammaln(degrees / 2)
+    log_norm = gammas - 0.5 * dim * np.log(degrees * np.pi) - np.log(np.diag(shape.scale)).sum()
     numbers = (shape.loc, shape.scale, np.linalg.inv(shape.scale), degrees, log_norm)
     params = tuple(np.asarray(part, dtype.as_numpy_dtype) for part in numbers)
     return Proposal("student_t", _sample_t, _log_prob_t, params)

@@ -40,21 +40,23 @@ class Resumption(NamedTuple):
     """A checkpoint folder, with the problem as it was when the run in it began.
 
     Attributes:
-        stored: The identity of that run. It is empty if there is none yet.
+        replicas: The replicas that make the run.
+        stored: The identity of the run in the folder. It is empty if there is none yet.
         load: Reads a result, with the problem as the user gave it.
 
     The rest is for folders of earlier formats:
-        hint: More to say if the folder is from another run.
+        hint: A sentence to add to the error, if the folder is from another run.
         in_batches: Whether `sample` took mini-batches, if today's choice could differ.
-        signature: What the result is to hold of its model.
+        signature: The old probe of the density, by which the result must recognise its model.
         read_journal: Gives a snapshot of a folder that has none, for the method's settings.
-        take_up: Lets an engine go on from such a snapshot.
+        take_up: Lets an engine resume from such a snapshot.
     """
 
     problem: Problem
+    replicas: Replicas
     folder: str | os.PathLike | None
     stored: Stored
-    load: Callable[[Path], Any]
+    load: Callable[[Path], Any] = str
     hint: str = ""
     in_batches: bool | None = None
     signature: Stored = None
@@ -66,8 +68,9 @@ class Run(Evaluator[Structure]):
     """A problem, checked at its start, and the means to run it.
 
     Args:
+        problem: The problem itself, or a `Resumption` that gives it with a checkpoint folder and
+            the replicas.
         gradient: True if the method needs one, None if it can use one, and False if it never does.
-        checkpoint: A folder to save to, and to go on from. `problem` must be its own.
         split: What the `replicas` divide: "chains", "rows", or "auto" to choose.
         streams: Whether the method can leave a stream's rows where they are.
 
@@ -81,7 +84,7 @@ class Run(Evaluator[Structure]):
     def __init__(
         self,
         method: str,
-        problem: Problem[Structure],
+        problem: Problem[Structure] | Resumption,
         seed: Any,
         progress: bool | None,
         jit_compile: bool | None,
@@ -89,12 +92,13 @@ class Run(Evaluator[Structure]):
         gradient: bool | None = False,
         replicas: Replicas | None = None,
         split: str = "chains",
-        checkpoint: Resumption | None = None,
         streams: bool = False,
     ) -> None:
         self.method, self._user_seed = method, seed
-        self.replicas = replicas = replicas or Replicas()
-        self.checkpoint = checkpoint or Resumption(problem, None, {}, str)
+        if isinstance(problem, Problem):
+            problem = Resumption(problem, replicas or Replicas(), None, {})
+        self.checkpoint, self.replicas = problem, problem.replicas
+        problem, replicas = self.checkpoint.problem, self.replicas
         split = splitting.first_choice(split, problem, self.checkpoint.stored)
         problem = problem if streams or split == "rows" else problem.in_memory()
         jit_compile = options.flag("jit_compile", jit_compile)
@@ -112,10 +116,8 @@ class Run(Evaluator[Structure]):
         self.num_gradients = trial.num_gradients
 
         if split == "auto":
-            is_worthwhile = not streams and splitting.rows_are_worthwhile(
-                problem, self.probe, replicas
-            )
-            split = "rows" if is_worthwhile else "chains"
+            by_rows = not streams and splitting.rows_are_worthwhile(problem, self.probe, replicas)
+            split = "rows" if by_rows else "chains"
         self.split, self.readers = split, replicas if split == "rows" else Replicas()
         self.num_parts = replicas.count if streams or split != "rows" else 1
         if split == "rows":
@@ -124,11 +126,7 @@ class Run(Evaluator[Structure]):
         if split == "rows" or problem.is_streamed:
             self.sums = SummedDensity(problem, self.readers, jit_compile, not streams)
 
-    def execute(
-        self,
-        body: Callable[[], AnyResult],
-        settings: Stored | None = None,
-    ) -> AnyResult:
+    def execute(self, body: Callable[[], AnyResult], settings: Stored = None) -> AnyResult:
         """Run `body`, or fetch its result from a finished checkpoint, and announce the verdict."""
         settings = settings or {}
         if self.split == "rows":
@@ -144,7 +142,7 @@ class Run(Evaluator[Structure]):
                 result = body()
                 if saved:
                     saved.finish(result.save)
-                if saved and origin.signature:  # Loading judges an old reading.
+                if saved and origin.signature:  # Loading refuses what an old release got wrong.
                     result = origin.load(saved.folder / RESULT_FILE)
         except KeyboardInterrupt as interrupt:
             self._keep_finished_work(interrupt, saved)
@@ -169,15 +167,10 @@ class Run(Evaluator[Structure]):
             "start": self.start,
             "log density": self.probe["log_prob"],
         }
-        stored, hint, is_portable = (
-            self.checkpoint.stored,
-            self.checkpoint.hint,
-            self.split == "rows",
-        )
+        stored, hint, seed = self.checkpoint.stored, self.checkpoint.hint, self._user_seed
         identity["learned"] = stored.get("learned", self.problem.learned)
-        saved = Checkpoint(
-            folder, identity, self._user_seed, self.replicas, hint, is_portable, stored
-        )
+        is_portable = self.split == "rows"
+        saved = Checkpoint(folder, identity, seed, self.replicas, hint, is_portable, stored)
         self.runner.checkpoint, self.runner.seed = saved, saved.seed
         self.rng = np.random.default_rng(saved.seed)
         return saved
@@ -194,16 +187,15 @@ class Run(Evaluator[Structure]):
         return snapshot
 
     def resume_from(self, snapshot: Snapshot) -> None:
-        """Go back to the snapshot's mark. The runner answers from what was saved since."""
+        """Resume at the snapshot's mark. The runner replays the stages that were saved since."""
         assert self.runner.checkpoint and snapshot.rng
-        self.runner.checkpoint.resume_from(
-            replace(snapshot, content=copy.deepcopy(snapshot.content))
-        )
+        content = copy.deepcopy(snapshot.content)
+        self.runner.checkpoint.resume_from(replace(snapshot, content=content))
         self.rng.bit_generator.state = snapshot.rng
         self.runner.num_stages, self.num_gradients = snapshot.num_stages, snapshot.num_gradients
 
     def go_past(self, snapshot: Snapshot, what_follows: str | None) -> None:
-        """Leave a snapshot of another schedule behind, and use none of its random streams again."""
+        """Skip a snapshot of another tuning schedule, without reusing its random streams."""
         self.runner.num_stages = snapshot.num_stages + len(snapshot.since)
         self.num_gradients += snapshot.num_gradients
         if what_follows:
@@ -220,20 +212,18 @@ class Run(Evaluator[Structure]):
             interrupt.add_note(f"The same call goes on from the checkpoint in {saved.folder}.")
         interrupt.partial = self.recover()
         if interrupt.partial is not None:
-            interrupt.add_note(
-                "The result so far is this exception's `partial`; in a notebook, "
-                "`sys.last_value.partial`."
-            )
+            where = "this exception's `partial`; in a notebook, `sys.last_value.partial`"
+            interrupt.add_note(f"The result so far is {where}.")
             if saved:
                 interrupt.partial.save(saved.folder / PARTIAL_FILE)
 
     @property
     def split_facts(self) -> dict[str, str]:
-        """What `info` says of how the work was divided."""
+        """The entries of `info` that say how the work was divided."""
         return {"split": self.split} if self.replicas.count > 1 else {}
 
     def num_replicas(self, members: int, cost_each: float) -> int:
-        """The parts that a batch is split into. It never depends on the number of cores."""
+        """How many parts a batch is split into. It never depends on the number of cores."""
         if self.replicas.strategy is not None or self.split == "rows":
             return self.num_parts
         worthwhile = members % 2 == 0 and members * cost_each >= _WORTH_TWO_THREADS
@@ -248,15 +238,9 @@ class Run(Evaluator[Structure]):
         unchecked: tuple[str, ...] = (),
     ) -> Report:
         diagnostics = Diagnostics((*self.problem.doubts, *problems), unchecked)
-        return Report(
-            method=self.method,
-            schema=self.layout.schema,
-            problem=self.problem,
-            probe=self.probe,
-            info={k: v.item() if isinstance(v, np.generic) else v for k, v in info.items()},
-            diagnostics=diagnostics,
-            log_evidence=evidence
-            and Estimate(np.float64(evidence[0]), np.float64(evidence[1]), diagnostics),
-            history=history or {},
-            signature=self.checkpoint.signature,
-        )
+        info = {k: v.item() if isinstance(v, np.generic) else v for k, v in info.items()}
+        value, error = np.array(evidence or (np.nan, np.nan), np.float64)
+        estimate = Estimate(value, error, diagnostics) if evidence else None
+        origin = self.method, self.layout.schema, self.problem, self.probe
+        signature = self.checkpoint.signature
+        return Report(*origin, info, diagnostics, estimate, history or {}, signature=signature)

@@ -10,12 +10,12 @@ from tfbayes.runtime.checkpoints.identity import differences
 from tfbayes.runtime.replicas import Replicas
 
 SPLITS = ("auto", "chains", "rows")
-# A point that takes this many numbers makes a gradient about ten times as expensive as its reduction.
+# At this many numbers a point, a gradient costs about ten times its sum over the replicas.
 _COST_WORTH_SPLITTING = 2**23
 
 
 def first_choice(split: str, problem: Problem, stored: Stored) -> str:
-    """It stays "auto" if the choice depends on the density's cost."""
+    """Check the option `split`, and resolve "auto" unless that depends on the density's cost."""
     if split == "rows" and problem.observations is None:
         raise ModelError(
             'split="rows" needs a likelihood by rows, and a Target has none. Describe the problem '
@@ -36,9 +36,8 @@ def first_choice(split: str, problem: Problem, stored: Stored) -> str:
 
 def rows_are_worthwhile(problem: Problem, probe: Probe, replicas: Replicas) -> bool:
     def is_worthwhile() -> bool:
-        if problem.cost < _COST_WORTH_SPLITTING or not problem.is_separable:
-            return False
-        return ChainDensity.cheapest(problem, probe).cost >= _COST_WORTH_SPLITTING
+        is_possible = problem.cost >= _COST_WORTH_SPLITTING and problem.is_separable
+        return is_possible and ChainDensity.cheapest(problem, probe).cost >= _COST_WORTH_SPLITTING
 
     return replicas.count > 1 and all(replicas.all_gather(is_worthwhile))
 

@@ -11,9 +11,10 @@ from tfbayes.models.probe import Probe, probe_points
 
 
 def check_start(run: Evaluator, needed_by: str | None) -> tuple[np.ndarray, Probe]:
-    """Find a start with a finite density, and a gradient if the method `needed_by` names needs one.
+    """Find a start with a finite density, and return it with the problem's probe.
 
-    Also returns the problem's probe. If there is no usable gradient, `run` is told so.
+    `needed_by` names a method that must have a gradient. For others, `run.has_gradient` is cleared
+    if there is no usable one.
     """
     problem, key = run.problem, ("start", run.has_gradient)
     start = run.cast(problem.memo.entries.get(key, problem.start))
@@ -22,21 +23,16 @@ def check_start(run: Evaluator, needed_by: str | None) -> tuple[np.ndarray, Prob
         start = problem.memo.get(key, lambda: found)
         probe, gradient = _probe(run, start, needed_by)
     if not np.isfinite(log_prob := probe["log_prob"][0]):
-        raise _no_start(
-            run,
-            f"The log density is {log_prob} at the starting point, where {_culprits(run, start)}.",
-            f"If that is outside the support, {run.remedies.support}. If it is inside, a term "
-            "underflows or overflows there.",
-        )
+        fault = f"The log density is {log_prob} at the starting point, where"
+        outside = f"If that is outside the support, {run.remedies.support}."
+        inside = "If it is inside, a term underflows or overflows there."
+        raise _no_start(run, f"{fault} {_culprits(run, start)}.", f"{outside} {inside}")
     if not _is_usable(log_prob, gradient):
         names = [run.layout.free.label(i) for i in np.flatnonzero(~np.isfinite(gradient))[:5]]
         if needed_by:
-            raise _no_start(
-                run,
-                "The gradient of the log density is not finite at the starting point, for "
-                f"{', '.join(map(repr, names))}.",
-                "Look for a kink or a boundary there, and check both branches of any tf.where.",
-            )
+            fault = "The gradient of the log density is not finite at the starting point, for"
+            advice = "Look for a kink or a boundary there, and check both branches of any tf.where."
+            raise _no_start(run, f"{fault} {', '.join(map(repr, names))}.", advice)
         run.has_gradient = False
     return start, probe
 
@@ -65,7 +61,7 @@ def _is_usable(log_prob: Nest, gradient: Nest) -> Nest:
 
 
 def _search(run: Evaluator) -> np.ndarray | None:
-    """The most probable usable point, in the first batch of the problem's others that has one."""
+    """The most probable usable point in the first batch of fallback starts that has any."""
     for points in filter(len, run.problem.other_starts()):
         state = state_at(run, points)
         usable = _is_usable(state["log_prob"], state.get("gradient", 0.0))
@@ -78,31 +74,24 @@ def _no_start(run: Evaluator, fault: str, advice: str) -> ModelError:
     searched = next(run.problem.other_starts(), None) is not None
     tried = " No draw of the prior is any better." if searched else ""
     values = run.layout.constrain(tf.constant(run.cast(run.problem.start)))
-    cause = (
-        run.problem.parameters.explain_start(values) or f"{advice} {sentence(run.remedies.start)}."
-    )
-    return ModelError(f"{fault}{tried} {cause}")
+    usual = f"{advice} {sentence(run.remedies.start)}."
+    return ModelError(f"{fault}{tried} {run.problem.parameters.explain_start(values) or usual}")
 
 
 def _culprits(run: Evaluator, start: np.ndarray) -> str:
-    """The parameters that can each mend the density by moving alone, or else all of them."""
+    """Name the parameters whose change alone makes the density finite, or else all of them."""
     free, values = run.layout.free, run.constrain(start[None])
     blamed = []
     for name in list(free.shapes)[:20]:
         trials = np.tile(start, (6, 1))
         part = free.from_columns(trials)[name]
-        part[:] = [
-            np.abs(part[0]) + 1,
-            part[0] + 0.5,
-            part[0] - 1,
-            *np.multiply.outer([0.5, 10, -10], np.ones_like(part[0])),
-        ]
+        constants = np.multiply.outer([0.5, 10, -10], np.ones_like(part[0]))
+        part[:] = [np.abs(part[0]) + 1, part[0] + 0.5, part[0] - 1, *constants]
         if np.isfinite(run.evaluate(trials)).any():
             blamed.append(name)
-    return ", ".join(
-        f"'{name}' is {np.array2string(values[name][0], threshold=6, precision=4).rstrip('.')}"
-        for name in blamed or list(free.shapes)[:20]
-    )
+    names = blamed or list(free.shapes)[:20]
+    shown = {k: np.array2string(values[k][0], threshold=6, precision=4) for k in names}
+    return ", ".join(f"'{name}' is {text.rstrip('.')}" for name, text in shown.items())
 
 
 def spread_starts(
@@ -114,9 +103,8 @@ def spread_starts(
     for attempt in range(12):
         state = state_at(run, start + offsets)
         floor = state["log_prob"][0] - 50 - 2 * run.dim
-        bad = ~(np.isfinite(state["log_prob"]) & (state["log_prob"] >= floor))
-        if run.has_gradient:
-            bad |= ~np.isfinite(state["gradient"]).all(axis=1)
+        usable = _is_usable(state["log_prob"], state.get("gradient", 0.0))
+        bad = ~(usable & (state["log_prob"] >= floor))
         if not bad.any():
             break
         offsets[bad] *= 0.2 if attempt < 10 else 0.0
