@@ -7,10 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.stats
+import tensorflow_probability as tfp
 
 import tfbayes as tb
 from tfbayes.likelihoods.families import FAMILIES
 
+tfd = tfp.distributions
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(600, 1))
 ETA = 0.8 + 0.5 * X[:, 0]
@@ -76,3 +78,10 @@ def test_a_laplace_fit_its_draws_its_loo_and_its_file_predict_alike(train, tmp_p
         assert fit.loo().elpd == pytest.approx(exact.sum(), abs=1)
     exported = fit.to_arviz()["posterior_predictive"]["y"].values
     assert np.mean(exported.var((0, 1)) / wanted.variance()) == pytest.approx(1, abs=0.05)
+
+
+def test_a_kinked_likelihood_has_the_sd_that_its_fisher_information_gives():
+    y = ETA + np.random.default_rng(2).laplace(0, 0.5, 600)
+    model = tb.neural_network(line(), X, y, likelihood=lambda out: tfd.Laplace(out[:, 0], 0.5))
+    sd = tb.fit_laplace(model).summary("line.bias")["sd"].iloc[0]
+    assert sd == pytest.approx(0.5 / np.sqrt(600), rel=0.05)

@@ -79,6 +79,13 @@ def test_a_stored_regression_refuses_other_data_and_other_priors(version):
             tb.load(FOLDERS[version] / "laplace.npz", other)
 
 
+def test_a_model_whose_rows_lie_beyond_the_stored_knots_is_refused():
+    formula, table = stored.FAMILIES["beta"][0], stored.table()
+    other = tb.regression(formula, table.assign(t=table["t"] + 10), family="beta")
+    with pytest.raises(tb.ModelError, match="does not match the file"):
+        tb.load(FOLDERS[4] / "beta.npz", other)
+
+
 def test_a_regressions_approximation_is_stored_without_draws(tmp_path):
     fit = stored.call(stored.grouped(), "fit_laplace", {})
     fit.save(path := tmp_path / "fit.npz")

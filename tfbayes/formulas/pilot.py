@@ -28,7 +28,11 @@ _DIFFERENCE, _LONGEST_MOVE, _LEAST_SD = 1e-4, 3.0, 1e-3
 def curvature(slopes: Slopes, channels: np.ndarray, place: int, unit: float) -> np.ndarray:
     """Minus the derivative of the slopes in one channel, as [channel, row]."""
     step = _DIFFERENCE * unit * (np.arange(len(channels)) == place)[:, None]
-    return (slopes(channels - step)[1] - slopes(channels + step)[1]) / (2 * _DIFFERENCE * unit)
+    behind, ahead = slopes(channels - step)[1], slopes(channels + step)[1]
+    found = (behind - ahead) / (2 * _DIFFERENCE * unit)
+    if np.median(np.abs(found[place])) == 0:  # A kinked density has only Fisher information.
+        found[place] = np.square(ahead[place])
+    return found
 
 
 class _Ridge:

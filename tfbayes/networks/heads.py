@@ -223,7 +223,10 @@ class Head:
         log_prob = row_log_prob(distribution, y, self.is_masked)
         slopes = tf.unstack(tf.gradients(log_prob, outputs)[0], axis=1)
         rows = [tf.gradients(-s, outputs, unconnected_gradients="zero")[0] for s in slopes]
-        return symmetric_root(tf.stack(rows, 1))
+        # A kinked density, such as Laplace's, has no curvature. Its squared slope stands in.
+        kinked = tf.cast(tf.reduce_all(tf.stack(rows, 1) == 0, 2), outputs.dtype)
+        rows = tf.stack(rows, 1) + tf.linalg.diag(kinked * tf.stack(slopes, 1) ** 2)
+        return symmetric_root(rows)
 
     def explained(self, outputs: np.ndarray, y: np.ndarray) -> float:
         """The share of the variance of `y` that the outputs explain, or 1 if it has no meaning."""

@@ -70,14 +70,14 @@ def _read_result(path: Path, model: Any, max_bytes: int = archive.MAX_BYTES) -> 
         raise archive.damaged(path, error) from error
 
 
-def _as_learned(problem: Problem, learned: Stored) -> Problem:
-    """The problem with a file's encodings, default priors and coordinates in place of its own."""
+def _as_learned(problem: Problem, learned: Stored) -> Problem | None:
+    """The problem with a file's encodings, default priors and coordinates, if they fit it."""
     if not (learned and problem.restore) or is_same(learned, problem.learned):
         return problem
     try:
         return problem.restore(learned)
-    except (LookupError, TypeError, ValueError):  # Another model's numbers. The caller refuses it.
-        return problem
+    except (LookupError, TypeError, ValueError):
+        return None
 
 
 def _restore(kind: str, content: Stored, model: Any) -> _Result:
@@ -89,9 +89,13 @@ def _restore(kind: str, content: Stored, model: Any) -> _Result:
     problem = _as_problem(model, report.schema, signature["points"])
     if "values" not in signature:
         return _restore_old(kind, content, report, problem)
-    problem = _as_learned(problem, signature["learned"])
-    fault = _other_parameters(problem.layout.schema, report.schema)
-    if fault or not has_density(problem, signature["values"], signature["log_prob"]):
+    as_stored = _as_learned(problem, signature["learned"])
+    fault = _other_parameters((problem := as_stored or problem).layout.schema, report.schema)
+    if (
+        fault
+        or not as_stored
+        or not has_density(problem, signature["values"], signature["log_prob"])
+    ):
         raise _mismatch(problem, fault)
     return _build(kind, content, replace(report, problem=problem))
 
@@ -192,4 +196,4 @@ def open_checkpoint(
     found = Resumption(problem, replicas, folder, stored, lambda path: _read_result(path, problem))
     if stored and "learned" not in stored:
         return legacy_checkpoints.resumed(found)
-    return found._replace(problem=_as_learned(problem, stored.get("learned")))
+    return found._replace(problem=_as_learned(problem, stored.get("learned")) or problem)
