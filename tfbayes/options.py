@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from tfbayes.errors import ModelError
 
@@ -52,3 +53,11 @@ def flag(name: str, value: Any) -> bool | None:
     if value is not None and not isinstance(value, bool | np.bool_):
         raise ModelError(f"{name} must be True, False or None, not {value!r}.")
     return None if value is None else bool(value)
+
+
+def require_eager() -> None:
+    if not tf.executing_eagerly():
+        raise ModelError(
+            "Models and methods of tfbayes build and tune graphs of their own, so they cannot run "
+            "inside a tf.function. Call them outside it, or use the graph ops of tfbayes.ops."
+        )

@@ -26,6 +26,7 @@ Code = Literal[
     "low_ess",
     "max_trajectory",
     "missed_mass",
+    "modes",
     "not_converged",
     "not_normalized",
     "pareto_k",

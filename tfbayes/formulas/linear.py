@@ -124,6 +124,7 @@ class LinearModel(Encoder):
             description=describe("LinearRegression", layout),
             learned=learned,
             restore=lambda learned: self.on(given, learned),
+            seeks_modes=False,
             remedies=remedies.LINEAR_REGRESSION,
         )
 

@@ -19,7 +19,7 @@ from tfbayes.formulas.dataset import open_table
 from tfbayes.formulas.model import FormulaModel
 from tfbayes.formulas.parameters.component import Estimates
 from tfbayes.formulas.specification import Specification
-from tfbayes.likelihoods.families import FAMILIES
+from tfbayes.likelihoods.families import FAMILIES, LOG_CONCAVE
 from tfbayes.likelihoods.likelihood import Likelihood
 from tfbayes.likelihoods.observations import Observations
 from tfbayes.models.model import Model
@@ -139,6 +139,7 @@ def _problem(
         description=describe("Regression", layout),
         learned={"encodings": encodings, "priors": priors, "pilot": estimates},
         restore=restore,
+        seeks_modes=bool(model.spec.priors) or model.spec.family_name not in LOG_CONCAVE,
         remedies=remedies.REGRESSION,
     )
 

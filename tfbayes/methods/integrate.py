@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
+from tfbayes import options
 from tfbayes.errors import ModelError
 from tfbayes.inference.weighted.integrate import estimate_mean
 from tfbayes.models.parameters.distributions import Named, as_named
@@ -41,6 +42,7 @@ def integrate(
         quasi: Use 32 randomly shifted copies of a Sobol sequence, each rounded up to a whole
             batch. A smooth `fn` then converges faster. The proposal needs quantiles.
     """
+    options.require_eager()
     box = None if bounds is None else _box(bounds, finite=proposal is None)
     if proposal is None:
         if box is None:
@@ -79,6 +81,7 @@ def expectation(
 
 
 def _named(distribution: Any) -> Named:
+    options.require_eager()
     fitted = isinstance(distribution, Approximation)
     return as_named(distribution.distribution if fitted else distribution, "distribution")
 

@@ -71,6 +71,7 @@ class Problem(Generic[Structure]):
         observations: None for a bare density, as is `predictor`.
         learned: Numbers that the builder chose from the data, such as prior scales, for files.
         restore: Builds the problem again with such numbers from a file.
+        seeks_modes: Whether methods look for other modes. Not if it is known to have one.
         check: Makes the checks that wait for the first method, and gives the checked problem.
         remedies: The advice that errors and verdicts give for this kind of problem.
         doubts: Faults found while building the problem. Every verdict starts with these.
@@ -92,6 +93,7 @@ class Problem(Generic[Structure]):
     learned: Stored = None
     restore: "Callable[[Stored], Problem[Structure]] | None" = None
     check: "Callable[[Problem[Structure]], Problem[Structure]] | None" = None
+    seeks_modes: bool = True
     remedies: Remedies
     doubts: tuple[Doubt, ...] = ()
     cache: ProgramCache

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from tfbayes import options
 from tfbayes.annotations import Nest
 from tfbayes.data.alignment import check_rows
 from tfbayes.data.reader import Reader, first_that_runs, readers
@@ -19,13 +20,14 @@ from tfbayes.models.parameters.start import flat_start, layout_from_init, typica
 from tfbayes.models.problem import Parameters, Problem, describe
 from tfbayes.runtime.collectives import is_in_cluster
 from tfbayes.runtime.compiled.program import ProgramCache
+from tfbayes.runtime.pickling import Picklable
 from tfbayes.runtime.replicas import Replicas
 
 # Builds a problem, with the given replicas sharing the reading of its dataset.
 Build = Callable[[Replicas], Problem]
 
 
-class Target:
+class Target(Picklable):
     """An unnormalised log density, with the structure and constraints of its parameters.
 
     Compiled programs are cached on the target, so keep it to reuse them. NumPy arrays and numbers
@@ -53,6 +55,7 @@ class Target:
         batched: bool = False,
         dtype: Any = None,
     ) -> None:
+        options.require_eager()
         if not callable(log_prob):
             raise ModelError(f"log_prob must be callable, not {type(log_prob).__name__}.")
         layout, values = layout_from_init(init, constraints, dtype)
@@ -84,6 +87,7 @@ Held = TypeVar("Held", bound=Target)
 
 def hold(target: Held, build: Build, data: Any = None) -> Held:
     """Build the problem now or, for a dataset in a cluster, once a method brings a strategy."""
+    options.require_eager()
     built: dict[int, Problem] = {}
 
     def on_first_use(replicas: Replicas) -> Problem:
@@ -177,6 +181,7 @@ def as_problem(
     A bare function starts at 0, or else at the most probable of a batch of `examples()`.
     `replicas` share the reading of a dataset.
     """
+    options.require_eager()
     if isinstance(target, Problem):
         return target.checked()
     if isinstance(target, Target):

@@ -125,6 +125,7 @@ def bind(
         probe_data=_affordable_part(data, max(PASS_COST // network.weights.row_cost, 1)),
         # The other constants are computed, and a GPU rounds them differently in each process.
         fingerprint=(hashed, network.constants["fixed"], network.validation or ()),
+        seeks_modes=False,  # It has countless ones, and is judged by its predictions.
         remedies=remedies.NETWORK,
     )
 

@@ -20,13 +20,14 @@ from tfbayes.prediction.adjusted import Calibration
 from tfbayes.prediction.forecast import Forecast, Moments
 from tfbayes.runtime import seeds
 from tfbayes.runtime.memory import require_memory
+from tfbayes.runtime.pickling import Picklable
 
 _PLOTTED = np.array([0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95])
 # Means are summed in the model's precision, so smaller probabilities are lost in rounding.
 _TRUSTED_PROBABILITY = 1e-5
 
 
-class Predictive:
+class Predictive(Picklable):
     """The posterior predictive: the distribution of `y` at some rows, averaged over parameters.
 
     Every method returns a NumPy array with one entry a row, and computes it when first asked. For

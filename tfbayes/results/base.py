@@ -26,6 +26,7 @@ from tfbayes.results.plots import parameters as parameter_plots
 from tfbayes.results.plots import run as run_plots
 from tfbayes.results.report import Report
 from tfbayes.runtime import archive
+from tfbayes.runtime.pickling import Picklable
 from tfbayes.runtime.replicas import replicas_of
 
 _ROWS_SHOWN, _IN_A_FOREST, _PAIRED = 20, 50, 4
@@ -33,7 +34,7 @@ _SHORT = 6
 _SERVED_DRAWS = 200
 
 
-class Result(ABC):
+class Result(Picklable, ABC):
     _report: Report
 
     @property

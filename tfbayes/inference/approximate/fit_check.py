@@ -20,6 +20,7 @@ class FitCheck(NamedTuple):
     doubts: list[Doubt]
     info: dict[str, Stored]
     evidence: tuple[float, float] | None
+    draws: np.ndarray | None = None
 
 
 def check_fit(run: Run, surrogate: Surrogate, remedy: str) -> FitCheck:
@@ -47,7 +48,7 @@ def check_fit(run: Run, surrogate: Surrogate, remedy: str) -> FitCheck:
         sentence = f"The fit does not match the posterior: {mismatch}. {remedy}"
         doubts.append(Doubt("fit_mismatch", sentence))
     info = {"ess": ess, "pareto_k": pareto_k, "num_invalid": invalid}
-    return FitCheck(doubts, info, log_mean_weight(weights))
+    return FitCheck(doubts, info, log_mean_weight(weights), draws)
 
 
 def _log_weights(log_target: np.ndarray, log_proposal: np.ndarray) -> np.ndarray:

@@ -38,7 +38,8 @@ def gaussian_at_mode(run: Run, curvature: str) -> Approximation:
     values = {name: value[0] for name, value in run.constrain(run.cast([gaussian.loc])).items()}
     info = check.info | {"curvature": curvature, "mode": run.layout.schema.pack(values)}
     info["num_gradients"] = run.num_gradients
-    return Approximation(run.report(check.doubts, info, (value, error)), gaussian, run.layout)
+    report = run.report(check.doubts, info, (value, error), draws=check.draws)
+    return Approximation(report, gaussian, run.layout)
 
 
 def _check_curvature(run: Run, mode: Mode) -> Mode:

@@ -34,7 +34,7 @@ def find_mode(run: Run, dense: bool = True) -> Mode:
 
 
 def _search(run: Run, dense: bool, guess: Gaussian | None) -> Mode:
-    point = run.start.astype(np.float64)
+    point = run.best_start.astype(np.float64)
     # Differences must be wide enough to outweigh rounding, and more so for a second difference.
     width = (1e-3 if run.dtype.size == 8 else 0.05) * (1 if run.has_gradient else 4)
     frame = guess or Gaussian(point, axis_scales(run, point))

@@ -192,13 +192,13 @@ def fit_and_check(run: Run, chosen: VIOptions) -> Approximation:
     remedy = _REMEDIES.get(chosen.family, "Use sample or smc_sample.")
     check = check_fit(run, fit.surrogate, "Run it until it converges." if fit.problems else remedy)
     doubts = fit.problems + check.doubts
-    report = run.report(doubts, fit.info | check.info, check.evidence, fit.history)
+    report = run.report(doubts, fit.info | check.info, check.evidence, fit.history, (), check.draws)
     return Approximation(report, fit.surrogate, run.layout)
 
 
 def _best_start(run: Run, family: str) -> Gaussian:
     """Start at the mode or the initial point, by their ELBO. A hierarchy's mode can be a spike."""
-    start = run.start.astype(np.float64)
+    start = run.best_start.astype(np.float64)
     mode = find_mode(run, dense=family != "mean_field" or run.dim <= 300).gaussian
     with run.on_sample():
         scales = axis_scales(run, start)

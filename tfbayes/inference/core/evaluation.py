@@ -37,6 +37,11 @@ class Evaluator(Generic[Structure]):
     def _call_cost(self) -> int:
         return self.sums.part_cost if self.sums else self.density.cost
 
+    @property
+    def is_expensive(self) -> bool:
+        """Whether a few points are better evaluated one by one than padded to a batch."""
+        return self._call_cost > 2**15
+
     @contextlib.contextmanager
     def on_sample(self) -> Iterator[None]:
         """In this context a stream's weighted sample stands in for it, so no pass is needed."""
@@ -67,7 +72,7 @@ class Evaluator(Generic[Structure]):
     def _evaluate(self, name: str, points: np.ndarray) -> Nest:
         # Only a few sizes, since each is compiled.
         size = self.batch_size(1024 if len(points) > 256 else 16)
-        size = 1 if len(points) < size and self._call_cost > 2**15 and size <= 16 else size
+        size = 1 if len(points) < size and self.is_expensive and size <= 16 else size
         if self.sums:
             return self.sums.evaluate(name, self.cast(points), size)
         program = self.cache.program(name, getattr(self.density, name), self.jit_compile)

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +16,8 @@ from tfbayes.diagnostics.verdict import Diagnostics, Doubt, announce
 from tfbayes.errors import warn_at_caller
 from tfbayes.inference.core import splitting
 from tfbayes.inference.core.evaluation import Evaluator
+from tfbayes.inference.core.modes.coverage import check_coverage
+from tfbayes.inference.core.modes.search import Mode, find_modes
 from tfbayes.inference.core.start import check_start
 from tfbayes.models.densities.summed import SummedDensity
 from tfbayes.models.probe import data_digest
@@ -22,6 +25,7 @@ from tfbayes.models.problem import Problem, Structure
 from tfbayes.results.base import Result
 from tfbayes.results.estimate import Estimate
 from tfbayes.results.report import Report
+from tfbayes.results.surrogates import Gaussian
 from tfbayes.runtime import seeds
 from tfbayes.runtime.block import Records
 from tfbayes.runtime.checkpoints.folder import PARTIAL_FILE, RESULT_FILE, Checkpoint
@@ -125,6 +129,26 @@ class Run(Evaluator[Structure]):
         splitting.require_one_problem(problem, self.probe, replicas, split)
         if split == "rows" or problem.is_streamed:
             self.sums = SummedDensity(problem, self.readers, jit_compile, not streams)
+
+    @cached_property
+    def modes(self) -> list[Mode]:
+        """From the heaviest down, if the posterior is found to have several."""
+        problem = self.problem
+        if not problem.seeks_modes:
+            return []
+        # Each worker searches by itself, on the rows that the start was checked on.
+        own = Evaluator(problem, problem.probe_data, self.jit_compile, self.has_gradient)
+        return problem.memo.get(("modes", self.has_gradient), lambda: find_modes(own, self.start))
+
+    @property
+    def best_mode(self) -> Gaussian | None:
+        """Of several modes, the heaviest. A tie goes to the one nearest the start."""
+        tied = [k.gaussian for k in self.modes if k.log_mass > self.modes[0].log_mass - 1]
+        return min(tied, key=lambda each: np.linalg.norm(each.loc - self.start), default=None)
+
+    @property
+    def best_start(self) -> np.ndarray:
+        return self.cast(self.best_mode.loc) if self.best_mode else self.start
 
     def execute(self, body: Callable[[], AnyResult], settings: Stored = None) -> AnyResult:
         """Run `body`, or fetch its result from a finished checkpoint, and announce the verdict."""
@@ -236,7 +260,12 @@ class Run(Evaluator[Structure]):
         evidence: tuple[float, float] | None = None,
         history: dict[str, np.ndarray] | None = None,
         unchecked: tuple[str, ...] = (),
+        draws: np.ndarray | None = None,
     ) -> Report:
+        """`draws` are flat and equally weighted. If given, they are checked against the modes."""
+        if draws is not None and self.modes:
+            missed, remarks = check_coverage(self, self.modes, draws.reshape(-1, self.dim))
+            problems, unchecked = problems + missed, unchecked + remarks
         diagnostics = Diagnostics((*self.problem.doubts, *problems), unchecked)
         info = {k: v.item() if isinstance(v, np.generic) else v for k, v in info.items()}
         value, error = np.array(evidence or (np.nan, np.nan), np.float64)

@@ -181,7 +181,8 @@ def judge(run: Run, draws: Draws, goal: Goal, remedy: str) -> tuple[list[Doubt],
 
 def posterior(run: Run, draws: Draws, doubts: list[Doubt], info: dict[str, Stored]) -> Posterior:
     stats = {name: value.T for name, value in draws.records.items() if name != "position"}
-    return Posterior(run.report(doubts, info), draws.values, None, stats, "markov")
+    report = run.report(doubts, info, draws=draws.records["position"])
+    return Posterior(report, draws.values, None, stats, "markov")
 
 
 def _interrupted(run: Run, records: Records) -> Posterior | None:

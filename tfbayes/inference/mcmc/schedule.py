@@ -125,7 +125,8 @@ class WindowedSchedule:
             # Nested R-hat compares groups of chains that began together.
             many = convergence.suits_superchains(count)
             groups = convergence.NUM_SUPERCHAINS if many else count
-            starts = spread_starts(run, run.start, run.rng, groups, self.start_radius)
+            radius = self.start_radius * np.minimum(run.best_mode.sd if run.best_mode else 1, 1)
+            starts = spread_starts(run, run.best_start, run.rng, groups, radius)
             chains.state |= {k: part[np.arange(count) % groups] for k, part in starts.items()}
         else:
             chains.place(positions)

@@ -38,8 +38,7 @@ _TRIAL_STEPS, _LEAST_DRAWS, _MOST_DRAWS = 200, 250, 4000
 _ALLOWED_HEAT, _MAX_HEAT = 0.03, 0.15
 _UNCHECKED = (
     "Mini-batch chains have no acceptance test, and start at one mode. They are checked against "
-    "the gradients that they saw, which cannot show a narrow region or another mode that they "
-    "missed.",
+    "the gradients that they saw, which cannot show a narrow region that they missed.",
 )
 
 
@@ -57,8 +56,9 @@ def sample_anchored(run: Run, options: ChainOptions, batches: BatchOptions) -> P
     frame = Gaussian(phase.numbers["loc"], phase.numbers["scale"])
 
     def posterior(white: np.ndarray, doubts: list[Doubt], info: dict[str, Stored]) -> Posterior:
-        values = run.constrain(run.cast(frame.loc + frame.stretch(white.swapaxes(0, 1))))
-        return Posterior(run.report(doubts, info, unchecked=_UNCHECKED), values, None, {}, "markov")
+        flat = run.cast(frame.loc + frame.stretch(white.swapaxes(0, 1)))
+        report = run.report(doubts, info, unchecked=_UNCHECKED, draws=flat)
+        return Posterior(report, run.constrain(flat), None, {}, "markov")
 
     run.recover = lambda: (
         (k := schedule.so_far()) and posterior(k["position"], [checks.INTERRUPTED], {})

@@ -34,7 +34,8 @@ def draw_and_judge(run: Run, proposal: Proposal, num_draws: int, normalized: boo
     doubts += checks.weights(ess, pareto_k, num_draws)
     doubts += uncovered_support(run, proposal, draws)
     doubts += missed_mass(run, proposal, draws.log_weights)
-    likely = statistics.resample(statistics.normalise(draws.log_weights), 256)
+    weights = statistics.normalise(draws.log_weights)
+    likely = statistics.resample(weights, 256)
     label = run.layout.free.label
     doubts += checks.precision(draws.log_target[likely], draws.points[likely], label, run.remedies)
     if normalized and abs(evidence[0]) > 5 * evidence[1] + 1e-3:
@@ -44,6 +45,8 @@ def draw_and_judge(run: Run, proposal: Proposal, num_draws: int, normalized: boo
         )
         doubts.append(Doubt("not_normalized", sentence))
     info = {"ess": ess, "pareto_k": pareto_k, "num_invalid": draws.num_invalid}
-    report = run.report(doubts, info | {"normalized": bool(normalized)}, evidence)
+    info["normalized"] = bool(normalized)
+    resampled = draws.points[statistics.resample(weights, min(num_draws, 4000))]
+    report = run.report(doubts, info, evidence, draws=resampled)
     values = run.constrain(draws.points[None])
     return Posterior(report, values, draws.log_weights[None], {"lp": draws.log_target[None]})

@@ -145,5 +145,5 @@ def _posterior(run: Run, attempt: _Attempt, doubts: list[Doubt]) -> Posterior:
         "ess": float(len(points)),
         "num_invalid": attempt.num_invalid,
     }
-    report = run.report(doubts, info, evidence, {"acceptance_rate": attempt.history})
+    report = run.report(doubts, info, evidence, {"acceptance_rate": attempt.history}, (), points)
     return Posterior(report, run.constrain(points[None]))

@@ -170,5 +170,5 @@ def _posterior(
         "num_steps": particles.num_steps,
         "num_gradients": run.num_gradients,
     }
-    report, values = run.report(doubts, info, evidence), run.constrain(points[None])
+    report, values = run.report(doubts, info, evidence, draws=points), run.constrain(points[None])
     return Posterior(report, values, None, {"lp": log_target[None]}, "particles")

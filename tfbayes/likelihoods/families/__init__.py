@@ -19,3 +19,8 @@ FAMILIES = {
     "ordinal": classes.ORDINAL,
     "categorical": classes.CATEGORICAL,
 }
+# These are log-concave in the predictor, so a regression's coefficients have one mode.
+LOG_CONCAVE = frozenset(
+    {"gaussian", "lognormal", "gamma", "weibull", "poisson", "negative_binomial"}
+    | {"bernoulli", "binomial", "ordinal", "categorical"}
+)

@@ -16,6 +16,7 @@ from tfbayes.models.parameters.layout import Layout, float_dtype
 from tfbayes.models.parameters.schema import LONE_NAME, Schema
 from tfbayes.models.parameters.supports import fault, support
 from tfbayes.ops import random
+from tfbayes.runtime.compiled.program import ProgramCache
 
 tfb, tfd = tfp.bijectors, tfp.distributions
 Pinned = tfp.experimental.distributions.JointDistributionPinned
@@ -97,7 +98,7 @@ class Joint:
     """A joint distribution, pinned or not. Users see its parts as a dict by name."""
 
     def __init__(self, joint: Distribution, role: str) -> None:
-        self.joint = joint
+        self.joint, self._cache = joint, ProgramCache()
         self._pinned = isinstance(joint, Pinned)
         structure = joint.dtype
         if isinstance(structure, Mapping):
@@ -151,7 +152,8 @@ class Joint:
         if not isinstance(self.joint, tfd.JointDistribution | Pinned):
             return self.named(method(count, seed=seed))
         if tf.executing_eagerly():  # A loop over draws is hundreds of times as fast in a graph.
-            return tf.function(lambda pair: self.sample(count, pair), autograph=False)(seed)
+            graph = self._cache.get("sample", lambda: tf.function(self.sample, autograph=False))
+            return graph(tf.constant(count), tf.convert_to_tensor(seed, tf.int32))
         # Point by point, since a joint written for one point can broadcast a batch wrongly.
         seeds = tf.random.split(seed, count, alg="philox")
         return tf.map_fn(lambda one: self.sample(None, one), seeds, fn_output_signature=self.dtypes)

@@ -36,6 +36,10 @@ class ProgramCache:
         self.num_traces = 0
         self._announced_fallback = False
 
+    def __getstate__(self) -> dict:
+        """A copy in another process compiles anew."""
+        return vars(self) | {"entries": OrderedDict()}
+
     def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
         if key not in self.entries:
             self.entries[key] = make()
@@ -89,6 +93,9 @@ class Program:
         self._fn, self._prepare, self._jit_compile, self._cache = fn, prepare, jit_compile, cache
         self.traces: OrderedDict[tuple, Trace] = OrderedDict()
         self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple:
+        return Program, (self._fn, self._prepare, self._jit_compile, ProgramCache())
 
     @without_tf32
     def __call__(self, *args: Nest) -> Nest:

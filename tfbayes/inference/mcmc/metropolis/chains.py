@@ -65,7 +65,9 @@ class MetropolisChains(Chains):
         self.state |= {name: found[name] for name in ("position", "log_prob")}
 
     def first_positions(self, num_warmup: int | None) -> np.ndarray:
-        return np.tile(self.run.start, (self.num_chains, 1))
+        """Without a warm-up, the user has chosen the start."""
+        start = self.run.start if num_warmup == 0 else self.run.best_start
+        return np.tile(start, (self.num_chains, 1))
 
     def findings(self) -> Findings:
         """The doubts and `info` entries that only this kind of proposal has."""

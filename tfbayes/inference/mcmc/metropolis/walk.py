@@ -48,7 +48,10 @@ class RandomWalk(MetropolisChains):
     def first_positions(self, num_warmup: int | None) -> np.ndarray:
         """Scatter the chains two proposal sds around the start, unless there is no warm-up."""
         run, radius = self.run, 2 * self.factor * (num_warmup != 0)
-        return spread_starts(run, run.start, run.rng, self.num_chains, radius)["position"]
+        if run.best_mode:
+            radius = np.minimum(radius, 2 * run.best_mode.sd)
+        start = super().first_positions(num_warmup)[0]
+        return spread_starts(run, start, run.rng, self.num_chains, radius)["position"]
 
     def tuning(self) -> dict[str, Stored]:
         return {"factor": self.factor}
@@ -97,7 +100,7 @@ class WalkSchedule:
         self, chains: RandomWalk, num_warmup: int | None, positions: np.ndarray | None
     ) -> Plan:
         run = chains.run
-        scales = axis_scales(run, run.start if positions is None else positions[0])
+        scales = axis_scales(run, run.best_start if positions is None else positions[0])
         chains.set_tuning({"factor": scales})
         chains.place(chains.first_positions(num_warmup) if positions is None else positions)
         if 1 < run.dim <= self.max_dense:
