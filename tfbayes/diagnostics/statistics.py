@@ -1,6 +1,5 @@
 """Statistics of draws. arviz-stats is slow to import, so it is imported where it is used."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -72,7 +71,7 @@ def smoothed_inverse_weights(log_terms: np.ndarray) -> tuple[np.ndarray, np.ndar
     log_weights = np.full(log_terms.shape, -np.log(log_terms.shape[1]))
     is_finite = np.isfinite(log_terms).all(1)
     pareto_k = np.where(is_finite, 0.0, np.inf)
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         for row in np.flatnonzero(is_finite & (np.ptp(log_terms, axis=1) > 1e-9)):
             try:
                 log_weights[row], pareto_k[row] = array_stats.psislw(log_terms[row])

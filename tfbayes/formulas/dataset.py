@@ -65,12 +65,17 @@ def _categories(spec: Specification, empty: pd.DataFrame, text: set[str]) -> lis
     parsed = spec.parsed()
     found = [[*group.factor] for each in parsed for group in each.groups]
     terms = [term for each in parsed for formula in terms_of(each) for term in formula]
-    coded = set(re.findall(r"\bC\(\s*`?([^`,()]+?)`?\s*[,)]", " ".join(spec.formulas)))
+    coded = set(
+        re.findall(
+            r"\b(?:C|factor|ordered|relevel)\(\s*`?([^`,()]+?)`?\s*[,)]", " ".join(spec.formulas)
+        )
+    )
     found += [[k for k in columns_used([term], empty) if k in text | coded] for term in terms]
     if isinstance(censored := spec.extra_columns.get("censored"), str):
         found.append([censored])
     if spec.family.classes and (name := parsed[0].response.strip("`")) in empty:
         found.append([name])
+    found += [[name] for name in sorted(coded) if name in empty]
     return [list(each) for each in dict.fromkeys(map(tuple, found)) if each]
 
 

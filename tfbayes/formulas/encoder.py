@@ -1,7 +1,8 @@
 """`TableEncoder`: a regression's table as the arrays of its designs, and its response."""
 
 import operator
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,20 @@ import tensorflow as tf
 
 from tfbayes.annotations import Stored
 from tfbayes.data import columns
-from tfbayes.data.encoder import Encoder, TargetReader, read_weights, rows_stand_alone
+from tfbayes.data.encoder import Encoder, TargetReader, read_weights
 from tfbayes.data.rows.nests import Batch, require_some_weight
 from tfbayes.data.rows.rows import Given, Rows
 from tfbayes.data.table import require_columns
 from tfbayes.errors import ModelError
-from tfbayes.formulas.specification import Specification, as_table, response_terms, usable_rows
-from tfbayes.formulas.terms.columns import Columns, Training
+from tfbayes.formulas.expressions.variable import Training
+from tfbayes.formulas.specification import Specification, as_table, response_code, usable_rows
+from tfbayes.formulas.terms.columns import learn_variables
 from tfbayes.formulas.terms.design import Design
 from tfbayes.formulas.terms.term import Arrays
 from tfbayes.prediction.predictor import Groups
+
+# pandas swaps the process's warning filters as it converts columns, which two threads would garble.
+_READING = threading.RLock()
 
 
 class TableEncoder(Encoder):
@@ -35,24 +40,27 @@ class TableEncoder(Encoder):
         self._spec, frame, (first, *others) = spec, rows.sample.x, spec.parsed()
         weights = read_weights(self._extra("row_weights", frame), len(frame))
         require_some_weight(weights := weights * rows.source.counts if rows.source else weights)
-        self.training = Training(frame, weights, spec.scope, dict(encodings or {}))
+        self.training = Training(
+            frame, weights, spec.scope, dict(encodings or {}), bool(rows.source), spec.table_columns
+        )
         self._response_of = _response_reader(first.response, self.training)
         self.y = _read_response(spec, self._response_of(frame))
         self._y_reader = TargetReader.of(self.y, tf.float64)
         named = {"": first} | {f"{each.response} ": each for each in others}
         self.designs = {key: Design(each, self.training) for key, each in named.items()}
-        if rows.source:
-            self._require_separate_rows(frame)
+        if not rows.source and np.all(weights == 1):
+            _refuse_groups_of_one(spec, frame)
 
     @property
     def classes(self) -> list[Any] | None:
         return self._y_reader.classes
 
     def inputs(self, x: Any, groups: Groups = "seen") -> Arrays:
-        frame = as_table(x, "x")
-        arrays = {"trials": self._trials(frame)} if self._spec.family.needs == "trials" else {}
-        for key, design in self.designs.items():
-            arrays |= {key + name: value for name, value in design.arrays(frame, groups).items()}
+        with _READING:
+            frame = self._with_borrowed(as_table(x, "x"))
+            arrays = {"trials": self._trials(frame)} if self._spec.family.needs == "trials" else {}
+            for key, design in self.designs.items():
+                arrays |= {key + k: value for k, value in design.arrays(frame, groups).items()}
         return {name: tf.constant(value) for name, value in arrays.items()}
 
     def targets(self, y: Any) -> tf.Tensor:
@@ -85,8 +93,8 @@ class TableEncoder(Encoder):
             column = frame[names[0]]
         elif np.ndim(given) == 0:
             column = pd.Series(given, frame.index, name="trials")
-        elif frame.index.equals(trained.index):
-            column = trained["(trials)"]
+        elif (places := self._training_places(frame)) is not None:
+            column = trained["(trials)"].iloc[places]
         else:
             raise ModelError("The model's trials were an array. Give x a column called 'trials'.")
         trials = columns.numbers(column).astype(np.float64)
@@ -94,24 +102,62 @@ class TableEncoder(Encoder):
         columns.reject_rows(column, is_odd, "a value that is not a count", "It holds the trials.")
         return trials
 
-    def _require_separate_rows(self, frame: pd.DataFrame) -> None:
-        def encoded(places: np.ndarray) -> np.ndarray:
-            rows = self.encode(Given(frame.iloc[places]))
-            return np.column_stack(tf.nest.flatten([rows["x"], rows["y"]]))
+    def _with_borrowed(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """The table with the caller's arrays, which are known only at the training rows."""
+        absent = [name for name in self._spec.borrowed if name not in frame]
+        if not absent or (places := self._training_places(frame)) is None:
+            return frame
+        return frame.assign(**{name: self.training.frame[name].array[places] for name in absent})
 
-        if not rows_stand_alone(encoded, len(frame), True):
+    def _training_places(self, frame: pd.DataFrame) -> np.ndarray | None:
+        """Where these rows are in the training table, or None unless they are surely its own."""
+        trained = self.training.frame
+        own = [name for name in self._spec.table_columns if name in trained]
+        shared = [name for name in own if name in frame]
+        if frame.index.equals(trained.index):
+            places = np.arange(len(frame))
+        elif trained.index.is_unique and (shared == own or len(frame) == len(trained)):
+            places = trained.index.get_indexer(frame.index)
+        else:
+            return None
+        ours, theirs = (k[shared].to_numpy(object) for k in (trained.iloc[places], frame))
+        is_known = shared and places.min() >= 0 and not pd.isna(theirs).any()
+        return places if is_known and np.array_equal(ours, theirs) else None
+
+
+def _refuse_groups_of_one(spec: Specification, frame: pd.DataFrame) -> None:
+    """An effect for each row is a second noise, unless a formula or a prior pins the first."""
+    first, *others = spec.parsed()
+    has_prior = isinstance(spec.priors, Mapping) and "noise_scale" in spec.priors
+    if others or has_prior or "noise_scale" not in spec.family.parameters:
+        return
+    for factor in (list(each.factor) for each in first.groups):
+        if not frame.duplicated(factor).any():
             raise ModelError(
-                "A term of the formula depends on other rows, as I(x - x.mean()) does, and this "
-                "dataset is read a part at a time. Use center() or scale(), which remember their "
-                "numbers, or write those numbers into the formula."
+                f"Each row has a level of '{':'.join(factor)}' to itself, so its effects cannot be "
+                "told from the noise. Leave the group out, or give a prior for noise_scale."
             )
 
 
-def _response_reader(code: str, training: Training) -> Callable[[pd.DataFrame], pd.Series]:
-    if (name := code.strip("`")) in training.frame.columns:
-        return operator.itemgetter(name)
-    terms = Columns(response_terms(code, training.frame), training)
-    return lambda table: pd.Series(terms.read(table)[:, 0], table.index, name=code)
+def _response_reader(text: str, training: Training) -> Callable[[pd.DataFrame], pd.Series]:
+    if (code := response_code(text, training.frame.columns)).is_name:
+        return operator.itemgetter(code.text)
+    variable = learn_variables([(code,)], training)[code]
+    if len(variable.labels) > 1:
+        raise ModelError(f"The response {text} has several columns. Fit a model to each.")
+    if training.is_sample:  # Other responses are worked out once, from all the rows.
+        variable.require_rows_stand_alone(training.frame)
+
+    def read(table: pd.DataFrame) -> pd.Series:
+        values = variable.read(table).ravel()
+        if levels := variable.levels:
+            base = getattr(variable.contrasts, "base", None)
+            order = sorted(levels, key=lambda level: level != base)
+            values = pd.Categorical.from_codes(values, levels, variable.is_ordered)
+            values = values.astype(float) if order == [0, 1] else values.reorder_categories(order)
+        return pd.Series(values, table.index, name=text)
+
+    return read
 
 
 def _read_response(spec: Specification, y: pd.Series) -> pd.Series:

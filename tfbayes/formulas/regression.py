@@ -45,7 +45,7 @@ def regression(
 ) -> Model:
     """A regression in lme4's notation, in float64. Printing it shows its priors.
 
-    A formula is Python code, like the rest of your script. Never pass one that came from a file or
+    A formula is code, like the rest of your script. Never pass one that came from a file or
     from another person's input.
 
     Args:
@@ -90,6 +90,8 @@ class Regression(Model):
     """The `Model` that `regression` returns."""
 
     def __init__(self, spec: Specification, data: Any) -> None:
+        spec, data = spec.for_data(data)
+
         def build(replicas: Replicas) -> Problem:
             model = FormulaModel(spec, open_table(spec, data, replicas))
             for key, design in model.encoder.designs.items():
@@ -102,9 +104,15 @@ class Regression(Model):
     def with_data(  # type: ignore[override]
         self, data: Any, *, trials: Any = None, censored: Any = None, row_weights: Any = None
     ) -> Self:
-        """The same formulas on another table, with its own levels and default priors."""
-        extra = self._spec.extra_columns | _extra_columns(trials, censored, row_weights)
-        return type(self)(self._spec._replace(extra_columns=extra), data)
+        """The same formulas on another table, with its own levels and default priors.
+
+        Options that named a column, or were one number, are kept. Arrays are not.
+        """
+        spec = self._spec.without_rows()
+        extra = spec.extra_columns | _extra_columns(trials, censored, row_weights)
+        if spec.family.needs == "trials" and "trials" not in extra:
+            raise ModelError("The model's trials were an array. Pass trials for the new table.")
+        return type(self)(spec._replace(extra_columns=extra), data)
 
     def __repr__(self) -> str:
         problem = problem_of(self)

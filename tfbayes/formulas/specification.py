@@ -1,19 +1,21 @@
 """`Specification`: a regression's formulas and options, and the rows of a table that they use."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from formulaic import SimpleFormula
 
 from tfbayes.data import columns
 from tfbayes.data.alignment import check_rows
 from tfbayes.data.reader import as_frame
+from tfbayes.data.rows.streams import is_dataset
 from tfbayes.data.table import require_columns, tidy_names
 from tfbayes.errors import ModelError, warn_at_caller
-from tfbayes.formulas.terms.columns import columns_used, one_term
-from tfbayes.formulas.terms.parsing import Parsed, parse
+from tfbayes.formulas.expressions.syntax import Code, names_in, tidied, tree_of
+from tfbayes.formulas.expressions.variable import columns_of
+from tfbayes.formulas.terms.columns import Terms, columns_used, one_term
+from tfbayes.formulas.terms.parsing import Parsed, parse, sides
 from tfbayes.likelihoods.families import FAMILIES
 from tfbayes.likelihoods.families.family import Family
 
@@ -26,6 +28,8 @@ class Specification(NamedTuple):
     Attributes:
         extra_columns: Whichever of "trials", "censored" and "row_weights" were given.
         scope: The caller's variables and functions that the formulas name.
+        table_columns: All the columns of the user's table, once `for_data` has seen it.
+        borrowed: The variables of `scope` that have a value for each row, and so became columns.
     """
 
     formulas: list[str]
@@ -34,6 +38,8 @@ class Specification(NamedTuple):
     extra_columns: dict[str, Any]
     drops_missing: bool
     scope: Mapping[str, Any]
+    table_columns: tuple[str, ...] = ()
+    borrowed: tuple[str, ...] = ()
 
     @property
     def family(self) -> Family:
@@ -41,7 +47,11 @@ class Specification(NamedTuple):
 
     def parsed(self) -> list[Parsed]:
         """The response's formula, and then the formulas of auxiliary parameters."""
-        first, *others = map(parse, self.formulas)
+        available = self.table_columns
+        taken = columns_of(response_code(sides(self.formulas[0])[0], available), available)
+        taken += [value for value in self.extra_columns.values() if isinstance(value, str)]
+        dot = [name for name in available if name not in taken]
+        first, *others = (parse(each, available, dot) for each in self.formulas)
         names, own = [each.response for each in others], list(self.family.parameters)
         if len(set(names)) < len(names) or not set(names) <= set(own):
             raise ModelError(
@@ -50,10 +60,34 @@ class Specification(NamedTuple):
             )
         return [first, *others]
 
+    def for_data(self, data: Any) -> tuple["Specification", Any]:
+        """This specification for `data`, and `data` with the caller's arrays as columns."""
+        if is_dataset(data):
+            element = getattr(data, "element_spec", None)
+            return self._replace(
+                table_columns=(*element,) if isinstance(element, dict) else ()
+            ), data
+        frame = as_table(data, "data")
+        spec = self._replace(table_columns=(*frame.columns,))
+        parsed = spec.parsed()
+        codes = [k for each in parsed for terms in terms_of(each) for term in terms for k in term]
+        codes.append(response_code(parsed[0].response, frame.columns))
+        trees = [tree_of(code.text, frame.columns) for code in codes if not code.is_name]
+        names = [k for tree in trees for k in names_in(tree, operands_only=True) if k not in frame]
+        found = {name: _by_row(frame, name, self.scope.get(name)) for name in names}
+        found = {name: values for name, values in found.items() if values is not None}
+        return spec._replace(borrowed=(*found,)), frame.assign(**found) if found else data
+
+    def without_rows(self) -> "Specification":
+        """The specification for another table, without the arrays that belong to this one."""
+        extra = {name: value for name, value in self.extra_columns.items() if not np.ndim(value)}
+        scope = {name: value for name, value in self.scope.items() if name not in self.borrowed}
+        return self._replace(extra_columns=extra, scope=scope, borrowed=())
+
     def columns_needed(self, frame: pd.DataFrame) -> list[str]:
         """The columns that the formulas and options read, with those of the response first."""
         parsed = self.parsed()
-        names = columns_used(response_terms(parsed[0].response, frame), frame)
+        names = columns_of(response_code(parsed[0].response, frame.columns), frame.columns)
         for each in parsed:
             names += [name for terms in terms_of(each) for name in columns_used(terms, frame)]
             names += [name for group in each.groups for name in group.factor]
@@ -73,17 +107,19 @@ def as_table(data: Any, name: str) -> pd.DataFrame:
     return frame
 
 
-def terms_of(parsed: Parsed) -> list[SimpleFormula]:
+def terms_of(parsed: Parsed) -> list[Terms]:
     """The fixed terms, each call, and each group's terms."""
     return [parsed.fixed, *map(one_term, parsed.calls), *(each.terms for each in parsed.groups)]
 
 
-def response_terms(code: str, frame: pd.DataFrame) -> SimpleFormula:
-    if code.startswith("cbind("):
+def response_code(text: str, available: Collection[str]) -> Code:
+    if text.startswith("cbind("):
         raise ModelError('Write the successes as the response, and pass trials="column".')
-    is_quoted = code.count("`") == 2 and code[0] == code[-1] == "`"
-    is_name = code in frame.columns or code.isidentifier() or is_quoted
-    return one_term(f"`{code.strip('`')}`" if is_name else f"I({code})")
+    if text.startswith("Surv("):
+        raise ModelError("Write the times as the response, and pass censored=(status == 0).")
+    is_quoted = text.count("`") == 2 and text[0] == text[-1] == "`"
+    is_name = text in available or text.isidentifier() or is_quoted
+    return Code(text.strip("`"), True) if is_name else Code(tidied(f"I({text})"))
 
 
 def usable_rows(spec: Specification, data: Any) -> pd.DataFrame:
@@ -106,6 +142,18 @@ def usable_rows(spec: Specification, data: Any) -> pd.DataFrame:
         counts = f"{np.sum(~is_whole):,} of {len(frame):,} rows"
         warn_at_caller(f"Dropped {counts} for missing values: {lacking}.", UserWarning)
     return frame[is_whole]
+
+
+def _by_row(frame: pd.DataFrame, name: str, value: Any) -> Any:
+    """A variable as a column, or None if it is not one. A Series is paired by its labels."""
+    has_labels = isinstance(value, pd.Series) and value.index.is_unique
+    if has_labels and frame.index.isin(value.index).all():
+        return value.reindex(frame.index).array
+    is_array = isinstance(value, pd.Series | pd.Index | pd.Categorical | np.ndarray | list | range)
+    if not (is_array and len(value) == len(frame) and np.ndim(value) == 1):
+        return None
+    check_rows({"data": frame, name: value}, len(frame))
+    return pd.Series(value).array
 
 
 def _as_column(frame: pd.DataFrame, name: str, value: Any) -> Any:

@@ -103,7 +103,8 @@ class Result(Picklable, ABC):
         Args:
             x: In the form that the model was given, or a dataset, whose labels are ignored.
             new_groups: For `regression`: whether a group that was not in the data gets effects
-                drawn from the population. If its column is left out, all rows are one new group.
+                drawn from the population. If its column is left out, and x has no column that the
+                data lacked, all rows are one new group.
             num_draws: The most draws to average over. By default a posterior's own, up to 20,000,
                 or up to 4,000 of an approximation, and as few as 16 for a large network.
             strategy: A `tf.distribute.Strategy`, over whose replicas the rows are split. Means and

@@ -1,9 +1,9 @@
 """The progress bar."""
 
+import importlib.util
 import math
 import sys
 import time
-import warnings
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -47,12 +47,10 @@ class Progress:
         if self._bar is not None:
             self._bar.update(count)
         elif time.monotonic() >= self._due:
-            with warnings.catch_warnings():
-                # A notebook without ipywidgets gets a text bar, which needs no apology.
-                warnings.filterwarnings("ignore", "IProgress not found")
-                from tqdm import auto  # Slow to import, and short runs never need it.
-
-            self._bar = auto.tqdm(
+            # Slow to import, and short runs never need it. In a notebook without ipywidgets,
+            # tqdm.auto would warn before it chose the text bar.
+            module = "tqdm.auto" if importlib.util.find_spec("ipywidgets") else "tqdm"
+            self._bar = importlib.import_module(module).tqdm(
                 desc=f"{self._name}: {self._phase}",
                 total=self._total,
                 initial=self._done,

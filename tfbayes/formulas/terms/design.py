@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 
 from tfbayes.errors import warn_at_caller
+from tfbayes.formulas.expressions.variable import Training
 from tfbayes.formulas.terms import TERMS
-from tfbayes.formulas.terms.columns import Columns, Training
+from tfbayes.formulas.terms.columns import Columns
 from tfbayes.formulas.terms.group import Group
 from tfbayes.formulas.terms.parsing import Parsed
 from tfbayes.formulas.terms.term import Arrays, Term

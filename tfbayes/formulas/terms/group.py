@@ -1,33 +1,36 @@
 """`(terms | factor)`: effects that vary by the levels of a grouping factor."""
 
-from typing import NamedTuple
+import contextlib
+import decimal
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import scipy.sparse
 import tensorflow as tf
-from formulaic import SimpleFormula
 
 from tfbayes.annotations import Nest
 from tfbayes.data import columns
 from tfbayes.data.table import require_columns
 from tfbayes.errors import ModelError
 from tfbayes.formulas.coordinates import small
+from tfbayes.formulas.expressions.limits import MOST_GROUP_TERMS, refuse_continuous
+from tfbayes.formulas.expressions.variable import Training
 from tfbayes.formulas.parameters import defaults
 from tfbayes.formulas.parameters.component import CorrelationMatrix, Positive
 from tfbayes.formulas.parameters.effects import Effects, GroupEffects
 from tfbayes.formulas.parameters.priors import Priors
-from tfbayes.formulas.terms.columns import Columns, Training
+from tfbayes.formulas.terms.columns import Columns, Terms
 from tfbayes.formulas.terms.term import Arrays, EffectsTerm, Role
 from tfbayes.prediction.predictor import Groups
 
-_INTERCEPT = "intercept"
+_INTERCEPT, _LEFT_OUT = "intercept", "(a new group)"
 
 
 class GroupSyntax(NamedTuple):
     """One `(terms | factor)` as parsed, where the factor is one or more columns."""
 
-    terms: SimpleFormula
+    terms: Terms
     factor: tuple[str, ...]
     is_correlated: bool
 
@@ -51,6 +54,11 @@ class Group(EffectsTerm):
                 f"The terms that vary by '{self.name}' are {labels}, but each must come once. "
                 "Write (0 + x | g) for a slope without an intercept."
             )
+        if len(self._terms) > MOST_GROUP_TERMS:
+            raise ModelError(
+                f"{len(self._terms):,} terms vary by '{self.name}', past the limit of "
+                f"{MOST_GROUP_TERMS}. For the levels of a category a, write (1 | {self.name}:a)."
+            )
         # The sizes of the runs of terms that are correlated with one another.
         pairs = zip(parts, map(len, labels), strict=True)
         self._runs = [k for part, n in pairs for k in ([n] if part.is_correlated else [1] * n)]
@@ -58,15 +66,26 @@ class Group(EffectsTerm):
         if len(self._levels) < 2:
             fault = f"'{self.name}' has one level, so nothing can vary by it."
             raise ModelError(f"{fault} Leave it out.")
+        for place, name in enumerate(self._factor):
+            if training.frame[name].dtype != "category":
+                levels = self._levels.unique(place).tolist()
+                refuse_continuous(f"The group '{name}'", levels, len(training.frame), True)
+        self._known_columns = {*training.frame.columns, *training.unused, "trials"}
 
     def arrays(self, frame: pd.DataFrame, groups: Groups) -> Arrays:
         ones = np.ones((len(frame), 1))
         parts = [np.c_[ones[:, : int(k.has_intercept)], k.read(frame)] for k in self._columns]
         arrays = {} if self._terms == [_INTERCEPT] else {"terms": np.concatenate(parts, 1)}
-        if groups == "none" or (groups == "new" and not set(self._factor) <= set(frame.columns)):
+        if groups == "none":
             return arrays | {"codes": np.full(len(frame), len(self._levels), np.int32)}
+        frame = self._with_every_factor(frame) if groups == "new" else frame
         require_columns(frame, self._factor)
-        keys = _keys(frame, self._factor)
+        keys = pd.MultiIndex.from_arrays(
+            [
+                _as_trained(frame[name], self._levels.unique(k))
+                for k, name in enumerate(self._factor)
+            ]
+        )
         codes = self._levels.get_indexer(keys)
         if groups == "seen" and (codes < 0).any():
             shown = pd.Series(_as_text(keys), frame.index, name=self.name)
@@ -77,6 +96,18 @@ class Group(EffectsTerm):
             arrays["labels"] = (hashes >> np.uint64(1)).astype(np.int64)
         codes[codes < 0] = len(self._levels) + pd.factorize(keys[codes < 0])[0]
         return arrays | {"codes": codes.astype(np.int32)}
+
+    def _with_every_factor(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """A column that is left out is one new group, unless it may be there by another name."""
+        absent = [name for name in self._factor if name not in frame]
+        others = [name for name in frame if name not in self._known_columns]
+        others += [name for name in frame.index.names if name in absent]
+        if absent and others:
+            raise ModelError(
+                f"Column '{absent[0]}' is missing, and x has {others}, which were not columns of "
+                f"the data. Give it a column '{absent[0]}', with a new label for each new group."
+            )
+        return frame.assign(**dict.fromkeys(absent, _LEFT_OUT))
 
     def effects(self, role: Role, priors: Priors, arrays: Arrays, weights: np.ndarray) -> Effects:
         name, asked = role.prefix + self.name, role.prior_prefix + self.name
@@ -127,6 +158,40 @@ def _terms_of(arrays: Arrays) -> np.ndarray:
 
 def _keys(frame: pd.DataFrame, names: tuple[str, ...]) -> pd.MultiIndex:
     return pd.MultiIndex.from_arrays([columns.labels(frame[name]) for name in names])
+
+
+def _as_trained(column: pd.Series, known: pd.Index) -> pd.Series:
+    """The labels, with "1" as the training data's 1, and 1 as its "1".
+
+    A reader of files makes a whole column text if one of its values is.
+    """
+    labels = columns.labels(column).astype(object)
+    others = labels[~labels.isin(known)].drop_duplicates()
+    if others.empty:
+        return labels
+    by_meaning: dict[object, list[Any]] = {}
+    for label in known:
+        by_meaning.setdefault(_meaning(label), []).append(label)
+    found = {}
+    for label in others:
+        same = by_meaning.get(_meaning(label), [])
+        if len(same) == 1 and isinstance(label, str) != isinstance(same[0], str):
+            found[label] = same[0]
+        elif same and column.dtype != "category":
+            remedy = (
+                f"The data had {same}. Spell it so or, for a new group, use astype('category')."
+            )
+            columns.reject_rows(labels, labels == label, "a second spelling of a group", remedy)
+    return pd.Series([found.get(label, label) for label in labels], labels.index, object)
+
+
+def _meaning(label: object) -> object:
+    """What the ways of writing a number, a date or a word have in common."""
+    text = " ".join(str(label).removesuffix(" 00:00:00").casefold().split())
+    with contextlib.suppress(decimal.InvalidOperation):
+        if (number := decimal.Decimal(text)).is_finite():
+            return number
+    return text
 
 
 def _levels_of(frame: pd.DataFrame, names: tuple[str, ...]) -> pd.MultiIndex:

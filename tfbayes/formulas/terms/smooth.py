@@ -8,6 +8,7 @@ import scipy.interpolate
 from tfbayes import options
 from tfbayes.annotations import Stored
 from tfbayes.errors import ModelError
+from tfbayes.formulas.expressions.limits import require_small_basis
 from tfbayes.formulas.terms.term import BasisTerm
 
 _USUAL_SIZE, _LEAST_SIZE, _DEGREE = 20, 4, 3
@@ -27,6 +28,7 @@ class Smooth(BasisTerm):
             if (distinct := len(np.unique(x))) < _LEAST_SIZE:
                 raise ModelError(f"s() got only {distinct} different values. Use C(), or a line.")
             size = options.optional_count("k", k, _LEAST_SIZE) or min(_USUAL_SIZE, distinct)
+            require_small_basis(size)
             state.update(low=x.min(), width=np.ptp(x), size=size)
         position = (x - state["low"]) / state["width"]
         basis, line = _basis(position, state["size"]), np.column_stack([np.ones(len(x)), position])

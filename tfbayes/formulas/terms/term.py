@@ -10,11 +10,12 @@ import tensorflow as tf
 from formulaic.utils.stateful_transforms import stateful_transform
 
 from tfbayes.annotations import Nest, Stored
+from tfbayes.formulas.expressions.variable import Training
 from tfbayes.formulas.parameters import defaults
 from tfbayes.formulas.parameters.component import Positive
 from tfbayes.formulas.parameters.effects import BasisEffects, Effects
 from tfbayes.formulas.parameters.priors import Priors
-from tfbayes.formulas.terms.columns import Columns, Training, one_term
+from tfbayes.formulas.terms.columns import Columns, one_term
 from tfbayes.prediction.predictor import Groups
 
 # A term's arrays by one-word names, each with an entry for each row.
@@ -90,8 +91,7 @@ class CallTerm(Term):
         def function(*arguments: Any, _state: Stored = None, **keywords: Any) -> np.ndarray:
             return self.evaluate(_state, *arguments, **keywords)
 
-        scope = {**training.scope, code.partition("(")[0]: function}
-        self.name, self.columns = code, Columns(one_term(code), training._replace(scope=scope))
+        self.name, self.columns = code, Columns(one_term(code), training, function)
 
     @abstractmethod
     def evaluate(self, state: dict[str, Stored], *arguments: Any, **keywords: Any) -> np.ndarray:
