@@ -6,19 +6,29 @@ cross-validation and WAIC".
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import scipy.special
 
-from tfbayes.diagnostics import statistics
+from tfbayes.diagnostics import checks, statistics
 from tfbayes.diagnostics.verdict import Diagnostics, Doubt, announce, extended
 from tfbayes.errors import ModelError
 
 NUM_DRAWS = 4000
 _MAX_PARETO_K = 0.7
 _STACKING_STEPS = 5000
+
+
+class Scored(NamedTuple):
+    """What a model's pointwise scores are of. Models can be ranked only if all of it agrees."""
+
+    y: np.ndarray  # In the user's units.
+    weights: np.ndarray
+    sides: np.ndarray  # 1 or -1 for a censored row, and otherwise 0.
+    is_probability: np.ndarray  # For each value of `y`, or else it has a density.
+    soft_labels: np.ndarray
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -40,8 +50,7 @@ class LeaveOneOut:
     pointwise: pd.Series
     pareto_k: pd.Series
     diagnostics: Diagnostics
-    # The observed values in the user's units, and the rows' weights.
-    _rows: tuple[np.ndarray, np.ndarray]
+    _rows: Scored
 
     def __repr__(self) -> str:
         scores = f"elpd={self.elpd:,.1f} ± {self.standard_error:,.1f}, p_loo={self.p_loo:,.1f}"
@@ -54,14 +63,10 @@ def standard_error(values: np.ndarray, weights: np.ndarray) -> float:
 
 
 def leave_one_out(
-    pointwise: Iterable[np.ndarray],
-    y: np.ndarray,
-    weights: np.ndarray,
-    index: pd.Index,
-    verdict: Diagnostics,
+    pointwise: Iterable[np.ndarray], rows: Scored, index: pd.Index, verdict: Diagnostics
 ) -> LeaveOneOut:
     """`pointwise` gives the log likelihood of one copy of each row, as [draw, row], in parts."""
-    parts, done = [], 0
+    parts, done, weights = [], 0, rows.weights
     for part in pointwise:
         terms, done = part.T, done + part.shape[1]
         # A row that stands for several loses one copy.
@@ -72,12 +77,12 @@ def leave_one_out(
         parts.append([scipy.special.logsumexp(terms + log_weights, 1), inside, pareto_k])
     outside, inside, pareto_k = np.where(weights > 0, np.concatenate(parts, 1), 0)
     pareto_k = pd.Series(pareto_k, index, name="pareto_k")
-    doubts = _unreliable(pareto_k)
+    doubts = _unreliable(pareto_k) + checks.finite({"A row's elpd": outside})
     announce(extended(Diagnostics(), doubts))
     elpd, p_loo = float(weights @ outside), float(weights @ (inside - outside))
     by_row = pd.Series(weights * outside, index, name="elpd")
     error, verdict = standard_error(outside, weights), extended(verdict, doubts)
-    return LeaveOneOut(elpd, error, p_loo, by_row, pareto_k, verdict, (y, weights))
+    return LeaveOneOut(elpd, error, p_loo, by_row, pareto_k, verdict, rows)
 
 
 def _unreliable(pareto_k: pd.Series) -> list[Doubt]:
@@ -97,21 +102,26 @@ def compare(results: Any) -> pd.DataFrame:
     The columns are `elpd`, from `loo`; `elpd_diff`, which is 0 for the best and negative for the
     rest, and its standard error `diff_se`; the `weight` of each in the mixture that predicts best
     (stacking; Yao et al., 2018); `p_loo`; and `ok`, the verdict of its `loo`.
+
+    A probability cannot be ranked against a density, so a model of counts or classes is compared
+    only with others of the kind, and all models must censor the same rows.
     """
     is_dict = isinstance(results, Mapping) and len(results) > 1
     if not (is_dict and all(hasattr(each, "loo") for each in results.values())):
         example = '{"small": a, "big": b}'
         raise ModelError(f"results must be a dict of at least two results, as in {example}.")
     found = {name: result.loo() for name, result in results.items()}
-    (first, (y, weights)), *others = ((k, v._rows) for k, v in found.items())  # noqa: SLF001
-    for name, (other_y, other_weights) in others:
-        is_same = other_y.shape == y.shape and np.allclose(other_y, y, 1e-4, 1e-6, equal_nan=True)
-        if not (is_same and np.allclose(other_weights, weights)):
+    (first, rows), *others = ((name, each._rows) for name, each in found.items())  # noqa: SLF001
+    for name, other in others:
+        if fault := _difference(rows, other):
+            raise ModelError(f"{first!r} and {name!r} cannot be compared: {fault}")
+    for name, each in found.items():
+        if not np.isfinite(each.elpd):
             raise ModelError(
-                f"{first!r} and {name!r} were fitted to different rows or responses, so their "
-                "densities cannot be compared. Drop the same rows from both. For log y, use "
-                'family="lognormal", which keeps the units of y.'
+                f"The elpd of {name!r} is {each.elpd}, so it cannot be ranked. Leave it out, or "
+                "see which rows of its loo().pointwise are not finite."
             )
+    weights = rows.weights
     counted = weights > 0
     weights = weights[counted]
     pointwise = np.array([each.pointwise[counted] for each in found.values()]) / weights
@@ -125,6 +135,35 @@ def compare(results: Any) -> pd.DataFrame:
         "ok": [each.diagnostics.ok for each in found.values()],
     }
     return pd.DataFrame(columns, list(found)).sort_values("elpd", ascending=False, kind="stable")
+
+
+def _difference(one: Scored, other: Scored) -> str | None:
+    """Why two models' scores are not on one footing, and a remedy. None if they are."""
+
+    def agree(a: np.ndarray, b: np.ndarray) -> bool:
+        if a.shape != b.shape:
+            return False
+        # Rounding, as to float32, is allowed for. A shift that is small beside the mean is not.
+        return np.allclose(a, b, 2e-6, 1e-4 * np.nanstd(a) if a.size else 0, equal_nan=True)
+
+    if not all(agree(getattr(one, k), getattr(other, k)) for k in ("y", "weights", "soft_labels")):
+        return (
+            "they were fitted to different rows or responses. Drop the same rows from both. For "
+            'log y, use family="lognormal", which keeps the units of y.'
+        )
+    counted = one.weights > 0
+    if (one.sides != other.sides)[counted].any():
+        return (
+            "they do not censor the same rows, and a censored row has a probability where an "
+            "observed one has a density. Give both the same censored."
+        )
+    if (one.is_probability != other.is_probability)[counted & (one.sides == 0)].any():
+        return (
+            "one gives y a probability and the other a density, which depends on the unit of y. "
+            "Compare models of counts with one another, or round a continuous likelihood with "
+            "tfd.QuantizedDistribution."
+        )
+    return None
 
 
 def _stacking(pointwise: np.ndarray, row_counts: np.ndarray) -> np.ndarray:

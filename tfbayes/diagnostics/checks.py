@@ -13,6 +13,7 @@ _MAX_SPLIT_R_HAT_IF_NESTED = 1.2
 MIN_ESS = 400
 _MIN_E_BFMI = 0.2  # For each chain, as in Stan.
 _MAX_DIVERGENCE_RATE = 5e-4
+_MAX_NOISE = 0.25  # The sd of the log density's rounding error.
 # Past this the weights have no variance, and so the standard errors mean nothing.
 _MAX_PARETO_K = 0.5
 # In locating divergences: the most parameters to name, and the most draws to compare.
@@ -74,6 +75,16 @@ def invalid_density(count: float, remedies: Remedies) -> list[Doubt]:
     return [Doubt("invalid_density", message)] if count else []
 
 
+def finite(values: dict[str, np.ndarray]) -> list[Doubt]:
+    """Check the numbers of a result. Each key says what they are, as the start of a sentence."""
+    faults = [name for name, value in values.items() if not np.isfinite(value).all()]
+    advice = (
+        "is NaN or infinite, so its summaries mean nothing. Look for an overflow, a division by 0 "
+        "or the log of a negative number, and for a prior that is too wide."
+    )
+    return [Doubt("invalid_values", f"{name} {advice}") for name in faults[:1]]
+
+
 def diverges(count: float, total: int) -> bool:
     return count > _MAX_DIVERGENCE_RATE * total
 
@@ -121,11 +132,16 @@ def energy(energies: np.ndarray) -> list[Doubt]:
 
 
 def precision(
-    log_prob: np.ndarray, draws: np.ndarray, label: Label, remedies: Remedies, summed: bool = False
+    log_prob: np.ndarray,
+    draws: np.ndarray,
+    label: Label,
+    remedies: Remedies,
+    evaluate: Callable[[np.ndarray], np.ndarray],
+    summed: bool = False,
 ) -> list[Doubt]:
     """Check that rounding is small beside the density's changes and the draws' spread.
 
-    `summed` says that the density's terms were added up in float64.
+    `evaluate` gives the density of flat points. `summed` says that it adds its terms in float64.
     """
     log_prob = _thinned(log_prob.ravel())
     columns = _thinned(draws.reshape(-1, draws.shape[-1]))
@@ -136,6 +152,12 @@ def precision(
         message = (
             f"{dtype} has run out of precision: the log density is about {size:.1e} in size, "
             f"so rounding hides its changes. {remedy}, or drop its constant terms."
+        )
+        return [Doubt("precision", message)]
+    if dtype == np.float32 and not summed and (noise := _noise(columns, evaluate)) > _MAX_NOISE:
+        message = (
+            f"{dtype} has run out of precision: large terms of the log density cancel, and leave "
+            f"a rounding error of about {noise:.1g} in it. {remedy}."
         )
         return [Doubt("precision", message)]
     with np.errstate(all="ignore"):
@@ -149,6 +171,21 @@ def precision(
         f"than its rounding error. {remedy}."
     )
     return [Doubt("precision", message)]
+
+
+def _noise(points: np.ndarray, evaluate: Callable[[np.ndarray], np.ndarray]) -> float:
+    """The sd of the density's rounding error, from its third differences along a short line."""
+    if not len(points):
+        return 0.0
+    centre = points[len(points) // 2]
+    with np.errstate(all="ignore"):
+        # Whole multiples of the floats' spacing, towards 0, keep the points exactly on the line.
+        spacing, near = np.spacing(centre), np.quantile(np.abs(points - centre), 0.25, axis=0)
+        step = spacing * np.maximum(np.round(0.02 * near / np.abs(spacing)), 3)
+        line = centre - np.arange(16)[:, None] * np.where(centre == 0, 0, step)
+        differences = np.diff(evaluate(line).astype(np.float64), 3)
+    # The median passes over a true jump, and the edge of the support.
+    return float(np.median(np.abs(np.where(np.isfinite(differences), differences, 0)))) / 3
 
 
 def _thinned(rows: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import scipy.special
 
 
 def normalise(log_weights: np.ndarray) -> np.ndarray:
@@ -75,7 +76,10 @@ def smoothed_inverse_weights(log_terms: np.ndarray) -> tuple[np.ndarray, np.ndar
         for row in np.flatnonzero(is_finite & (np.ptp(log_terms, axis=1) > 1e-9)):
             try:
                 log_weights[row], pareto_k[row] = array_stats.psislw(log_terms[row])
+                if not np.isfinite(np.exp(log_weights[row]).sum() + pareto_k[row]):  # Underflow.
+                    log_weights[row] = scipy.special.log_softmax(-log_terms[row])
+                    pareto_k[row] = np.inf
             except ValueError:  # The largest weights are tied, or too few to have a tail.
-                log_weights[row] = np.log(normalise(-log_terms[row]))
+                log_weights[row] = scipy.special.log_softmax(-log_terms[row])
                 pareto_k[row] = 0.0 if weights_ess(-log_terms[row]) > 100 else np.inf
     return log_weights, pareto_k

@@ -13,11 +13,10 @@ from tfbayes.annotations import Distribution, Nest, Values
 from tfbayes.data.rows.nests import Batch, length
 from tfbayes.errors import ModelError
 from tfbayes.likelihoods.support import log_prob_inside, unwrapped
+from tfbayes.likelihoods.tails import is_discrete, log_tail
 from tfbayes.runtime.compiled.program import ProgramCache
 
 tfd = tfp.distributions
-
-_COUNTS = (tfd.Poisson, tfd.NegativeBinomial, tfd.Binomial, tfd.Geometric)
 
 
 @dataclass(frozen=True)
@@ -125,12 +124,9 @@ def observed_log_prob(distribution: Distribution, rows: Batch, has_gaps: bool) -
     """Each row's unweighted log likelihood, whether `y` is exact, censored or a soft label."""
     if "soft_labels" in rows:
         return _soft_log_prob(unwrapped(distribution), rows["soft_labels"], rows["y"])
-    log_prob = row_log_prob(distribution, rows["y"], has_gaps)
-    for side in ("above", "below"):
-        if side in rows:
-            beyond = _log_tail(distribution, rows["y"], rows[side], side)
-            log_prob = tf.where(rows[side], beyond, log_prob)
-    return log_prob
+    if {"above", "below"} & rows.keys():
+        return _censored_log_prob(distribution, rows)
+    return row_log_prob(distribution, rows["y"], has_gaps)
 
 
 def _soft_log_prob(distribution: Distribution, labels: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
@@ -144,32 +140,32 @@ def _soft_log_prob(distribution: Distribution, labels: tf.Tensor, y: tf.Tensor) 
     return tf.reduce_sum(terms, list(range(1, y.shape.rank)))
 
 
-def _log_tail(distribution: Distribution, y: tf.Tensor, applies: tf.Tensor, side: str) -> tf.Tensor:
-    own = unwrapped(distribution)
+def _censored_log_prob(distribution: Distribution, rows: Batch) -> tf.Tensor:
+    own, y = unwrapped(distribution), tf.convert_to_tensor(rows["y"])
     if y.shape.rank != 1 or distribution.event_shape.rank:
         raise ModelError("censored needs a y of one number a row. Leave it out, or use a Target.")
-    y = tf.reshape(tf.cast(y, own.dtype), distribution.batch_shape)
-    applies = tf.reshape(applies, y.shape)
-    if isinstance(own, _COUNTS) and side == "below":
-        y -= 1
-    if isinstance(own, tfd.Weibull):  # TFP goes by way of the CDF, which rounds to 1.
-        hazard = tf.exp(own.concentration * tf.math.log(y / own.scale))
-        return tf.reshape(-hazard if side == "above" else tfp.math.log1mexp(hazard), [-1])
-    try:
-        # Other rows are moved to the middle, since an infinite term there would spoil the gradient.
-        y = tf.where(applies, y, _middle(own, y))
-        mass = own.log_survival_function(y) if side == "above" else own.log_cdf(y)
-    except NotImplementedError as error:
-        raise ModelError(
-            f"censored needs the CDF of the {type(own).__name__} likelihood, which TFP does not "
-            "give. Choose another distribution."
-        ) from error
-    return tf.reshape(mass, [-1])
+    y = tf.reshape(y, distribution.batch_shape)
+    masks = {side: tf.reshape(rows[side], y.shape) for side in ("above", "below") if side in rows}
+    # A term that a row does not use is taken at the middle, as an infinite one spoils the gradient.
+    middle = _middle(own, y)
+    exact = y if is_discrete(own) else tf.where(tf.reduce_any([*masks.values()], 0), middle, y)
+    log_prob = row_log_prob(distribution, exact)
+    for side, applies in masks.items():
+        try:
+            mass = log_tail(own, tf.where(applies, y, middle), side)
+        except NotImplementedError as error:
+            raise ModelError(
+                f"censored needs the CDF of the {type(own).__name__} likelihood, which TFP does "
+                "not give. Choose another distribution."
+            ) from error
+        log_prob = tf.where(rows[side], tf.cast(tf.reshape(mass, [-1]), log_prob.dtype), log_prob)
+    return log_prob
 
 
 def _middle(distribution: Distribution, y: tf.Tensor) -> tf.Tensor:
     try:
-        mean = tf.stop_gradient(distribution.mean())
+        is_truncated = isinstance(distribution, tfd.TruncatedNormal)
+        mean = tf.cast(distribution.mode() if is_truncated else distribution.mean(), y.dtype)
     except NotImplementedError:
         return y
-    return tf.where(tf.math.is_finite(mean), mean, y)
+    return tf.where(tf.math.is_finite(mean), tf.stop_gradient(mean), y)

@@ -8,6 +8,7 @@ import tensorflow_probability as tfp
 
 from tfbayes.annotations import Bijector, Distribution
 from tfbayes.errors import ModelError
+from tfbayes.likelihoods import tails
 from tfbayes.likelihoods.families.family import REAL, Outcome, Support
 
 tfb, tfd = tfp.bijectors, tfp.distributions
@@ -103,6 +104,10 @@ def log_prob_inside(distribution: Distribution, y: tf.Tensor) -> tf.Tensor:
     distribution = unwrapped(distribution)
     if isinstance(distribution, tfd.MixtureSameFamily | tfd.Mixture):
         return _mixture_log_prob(distribution, y)
+    if type(distribution) is tfd.OrderedLogistic:
+        return tails.ordinal_log_prob(distribution, y)
+    if type(distribution) is tfd.TruncatedNormal:
+        return tails.truncated_log_prob(distribution, y)
     log_prob = distribution.log_prob(y)
     if isinstance(distribution, _POSITIVE + _UNIT_INTERVAL):
         return log_prob
@@ -178,3 +183,13 @@ def _mixture_log_prob(mixture: Distribution, y: tf.Tensor) -> tf.Tensor:
 def has_point_mass(distribution: Distribution) -> bool:
     parts = distribution.components if isinstance(distribution, tfd.Mixture) else ()
     return any(isinstance(part, tfd.Deterministic) for part in parts)
+
+
+def is_probability(distribution: Distribution, y: np.ndarray) -> np.ndarray:
+    """For each value of `y`, whether its likelihood is a probability, and not a density."""
+    distribution = unwrapped(distribution)
+    if tails.is_discrete(distribution) or not has_point_mass(distribution):
+        return np.full(y.shape, tails.is_discrete(distribution))
+    atoms = [each.loc for each in distribution.components if isinstance(each, tfd.Deterministic)]
+    known = [each for each in map(tf.get_static_value, atoms) if each is not None]
+    return np.isin(y, np.concatenate([[], *map(np.ravel, known)]))

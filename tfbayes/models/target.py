@@ -163,6 +163,8 @@ def density_problem(density: WrittenDensity, data: Any) -> Problem[WrittenDensit
 def _check(problem: Problem) -> Problem:
     density = problem.density()
     density.rehearse(problem.data)
+    written = problem.structure.function
+    problem.cache.get("not random", lambda: density.refuse_if_random(written))
     doubts = tuple(checks.broadcast(density.broadcast, "log_prob"))
     for doubt in doubts:  # Now, and not only after a long run.
         warn_at_caller(doubt.sentence, UserWarning)

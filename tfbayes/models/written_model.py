@@ -24,7 +24,7 @@ from tfbayes.models.parameters.distributions import as_named
 from tfbayes.models.parameters.start import start_with, typical_start
 from tfbayes.models.problem import Parameters, Problem, describe, model_problem
 from tfbayes.prediction.predictor import Predictor
-from tfbayes.runtime.compiled import rehearsal
+from tfbayes.runtime.compiled import randomness, rehearsal
 from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.memory import is_out_of_memory, out_of_memory
 
@@ -219,5 +219,7 @@ def _require_separate_rows(model: WrittenModel, rows: Batch) -> None:
             log_likelihoods(each["y"], each["x"])
         except ModelError:  # The likelihood closes over arrays with a value for every row.
             continue
+        again = partial(log_likelihoods, each["y"], each["x"])
+        randomness.refuse_if_random("likelihood", model.function, again)
         require_rows_stand_alone(partial(log_likelihoods, each["y"]), each["x"], "likelihood")
         return

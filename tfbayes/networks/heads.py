@@ -20,6 +20,7 @@ from tfbayes.networks.reading.outputs import Output
 from tfbayes.networks.reading.targets import Pairing
 from tfbayes.ops.networks.gauss_newton import symmetric_root
 from tfbayes.ops.networks.joining import Joining, Manner
+from tfbayes.runtime.compiled import randomness
 
 NOISE = "noise_scale"
 # How to join several outputs, by the number of outputs that one value of `y` takes.
@@ -164,6 +165,16 @@ class Head:
                 f"outputs, with rows of shape {self.shape}, in {self.dtype.name}."
             ) from error
         check_support(distribution, y, self.family.support if self.family else None)
+
+    def refuse_if_random(self, y: tf.Tensor) -> None:
+        """Refuse a likelihood function that draws random numbers. `y` holds some rows."""
+
+        def log_prob() -> tf.Tensor:
+            outputs = tf.fill((len(y), self.width), tf.constant(0.5, self.dtype))
+            return row_log_prob(self.distribution(outputs, {}, y.shape[1:]), y, self.is_masked)
+
+        if self.function:
+            randomness.refuse_if_random("likelihood", self.function, log_prob)
 
     def refuse_classifier(self, y: np.ndarray) -> None:
         """Refuse a classifier left at the default likelihood, which would fit a regression."""

@@ -84,6 +84,7 @@ def network_problem(
     few = some_rows(problem.data["x"], PROBE_ROWS)
     outputs = partial(network.outputs, start, constants=network.constants)
     require_rows_stand_alone(outputs, few, "the network")
+    network.head.refuse_if_random(problem.data["y"][:PROBE_ROWS])
     if mixed := keras_call.mixed_layers(keras_model):
         warn_at_caller(
             f"The network has the {mixed[0].dtype_policy.name} policy, whose rounding would hide "

@@ -14,7 +14,8 @@ from tfbayes.diagnostics import statistics
 from tfbayes.errors import ModelError
 from tfbayes.likelihoods.families.family import Outcome
 from tfbayes.likelihoods.likelihood import observed_log_prob
-from tfbayes.likelihoods.support import check_support, outcome_of, unwrapped
+from tfbayes.likelihoods.support import check_support, is_probability, outcome_of, unwrapped
+from tfbayes.likelihoods.tails import truncated_moments
 from tfbayes.ops.circle import wrap
 from tfbayes.prediction.sweep import Sweep
 from tfbayes.runtime import seeds
@@ -133,6 +134,10 @@ class DrawsForecast(Sweep):
 
         return self._sweep("log_prob", self._log_likelihood(), reduce, combine, y={"y": y})[0]
 
+    def is_probability(self, y: np.ndarray) -> np.ndarray:
+        """For each value of an encoded `y`, whether it has a probability, and not a density."""
+        return is_probability(self._example[0], y)
+
     def pointwise_log_likelihood(self, observed: dict[str, np.ndarray]) -> np.ndarray:
         """The log likelihood of each row under each draw, [draw, row], without row weights."""
         name = " ".join(["pointwise", *observed])
@@ -239,6 +244,8 @@ def _class_probabilities(distribution: Distribution) -> tf.Tensor:
 
 
 def _mean_and_variance(distribution: Distribution, *_: Nest) -> tuple:
+    if type(own := unwrapped(distribution)) is tfd.TruncatedNormal:
+        return tuple(tf.broadcast_to(k, distribution.batch_shape) for k in truncated_moments(own))
     try:
         return distribution.mean(), distribution.variance()
     except NotImplementedError as error:

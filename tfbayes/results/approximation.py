@@ -14,7 +14,7 @@ import tensorflow_probability as tfp
 
 from tfbayes import options
 from tfbayes.annotations import Stored, Values
-from tfbayes.diagnostics import statistics
+from tfbayes.diagnostics import checks, statistics
 from tfbayes.errors import ModelError
 from tfbayes.models.parameters.layout import Layout, constrain
 from tfbayes.models.parameters.schema import LONE_NAME
@@ -48,6 +48,15 @@ class Approximation(Result):
     _stored_draws: dict[str, np.ndarray] | None = None
     _stored_summary: dict[str, np.ndarray] | None = None
 
+    def __post_init__(self) -> None:
+        parts = tf.nest.flatten(self._surrogate.content())
+        arrays = [k for k in parts if isinstance(k, np.ndarray) and k.dtype.kind == "f"]
+        if type(self._surrogate) is Gaussian and self._normal_marginals:  # These take no draws.
+            with np.errstate(all="ignore"):
+                arrays += self._moments
+        doubts = checks.finite({"The fit's mean or spread": np.array([k.sum() for k in arrays])})
+        object.__setattr__(self, "_report", self._report.doubting(doubts))
+
     @cached_property
     def distribution(self) -> Any:
         """The fitted distribution, as a `tfd.Distribution` over the constrained values."""
@@ -77,9 +86,9 @@ class Approximation(Result):
         linearised = self._surrogate if self._surrogate.is_linearised else None
         return Posterior(replace(self._report, history={}), draws.values, _linearised=linearised)
 
-    def derive(self, fn: Callable[[Any], Any]) -> Posterior:
-        """A `Posterior` of `fn(params)` over fixed draws of the fit, with its verdict."""
-        return Posterior(self._report, self._draws.values).derive(fn)
+    def derive(self, fn: Callable[[Any], Any], *, seed: Any = None) -> Posterior:
+        """A `Posterior` of `fn(params)` over fixed draws of the fit, as `Posterior.derive`."""
+        return Posterior(self._report, self._draws.values).derive(fn, seed=seed)
 
     def to_arviz(self) -> Any:
         """Export 4,000 draws of the fit to ArviZ. They are the same at every call."""

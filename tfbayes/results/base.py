@@ -11,12 +11,13 @@ import pandas as pd
 
 from tfbayes import options
 from tfbayes.annotations import Stored
-from tfbayes.assessment.loo import NUM_DRAWS, LeaveOneOut, leave_one_out
+from tfbayes.assessment.loo import NUM_DRAWS, LeaveOneOut, Scored, leave_one_out
 from tfbayes.data.rows.nests import batch_of, row_weights
 from tfbayes.data.views import read_only, scalar_or_array
 from tfbayes.diagnostics.verdict import Diagnostics
 from tfbayes.errors import ModelError
 from tfbayes.models.problem import Problem
+from tfbayes.prediction.forecast import DrawsForecast
 from tfbayes.prediction.predictive import Predictive
 from tfbayes.prediction.predictor import Fitted, Predictor, Serving
 from tfbayes.results.draws import DrawSet
@@ -85,10 +86,14 @@ class Result(Picklable, ABC):
         """
         problem, predictor = self._model("cross-validate")
         observed, fitted = problem.in_memory().observed, self._fitted
-        rows = batch_of(observed.data)
-        pointwise = predictor.pointwise(fitted, fitted.equal_draws(NUM_DRAWS), rows)
-        y = predictor.observed(rows["y"].numpy())
-        return leave_one_out(pointwise, y, row_weights(rows), observed.index, self.diagnostics)
+        rows, draws = batch_of(observed.data), fitted.equal_draws(NUM_DRAWS)
+        y = rows["y"].numpy()
+        above, below = (np.asarray(rows.get(k, np.zeros(len(y))), int) for k in ("above", "below"))
+        kinds = DrawsForecast(observed.likelihood, draws, None, rows["x"]).is_probability(y)
+        soft_labels = np.asarray(rows.get("soft_labels", ()))
+        scored = Scored(predictor.observed(y), row_weights(rows), above - below, kinds, soft_labels)
+        pointwise = predictor.pointwise(fitted, draws, rows)
+        return leave_one_out(pointwise, scored, observed.index, self.diagnostics)
 
     def predict(
         self,

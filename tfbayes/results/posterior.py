@@ -1,5 +1,6 @@
 """`Posterior`: draws, perhaps weighted."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,7 +12,8 @@ import tensorflow as tf
 
 from tfbayes.annotations import Stored
 from tfbayes.data.views import read_only, scalar_or_array
-from tfbayes.diagnostics import convergence, statistics
+from tfbayes.diagnostics import checks, convergence, statistics
+from tfbayes.diagnostics.verdict import Diagnostics, announce, extended
 from tfbayes.errors import ModelError
 from tfbayes.models.parameters.schema import LONE_NAME, Schema
 from tfbayes.prediction.predictor import Fitted
@@ -37,6 +39,14 @@ class Posterior(Result):
     # The fit that the draws came from, if they are right only for its linearised network.
     _linearised: Surrogate | None = None
 
+    def __post_init__(self) -> None:
+        with np.errstate(invalid="ignore"):
+            weights = self._draws.weights
+        kept = ... if weights is None else weights > 0
+        values = {f"A draw of {name!r}": value[kept] for name, value in self._values.items()}
+        doubts = checks.finite(values | ({} if weights is None else {"A weight": weights}))
+        object.__setattr__(self, "_report", self._report.doubting(doubts))
+
     @property
     def draws(self) -> Any:
         """The constrained draws, in the structure of the parameters, each [chain, draw, ...]."""
@@ -52,19 +62,25 @@ class Posterior(Result):
         """Statistics of each draw, [chain, draw], under ArviZ's names."""
         return read_only(self._sample_stats)
 
-    def expectation(self, fn: Callable[[Any], Any]) -> Estimate:
-        """The posterior mean of `fn`, a function of one point, with its Monte Carlo error."""
-        values = self._mapped(fn)
-        parts = [self._estimate(part) for part in tf.nest.flatten(values)]
+    def expectation(self, fn: Callable[[Any], Any], *, seed: Any = None) -> Estimate:
+        """The posterior mean of `fn`, with its Monte Carlo error. The arguments are `derive`'s."""
+        values = self._mapped(fn, seed)
+        with np.errstate(invalid="ignore"):
+            parts = [self._estimate(part) for part in tf.nest.flatten(values)]
         value, error = (tf.nest.pack_sequence_as(values, each) for each in zip(*parts, strict=True))
-        return Estimate(value, error, self.diagnostics)
+        doubts = checks.finite({"The mean of fn": np.hstack([np.ravel(k) for k in parts])})
+        announce(extended(Diagnostics(), doubts))
+        return Estimate(value, error, extended(self.diagnostics, doubts))
 
-    def derive(self, fn: Callable[[Any], Any]) -> "Posterior":
+    def derive(self, fn: Callable[[Any], Any], *, seed: Any = None) -> "Posterior":
         """A `Posterior` of `fn(params)`, with the same chains, weights and verdict.
 
-        `fn` takes one point, and returns an array or a dict of them, by TensorFlow or NumPy.
+        Args:
+            fn: Takes one point, and returns an array or a dict of them, by TensorFlow or NumPy.
+                If it draws random numbers, each draw gets new ones.
+            seed: Seeds the generators that `fn` draws from, which are then put back as they were.
         """
-        found = self._mapped(fn)
+        found = self._mapped(fn, seed)
         named = found if isinstance(found, dict) else {LONE_NAME: found}
         if not all(isinstance(k, str) and isinstance(v, np.ndarray) for k, v in named.items()):
             raise ModelError("fn must return one array, or a dict of arrays by name.")
@@ -74,16 +90,21 @@ class Posterior(Result):
         info = {name: value for name, value in self._report.info.items() if name != "mode"}
         report = replace(self._report, schema=schema, info=info, history={})
         report = replace(report, problem=None, signature=None, calibration=None)
-        return replace(self, _report=report, _values=values, _linearised=None)
+        derived = replace(self, _report=report, _values=values, _linearised=None)
+        if derived.diagnostics != self.diagnostics:
+            announce(derived.diagnostics)
+        return derived
 
-    def _mapped(self, fn: Callable[[Any], Any]) -> Any:
+    def _mapped(self, fn: Callable[[Any], Any], seed: Any) -> Any:
         """Evaluate `fn` at every draw. The results have one leading axis."""
         points = self._report.schema.pack(self._draws.flat())
         first = tf.nest.map_structure(lambda part: tf.constant(part[0]), points)
         function = UserFunction(fn, first, name="fn")
         function.rehearse(first)
-        program = ProgramCache().program("expectation", function.over_batch(), False)
-        return map_rows(program, points, int(np.clip(2**22 // function.cost, 1, 2**16)))
+        program = ProgramCache().program("expectation", function.over_draws(seed), False)
+        most = min(math.prod(self._draws.shape), 2**16)
+        with function.seeded(seed):
+            return map_rows(program, points, int(np.clip(2**22 // function.cost, 1, most)))
 
     def quantile(self, q: Any) -> Any:
         """Posterior quantiles, in the structure of the parameters. Several `q` add a first axis."""

@@ -1,12 +1,13 @@
 """`Report`: a result's metadata, such as its method and verdict, and how a file stores them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from tfbayes.annotations import Stored
-from tfbayes.diagnostics.verdict import Diagnostics, Doubt
+from tfbayes.diagnostics import checks
+from tfbayes.diagnostics.verdict import Diagnostics, Doubt, extended
 from tfbayes.models.parameters.schema import Schema
 from tfbayes.models.probe import Probe, signature
 from tfbayes.models.problem import Problem
@@ -34,6 +35,17 @@ class Report:
     history: dict[str, np.ndarray] = field(default_factory=dict)
     calibration: Calibration | None = None
     signature: Stored = None
+
+    def doubting(self, doubts: list[Doubt]) -> "Report":
+        """This report, with a verdict that also fails for `doubts` or for a NaN log evidence."""
+        evidence, known = self.log_evidence, self.diagnostics.problems
+        if evidence is not None and np.isnan(evidence.value):
+            doubts = doubts + checks.finite({"The log evidence": evidence.value})
+        if not (new := [each for each in doubts if each.sentence not in known]):
+            return self
+        verdict = extended(self.diagnostics, new)
+        evidence = evidence and replace(evidence, diagnostics=verdict)
+        return replace(self, diagnostics=verdict, log_evidence=evidence)
 
     def stored(self) -> Stored:
         evidence, problem = self.log_evidence, self.problem

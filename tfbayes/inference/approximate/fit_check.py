@@ -36,7 +36,7 @@ def check_fit(run: Run, surrogate: Surrogate, remedy: str) -> FitCheck:
     ess, pareto_k = statistics.weights_ess(log_weights), statistics.pareto_k(log_weights)
     doubts = checks.invalid_density(invalid, run.remedies)
     label = run.layout.free.label
-    doubts += checks.precision(log_target, draws, label, run.remedies, bool(run.sums))
+    doubts += checks.precision(log_target, draws, label, run.remedies, run.evaluate, bool(run.sums))
     points, weights = _with_wider_draws(run, surrogate, draws, log_target)
     mismatch = _mismatch(run, draws, points, statistics.normalise(weights))
     if pareto_k > _MAX_PARETO_K and ess < 0.5 * count:

@@ -167,7 +167,9 @@ def _shortfall(found: Convergence, goal: Goal) -> float:
 def judge(run: Run, draws: Draws, goal: Goal, remedy: str) -> tuple[list[Doubt], dict[str, Stored]]:
     """Check precision, R-hat and ESS, as for all chains. Returns doubts and entries for `info`."""
     lp, points = draws.records["lp"], draws.records["position"]
-    doubts = checks.precision(lp, points, run.layout.free.label, run.remedies, bool(run.sums))
+    doubts = checks.precision(
+        lp, points, run.layout.free.label, run.remedies, run.evaluate, bool(run.sums)
+    )
     if (found := draws.found) is None:
         sentence = f"{draws.count} draws a chain are too few to judge. Raise num_draws."
         return [*doubts, Doubt("too_few_draws", sentence)], {}

@@ -37,7 +37,9 @@ def draw_and_judge(run: Run, proposal: Proposal, num_draws: int, normalized: boo
     weights = statistics.normalise(draws.log_weights)
     likely = statistics.resample(weights, 256)
     label = run.layout.free.label
-    doubts += checks.precision(draws.log_target[likely], draws.points[likely], label, run.remedies)
+    doubts += checks.precision(
+        draws.log_target[likely], draws.points[likely], label, run.remedies, run.evaluate
+    )
     if normalized and abs(evidence[0]) > 5 * evidence[1] + 1e-3:
         sentence = (
             f"normalized=True, but the target seems to integrate to {np.exp(evidence[0]):.4g}, "

@@ -43,10 +43,12 @@ def estimate_mean(
     example = named.schema.pack(named.sample(None, tf.constant([0, 0])))
     function = UserFunction(fn, example, name="fn")
     function.rehearse(example)
+    batched = function.over_draws(seed)
+    if function.draws_in_graph and jit_compile is None:
+        jit_compile = False  # XLA would ignore the seed of its random ops.
     most = max(min(2**24 // function.cost, 2**18 // named.schema.size), _REPLICATES)
     size = 1 << min(most.bit_length() - 1, max((num_draws - 1).bit_length(), 5))
     steps = -(-num_draws // size)
-    batched = function.over_batch()
 
     def random_points(seed: tf.Tensor, *_: Nest) -> Values:
         return {name: part[None] for name, part in named.sample(size, seed).items()}
@@ -65,9 +67,10 @@ def estimate_mean(
     mean = RunningMean(size * steps if quasi else num_draws, _REPLICATES if quasi else 0)
     bar.begin("drawing", size * steps, "draw")
     try:
-        for batch in runner.stream(stepper, seeds.derive(root, 0)[0], steps):
-            mean.add(batch["values"][0])
-            bar.advance(size)
+        with function.seeded(seed):
+            for batch in runner.stream(stepper, seeds.derive(root, 0)[0], steps):
+                mean.add(batch["values"][0])
+                bar.advance(size)
     finally:
         bar.close()
     estimate = mean.estimate(function.outputs, checks.broadcast(function.broadcast, "fn"))

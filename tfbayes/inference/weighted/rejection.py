@@ -134,7 +134,9 @@ def _posterior(run: Run, attempt: _Attempt, doubts: list[Doubt]) -> Posterior:
     doubts = doubts + checks.invalid_density(attempt.num_invalid, run.remedies)
     if len(points):
         log_prob = run.evaluate(points[:16])
-        doubts += checks.precision(log_prob, points, run.layout.free.label, run.remedies)
+        doubts += checks.precision(
+            log_prob, points, run.layout.free.label, run.remedies, run.evaluate
+        )
         mean, square = attempt.probability_sums / attempt.num_candidates
         error = np.sqrt(max(square / mean**2 - 1, 0) / attempt.num_candidates)
         evidence = attempt.log_k + np.log(mean), error

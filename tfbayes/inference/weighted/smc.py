@@ -144,7 +144,7 @@ def _posterior(
     ess, label = float(sizes.min()), run.layout.free.label
     num_invalid = 0 if base.key == "prior" else particles.initial.num_invalid
     doubts = checks.invalid_density(num_invalid, run.remedies)
-    doubts += checks.precision(log_target, points, label, run.remedies)
+    doubts += checks.precision(log_target, points, label, run.remedies, run.evaluate)
     if not (ess >= checks.MIN_ESS / 2 and error < 0.3):
         sentence = (
             "Independent groups of particles disagree: the effective sample size (ESS) of "

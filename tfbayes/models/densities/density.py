@@ -11,7 +11,7 @@ from tfbayes.annotations import Nest, Values
 from tfbayes.data.rows.nests import length, take
 from tfbayes.errors import ModelError, PrivateAPIError
 from tfbayes.models.parameters.layout import Layout
-from tfbayes.runtime.compiled import graphs
+from tfbayes.runtime.compiled import graphs, randomness
 from tfbayes.runtime.compiled.batching import PointFunction, UserFunction
 
 
@@ -34,6 +34,8 @@ class Density:
         self._layout, self._is_term = layout, is_term
         self._start = self._params_at(start)
         self._user = UserFunction(log_prob, self._start, data, name="log_prob", batched=batched)
+        if self._user.draws_in_graph:
+            raise randomness.refusal("The log density")
         self.is_batched = self._user.batched
         self.cost = self._user.cost + 4 * layout.size
         self.in_python, self.broadcast = self._user.in_python, self._user.broadcast
@@ -54,6 +56,10 @@ class Density:
 
     def rehearse(self, data: Nest) -> None:
         self._user.rehearse(self._start, data)
+
+    def refuse_if_random(self, written: Any) -> None:
+        """Refuse a density that draws random numbers. `written` is the user's code within it."""
+        self._user.refuse_if_random(written)
 
     def constrained(self, values: Values, data: Nest) -> np.ndarray:
         """The user's own log density at a few constrained points, without compiling."""

@@ -17,6 +17,7 @@ from tfbayes.models.parameters.schema import LONE_NAME, Schema
 from tfbayes.models.parameters.supports import fault, support
 from tfbayes.ops import random
 from tfbayes.runtime.compiled.program import ProgramCache
+from tfbayes.runtime.compiled import randomness
 
 tfb, tfd = tfp.bijectors, tfp.distributions
 Pinned = tfp.experimental.distributions.JointDistributionPinned
@@ -118,6 +119,9 @@ class Joint:
                 f"The {role} gives log densities of shape {shape} for one point: some part has "
                 "batch axes. Wrap that part in tfd.Sample or tfd.Independent."
             )
+        if tf.executing_eagerly():
+            model = getattr(self._whole.joint, "model", None)
+            randomness.refuse_if_random(f"The {role}", model, lambda: self.log_prob(example))
 
     def structured(self, values: Values) -> Nest:
         structure = self.joint.dtype

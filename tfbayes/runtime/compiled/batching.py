@@ -1,14 +1,25 @@
 """Turning a user's function of one point into graph code on a batch of points."""
 
+import contextlib
 import contextvars
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfbayes.annotations import Nest
 from tfbayes.errors import FunctionError, ModelError, PrivateAPIError
-from tfbayes.runtime.compiled import batch_last, broadcasts, fused_loop, graphs, rehearsal
+from tfbayes.runtime import seeds
+from tfbayes.runtime.compiled import (
+    batch_last,
+    broadcasts,
+    fused_loop,
+    graphs,
+    randomness,
+    rehearsal,
+)
 from tfbayes.runtime.memory import is_out_of_memory, out_of_memory
 
 # Set while a program is traced again because its vectorised or fused form failed.
@@ -18,6 +29,8 @@ one_at_a_time: contextvars.ContextVar[bool] = contextvars.ContextVar("one_at_a_t
 _SEQUENTIAL_OPS = (
     graphs.PYTHON_OPS | graphs.LOOP_OPS | graphs.BRANCH_OPS | {"StatelessRandomGetKeyCounter"}
 )
+# A small function is traced again up to this often, or for this many ops, to see if it is random.
+_MOST_REPEATS, _REPEATED_OPS = 12, 200
 
 
 class PointFunction:
@@ -69,6 +82,7 @@ class UserFunction:
         in_python: Whether it calls back into Python, and so has neither XLA nor a gradient.
         cost: About how many numbers are computed for one point.
         broadcast: The n of an accidental n by n broadcast in it, if there is one.
+        draws_in_graph: Whether it draws random numbers by stateful TensorFlow ops.
     """
 
     def __init__(
@@ -76,9 +90,9 @@ class UserFunction:
     ) -> None:
         if not callable(fn):
             raise ModelError(f"{name} must be callable, not {type(fn).__name__}.")
-        self.batched = batched
+        self.batched, self._name, self._is_random = batched, name, False
+        self._given, self._point, self._shared = fn, point, shared
         dtype = tf.nest.flatten(point)[0].dtype
-        example = _add_batch_axis(point) if batched else point
 
         def as_tensors(result: Nest) -> Nest:
             if result is None:
@@ -91,18 +105,33 @@ class UserFunction:
             try:
                 inner = traceable(fn)
                 self.fn: Callable = lambda *args, inner=inner: as_tensors(inner(*args))
-                concrete = graphs.trace(self.fn, example, *shared)
+                concrete = self._trace()
                 break
             except (ModelError, PrivateAPIError):
                 raise
             except Exception:  # Any failure here recurs, with a clearer trace, when run eagerly.
                 continue
         else:
-            self.fn = _called_from_graph(fn, example, shared, name, batched)
-            self.batched = True
-            concrete = graphs.trace(self.fn, _add_batch_axis(point), *shared)
-        self._name, self._traced = name, concrete
-        self.broadcast = broadcasts.find_accident(concrete)
+            concrete = self._call_back()
+        self._describe(concrete)
+
+    @property
+    def _arguments(self) -> tuple:
+        return _add_batch_axis(self._point) if self.batched else self._point, *self._shared
+
+    def _trace(self) -> graphs.Traced:
+        return graphs.trace(self.fn, *self._arguments)
+
+    def _call_back(self) -> graphs.Traced:
+        """Have the graph call the user's function in Python, and trace that."""
+        example = self._arguments[0]
+        self.fn = _called_from_graph(self._given, example, self._shared, self._name, self.batched)
+        self.batched = True
+        return self._trace()
+
+    def _describe(self, concrete: graphs.Traced) -> None:
+        self._traced, self.broadcast = concrete, broadcasts.find_accident(concrete)
+        self.draws_in_graph = randomness.draws_in_graph(concrete)
         self.in_python = bool(graphs.op_types(concrete) & graphs.PYTHON_OPS)
         self.cost = 50_000 if self.in_python else graphs.cost(concrete)
         self.outputs = tf.nest.map_structure(
@@ -116,8 +145,51 @@ class UserFunction:
             example = _add_batch_axis(point) if self.batched else point
             rehearsal.check_indices(self.fn, (example, *shared), self._name, self._traced)
 
-    def over_batch(self) -> Callable[..., Nest]:
-        return self.fn if self.batched else PointFunction(self.fn)
+    def draws_in_python(self, written: Any) -> bool:
+        """Whether it draws random numbers in Python. `written` is the user's code within it."""
+
+        def observe(traced: graphs.Traced) -> bytes:
+            with rehearsal.on_cpu(), contextlib.suppress(tf.errors.OpError):  # The run reports it.
+                values = traced(*self._arguments) if self.in_python else ()
+                return randomness.frozen_numbers(traced) + randomness.as_bytes(values)
+            return b""
+
+        size = len(self._traced.graph.get_operations())
+        repeats = int(np.clip(_REPEATED_OPS // size, 1, _MOST_REPEATS))
+        return randomness.varies(
+            written, lambda: observe(self._trace()), observe(self._traced), repeats
+        )
+
+    def refuse_if_random(self, written: Any) -> None:
+        if self.draws_in_graph or self.draws_in_python(written):
+            raise randomness.refusal(self._name)
+
+    def over_draws(self, seed: Any) -> Callable[[Nest], Nest]:
+        """Graph code on a batch of points, each of which gets its own random numbers, if any.
+
+        Call this before reading the attributes, which it may change. Run the code within `seeded`.
+        """
+        in_python = self.draws_in_python(self._given)
+        self._is_random = in_python or self.draws_in_graph
+        if in_python and not self.batched:
+            self._describe(self._call_back())
+        if not self.draws_in_graph:
+            return self.fn if self.batched else PointFunction(self.fn)
+        # Nested graphs that share a seed would also share their numbers.
+        is_seeded = seed is not None and not randomness.draws_in_nested(self._traced)
+        graph_seed = int(seeds.generator(seed).integers(1, 2**31)) if is_seeded else None
+
+        def one(point: Nest) -> Nest:
+            tf.compat.v1.get_default_graph().seed = graph_seed
+            return self.fn(point)
+
+        return partial(tf.map_fn, one, fn_output_signature=self.outputs, parallel_iterations=1)
+
+    def seeded(self, seed: Any) -> contextlib.AbstractContextManager:
+        """A context in which the generators that the function draws from start at `seed`."""
+        rng = seeds.generator(seed)
+        is_seeded = seed is not None and self._is_random
+        return randomness.seeded(self._given, rng) if is_seeded else contextlib.nullcontext()
 
 
 def _add_batch_axis(point: Nest) -> Nest:
@@ -134,15 +206,17 @@ def _with_autograph(fn: Callable[..., Nest]) -> Callable[..., Nest]:
 
 def _called_from_graph(
     fn: Callable[..., Nest], example: Nest, shared: tuple, name: str, batched: bool
-) -> Callable[..., tf.Tensor]:
+) -> Callable[..., Nest]:
     """A batched graph op that calls `fn` on NumPy arrays or, if it needs them, eager tensors."""
     failure = None
     for convert in (lambda value: np.asarray(value)[()], tf.convert_to_tensor):
         try:
             result = fn(*tf.nest.map_structure(convert, (example, *shared)))
-            first = np.asarray(result, np.float64)
+            first = _as_arrays(result)
             # TensorFlow code that runs only on NumPy input has a fault, such as a wrong dtype.
-            if convert is tf.convert_to_tensor or not tf.is_tensor(result):
+            if convert is tf.convert_to_tensor or not any(
+                map(tf.is_tensor, tf.nest.flatten(result))
+            ):
                 break
         except Exception as error:
             rehearsal.refuse_bad_index(error, name)
@@ -155,25 +229,41 @@ def _called_from_graph(
             "Check that it takes the structure and shapes that it is given, and that its "
             f"constants have their dtype, {tf.nest.flatten(example)[0].dtype.name}."
         ) from failure
-    shape = first.shape[1:] if batched else first.shape
+    shapes = [part.shape[1:] if batched else part.shape for part in tf.nest.flatten(first)]
     num_parts = len(tf.nest.flatten(example))
 
-    def on_host(*flat: np.ndarray) -> np.ndarray:
+    def on_host(*flat: np.ndarray) -> list[np.ndarray]:
         parts, rest = flat[:num_parts], tf.nest.pack_sequence_as(shared, flat[num_parts:])
         rest = tf.nest.map_structure(convert, rest)
 
-        def call(values: Nest) -> Nest:
+        def call(values: Nest) -> list[np.ndarray]:
             if not tf.nest.is_nested(example):
-                return fn(convert(values[0]), *rest)
-            return fn(tf.nest.pack_sequence_as(example, [convert(v) for v in values]), *rest)
+                result = fn(convert(values[0]), *rest)
+            else:
+                result = fn(tf.nest.pack_sequence_as(example, [convert(v) for v in values]), *rest)
+            found = _as_arrays(result)
+            return tf.nest.flatten(found) if isinstance(found, dict) else [found]
 
         with np.errstate(all="ignore"):  # Values that are not finite are counted by the caller.
-            values = call(parts) if batched else [call(row) for row in zip(*parts, strict=True)]
-        return np.asarray(values, np.float64)
+            if batched:
+                return call(parts)
+            rows = map(call, zip(*parts, strict=True))
+            return [np.array(each) for each in zip(*rows, strict=True)]
 
-    def in_graph(points: Nest, *inner: Nest) -> tf.Tensor:
+    def in_graph(points: Nest, *inner: Nest) -> Nest:
         flat = tf.nest.flatten((points, inner))
-        values = tf.numpy_function(on_host, flat, tf.float64)
-        return tf.ensure_shape(values, [flat[0].shape[0], *shape])
+        values = tf.nest.flatten(tf.numpy_function(on_host, flat, [tf.float64] * len(shapes)))
+        pairs = zip(values, shapes, strict=True)
+        shaped = [tf.ensure_shape(value, [flat[0].shape[0], *shape]) for value, shape in pairs]
+        return tf.nest.pack_sequence_as(first, shaped)
 
     return in_graph
+
+
+def _as_arrays(result: Any) -> Nest:
+    """A float64 array, or a dict of them. Each is a copy, since the function may reuse its own."""
+    if result is None:
+        raise TypeError("it returned None.")
+    if isinstance(result, dict):
+        return {key: _as_arrays(part) for key, part in result.items()}
+    return np.asarray(result, np.float64).copy()

@@ -40,7 +40,7 @@ def trace(fn: Callable, *args: Nest) -> Traced:
     return tf.function(lambda *inner: fn(*inner), autograph=False).get_concrete_function(*specs)
 
 
-def _nodes(concrete: Traced, add_shapes: bool = False) -> Iterator[tf.compat.v1.NodeDef]:
+def nodes(concrete: Traced, add_shapes: bool = False) -> Iterator[tf.compat.v1.NodeDef]:
     definition = concrete.graph.as_graph_def(add_shapes=add_shapes)
     yield from definition.node
     for function in definition.library.function:
@@ -48,7 +48,7 @@ def _nodes(concrete: Traced, add_shapes: bool = False) -> Iterator[tf.compat.v1.
 
 
 def op_types(concrete: Traced) -> frozenset[str]:
-    return frozenset(node.op for node in _nodes(concrete))
+    return frozenset(node.op for node in nodes(concrete))
 
 
 def upstream(tensor: tf.Tensor, follows: Callable = lambda op, each: True) -> list[tf.Operation]:
@@ -102,15 +102,15 @@ def largest_tensor(concrete: Traced) -> int:
 
 def largest_anywhere(concrete: Traced) -> float:
     """The size of the largest tensor, counting those in loops and nested functions."""
-    nodes = _nodes(concrete, add_shapes=True)
-    shapes = (shape for node in nodes for shape in node.attr["_output_shapes"].list.shape)
+    every = nodes(concrete, add_shapes=True)
+    shapes = (shape for node in every for shape in node.attr["_output_shapes"].list.shape)
     return max(math.prod(abs(axis.size) for axis in shape.dim) for shape in shapes)
 
 
 def digest(concrete: Traced) -> str:
     """A hash that is equal for two traces only if they compute the same thing."""
     state = hashlib.sha256()
-    for node in _nodes(concrete):
+    for node in nodes(concrete):
         state.update(node.SerializeToString(deterministic=True))
     for captured in concrete.captured_inputs:
         is_variable = captured.dtype == tf.resource

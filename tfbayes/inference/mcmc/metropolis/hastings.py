@@ -1,6 +1,7 @@
 """Metropolis-Hastings with a user's proposal: independent of the current point, or a function."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,12 @@ from tfbayes.inference.mcmc.policy import Findings
 from tfbayes.models.parameters.distributions import Named, as_named
 from tfbayes.ops.mcmc import metropolis
 from tfbayes.runtime.block import State
-from tfbayes.runtime.compiled import graphs
+from tfbayes.runtime.compiled import graphs, randomness
 from tfbayes.runtime.compiled.batching import PointFunction
 from tfbayes.runtime.compiled.rehearsal import check_indices
 
 _TRIAL_DRAWS = 16_384
+_PROPOSE = "Return the distribution to draw from, such as a tfd.MixtureSameFamily of steps."
 
 
 def _proposed_state(points: tf.Tensor, current: tf.Tensor) -> State:
@@ -112,6 +114,12 @@ class ConditionalProposalChains(MetropolisChains):
             ) from error
         example = tf.constant(run.start), tf.constant([0, 0])
         check_indices(both, example, "The proposal function", traced)
+        if randomness.draws_in_graph(traced):
+            raise randomness.refusal("The proposal function", _PROPOSE)
+        at_start = partial(log_prob, point=example[0])
+        randomness.refuse_if_random(
+            "The proposal function", proposal, lambda: at_start(proposal_at(example[0])), _PROPOSE
+        )
         draw_all, correct_all = PointFunction(draw_one), PointFunction(correct_one)
 
         def draw(seed: tf.Tensor, _: Nest) -> tf.Tensor:
