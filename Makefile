@@ -15,7 +15,7 @@ BIN := $(VENV)/bin
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 export TF_ENABLE_ONEDNN_OPTS ?= 0
 
-.PHONY: demo test test-slow examples lint notebooks install-check reference bench bench-networks bench-gpu stablehlo bench-stablehlo uci calibration api-docs
+.PHONY: demo test test-slow examples lint notebooks install-check reference bench bench-networks bench-gpu stablehlo bench-stablehlo uci calibration crosscheck api-docs
 
 $(VENV)/.installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -91,3 +91,7 @@ uci: $(VENV)/.installed
 
 calibration: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.calibration
+
+# It needs Rscript, with lme4, mgcv, survival, MASS and jsonlite.
+crosscheck: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.crosscheck

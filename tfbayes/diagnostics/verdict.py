@@ -32,6 +32,7 @@ Code = Literal[
     "pareto_k",
     "particles_disagree",
     "precision",
+    "prior_conflict",
     "r_hat",
     "stuck",
     "too_few_draws",
@@ -86,6 +87,10 @@ def announce(diagnostics: Diagnostics) -> None:
         warn_at_caller("\n".join(diagnostics.problems), InferenceWarning)
 
 
+def combined(first: Diagnostics, second: Diagnostics) -> Diagnostics:
+    doubts = map(Doubt, first.codes + second.codes, first.problems + second.problems)  # type: ignore[arg-type]
+    return Diagnostics(tuple(doubts), (*first.unchecked, *second.unchecked))
+
+
 def extended(diagnostics: Diagnostics, doubts: list[Doubt]) -> Diagnostics:
-    known = map(Doubt, diagnostics.codes, diagnostics.problems)  # type: ignore[arg-type]
-    return Diagnostics((*known, *doubts), tuple(diagnostics.unchecked))
+    return combined(diagnostics, Diagnostics(tuple(doubts)))

@@ -16,8 +16,10 @@ from tfbayes.data.rows.opening import open_rows
 from tfbayes.data.rows.rows import Given, Rows
 from tfbayes.data.table import without_unused_levels
 from tfbayes.diagnostics import remedies
+from tfbayes.diagnostics.verdict import Diagnostics
 from tfbayes.errors import ModelError
-from tfbayes.formulas.parameters import defaults
+from tfbayes.formulas.parameters import conflict, defaults
+from tfbayes.formulas.parameters.component import Positive
 from tfbayes.formulas.parameters.fixed import Coefficients
 from tfbayes.likelihoods.families.family import Response
 from tfbayes.likelihoods.families.normal import GAUSSIAN
@@ -51,8 +53,9 @@ def linear_regression(
             category as the baseline.
         y: One number a row.
         prior_scale: The sd of a zero-mean normal on every coefficient and on the intercept, in the
-            data's units. By default the prior is weak and scales with the data: each coefficient
-            has sd 10 sd(y) / sd(x), and the line's height at the mean of x has mean(y) ± 10 sd(y).
+            data's units. By default the prior is weak and scales with the data: once the columns
+            are made uncorrelated, each coefficient has sd 10 sd(y) / sd(x), and the line's height
+            at the mean of x has mean(y) ± 10 sd(y).
         noise_scale: The noise's sd. By default it is learned, with an exponential prior of mean
             sd(y).
         intercept: Whether there is an intercept. Without one, the default prior uses root mean
@@ -125,6 +128,7 @@ class LinearModel(Encoder):
             learned=learned,
             restore=lambda learned: self.on(given, learned),
             seeks_modes=False,
+            check_priors=lambda draws: self._check_priors(draws, constants, labels),
             remedies=remedies.LINEAR_REGRESSION,
         )
 
@@ -132,14 +136,26 @@ class LinearModel(Encoder):
         x, weights = rows["x"], np.ones(len(rows["y"]))
         level, unit = Response(rows["y"], weights).moments()
         unit = max(unit if self.has_intercept else np.hypot(unit, level), self.noise_scale or 0.0)
-        prior = defaults.coefficients(level, defaults.WEAK * unit, x, weights, self.has_intercept)
+        design = x, weights, self.has_intercept, self.has_intercept
+        prior = defaults.coefficients(level, defaults.WEAK * unit, *design)
         means, sds, centre = prior.loc.numpy(), prior.scale.numpy(), x.mean(0) * self.has_intercept
-        return {"means": means, "sds": sds, "centre": centre, "y_scale": np.asarray(unit)}
+        numbers = {"means": means, "sds": sds, "centre": centre, "y_scale": np.asarray(unit)}
+        mixing = None if self.prior_scale else defaults.mixing(*design)
+        return numbers if mixing is None else numbers | {"mixing": mixing}
 
-    def _coefficients(self, constants: Nest) -> Coefficients:
+    def _coefficients(self, constants: Nest, labels: list[str] | None = None) -> Coefficients:
         names = "intercept" if self.has_intercept else None, "coefficients"
         centre, default = constants["centre"], (constants["means"], constants["sds"])
-        return Coefficients(names, [""] * centre.shape[0], centre, default)
+        labels = labels or [*map(str, range(centre.shape[0]))]
+        return Coefficients(names, labels, centre, default, constants.get("mixing"))
+
+    def _check_priors(self, draws: Values, constants: Nest, labels: Stored) -> Diagnostics:
+        coefficients = self._coefficients(constants, labels.get("coefficients"))
+        pulls = [] if self.prior_scale else coefficients.pulls(draws)
+        if not self.noise_scale:
+            noise = GAUSSIAN.parameters[_NOISE].prior(constants["y_scale"])
+            pulls += Positive(_NOISE, noise, True).pulls(draws)
+        return conflict.verdict(pulls, "pass prior_scale and noise_scale")
 
     def _log_prior(self, values: Values, constants: Nest) -> tf.Tensor:
         noise = GAUSSIAN.parameters[_NOISE].prior(constants["y_scale"])

@@ -75,8 +75,11 @@ class LinearPredictor:
         unit = role.unit if self.design.has_intercept else np.hypot(role.unit, level)
         width = unit * (defaults.WEAK if role.is_in_units_of_y else defaults.WEAK_BEHIND_A_LINK)
         name, columns = f"{role.prefix}coefficients", x[f"{role.key}fixed"]
-        todays = defaults.coefficients(level, width, columns, weights, bool(first))
-        usual = priors.default(name, todays)
+        # An ordinal model's columns are centred too, since its cutpoints act as the intercept.
+        columns, is_centred = columns + self.design.centre, self.design.has_intercept
+        design = columns, weights, bool(first), is_centred
+        mixing = priors.mixing(name, lambda: defaults.mixing(*design))
+        usual = priors.default(name, defaults.coefficients(level, width, *design))
         names = f"{role.prefix}intercept" if first else None, name if labels else None
         numbers = usual.loc.numpy(), usual.scale.numpy()
-        return Coefficients(names, labels, self.design.centre, numbers, given)
+        return Coefficients(names, labels, self.design.centre, numbers, mixing, given)

@@ -6,11 +6,12 @@ import tensorflow as tf
 from tfbayes.annotations import Distribution, Nest, Stored, Values
 from tfbayes.data.rows.nests import Batch, as_arrays, length
 from tfbayes.data.rows.rows import Given, Rows
+from tfbayes.diagnostics.verdict import Diagnostics
 from tfbayes.errors import ModelError
 from tfbayes.formulas.coordinates.layout import RegressionLayout, stacked, unstacked
 from tfbayes.formulas.encoder import TableEncoder
 from tfbayes.formulas.linear_predictor import LinearPredictor
-from tfbayes.formulas.parameters import defaults
+from tfbayes.formulas.parameters import conflict, defaults
 from tfbayes.formulas.parameters.component import Component, Estimates, Positive
 from tfbayes.formulas.parameters.fixed import Cutpoints
 from tfbayes.formulas.parameters.priors import Priors
@@ -63,8 +64,9 @@ class FormulaModel:
                 role = Role(f"{name} ", f"{name}_", f"{name}_", level, 0.5)
                 self.auxiliary[name] = predictor(role)
             else:
-                prior = priors.given(name) or priors.default(name, own.prior(tf.constant(typical)))
-                self.auxiliary[name] = Positive(name, prior, None, own.link)
+                given = priors.given(name)
+                prior = given or priors.default(name, own.prior(tf.constant(typical)))
+                self.auxiliary[name] = Positive(name, prior, not given, None, own.link)
         self.components: list[Component] = [k for each in self.predictors for k in each.components]
         self.components += [each for each in self.auxiliary.values() if isinstance(each, Positive)]
         if self.family.needs == "cutpoints":
@@ -114,7 +116,9 @@ class FormulaModel:
 
         axes = {name: list(each) for name, each in gathered("axes", classes).items()}
         schema = Schema(gathered("shapes", len(classes)), False).labelled(axes)
-        blocks = [(k.natural_block if is_natural else k.block)(estimates) for k in self.components]
+        # Scales and shapes depend on nothing, and the coefficients' coordinates may need the noise.
+        order = sorted(self.components, key=lambda each: not isinstance(each, Positive))
+        blocks = [(k.natural_block if is_natural else k.block)(estimates) for k in order]
         return RegressionLayout(schema, gathered("free_shapes", len(classes)), self.stacks, blocks)
 
     def log_prior(self, values: Values, constants: Nest) -> tf.Tensor:
@@ -127,6 +131,11 @@ class FormulaModel:
         for each, own in zip(self.components, seeds, strict=True):
             values |= each.sample_prior(count, own, values)
         return stacked(self.stacks, values)
+
+    def check_priors(self, draws: Values) -> Diagnostics:
+        draws = unstacked(self.stacks, draws)
+        pulls = (pull for each in self.components for pull in each.pulls(draws))
+        return conflict.verdict(pulls, "give it a prior of your own in priors")
 
     def distribution(self, values: Values, x: Arrays, constants: Nest) -> Distribution:
         values = unstacked(self.stacks, values)

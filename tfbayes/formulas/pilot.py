@@ -8,8 +8,9 @@ from functools import partial
 
 import numpy as np
 import scipy.linalg
+import scipy.sparse
 
-from tfbayes.annotations import Nest
+from tfbayes.annotations import Nest, Stored
 from tfbayes.data.rows.nests import as_arrays, length
 from tfbayes.formulas.linear_predictor import LinearPredictor
 from tfbayes.formulas.model import FormulaModel
@@ -21,6 +22,7 @@ from tfbayes.formulas.terms.term import Arrays
 Slopes = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 _SWEEPS, _HALVINGS = 12, 12
+_NOISE = "noise_scale"
 # In units of the predictor: the step of a finite difference, the longest move, and the least sd.
 _DIFFERENCE, _LONGEST_MOVE, _LEAST_SD = 1e-4, 3.0, 1e-3
 
@@ -33,6 +35,11 @@ def curvature(slopes: Slopes, channels: np.ndarray, place: int, unit: float) -> 
     if np.median(np.abs(found[place])) == 0:  # A kinked density has only Fisher information.
         found[place] = np.square(ahead[place])
     return found
+
+
+def _jittered(precision: np.ndarray) -> np.ndarray:
+    """Keep a precision positive definite, where rounding has lost the prior's part of it."""
+    return precision * (1 + 1e-12 * np.eye(precision.shape[-1]))
 
 
 class _Ridge:
@@ -59,7 +66,7 @@ class _Ridge:
         return self.by_block(weights[:, None] * self._own_columns)
 
     def newton_step(self, slopes: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        self.covariance = np.linalg.inv(self.information(weights) + self.precision)
+        self.covariance = np.linalg.inv(_jittered(self.information(weights) + self.precision))
         pull = self.by_block(slopes) - (self.value - self.mean) @ self.precision
         return np.einsum("jkl,jl->jk", self.covariance, pull)
 
@@ -76,17 +83,27 @@ class _Ridge:
 
 
 class _Channel:
-    """The fit of a linear predictor, or of an auxiliary parameter that is a constant."""
+    """The fit of a linear predictor, or of an auxiliary parameter that is a constant.
+
+    It works on orthogonalised columns, so it does not depend on their origins, and stays accurate.
+    """
 
     def __init__(self, source: LinearPredictor | Positive, x: Arrays, model: FormulaModel) -> None:
         self.effects: dict[Effects, _Ridge] = {}
         self.offset: Nest
         if isinstance(source, LinearPredictor):
             self.unit, self.offset = source.role.unit, source.offset(x)
-            means, precisions = source.fixed.rough_prior() if source.fixed else np.zeros((2, 0))
-            self.fixed = _Ridge(source.fixed_matrix(x), np.diag(precisions), 1.0, means)
+            means, self.root = (
+                source.fixed.rough_prior if source.fixed else (np.zeros(0), np.eye(0))
+            )
+            white = np.linalg.solve(self.root.T, source.fixed_matrix(x).T).T
+            self.fixed = _Ridge(white, np.eye(len(means)), 1.0, self.root @ means)
             for term, each in source.effects.items():
                 matrix = term.matrix(source.own(term, x))
+                if each.covariance:
+                    levels = scipy.sparse.eye_array(each.shapes[each.name][0])
+                    unmixing = np.linalg.inv(each.covariance.mixing)
+                    matrix = matrix @ scipy.sparse.kron(levels, unmixing, "csr")
                 self.effects[each] = _Ridge(matrix, each.penalty, each.rough_scale)
         else:
             self.unit, self.offset = 1.0, 0.0
@@ -131,6 +148,11 @@ class _Channel:
             left = left + ridge.at_rows(follows)
             prior_pull = ridge.precision @ follows
             precision = precision + np.tensordot(follows, prior_pull, ([0, 1], [0, 1]))
+            slope = slope @ self.root
+            if effects.covariance:
+                mixing = effects.covariance.mixing
+                information, pull = mixing.T @ information @ mixing, pull @ mixing
+                slope = mixing.T @ slope
             own = found[effects.name] = {"precision": information, "pull": pull, "slope": slope}
             if isinstance(effects, BasisEffects):
                 # In the generalised eigenvectors, the prior and the rows both separate.
@@ -140,8 +162,18 @@ class _Channel:
                 own |= {"precision": np.maximum(values, 0)[:, None, None], "rotation": vectors}
             unit = min(0.5, len(own["pull"]) ** -0.5)
             found[effects.scale.name] = {"value": ridge.scale, "unit": unit}
-        covariance = np.linalg.inv(precision + left.T @ (weights[:, None] * left))
-        return found | {name: {"mean": self.fixed.value[0], "covariance": covariance}}
+        lower = np.linalg.cholesky(_jittered(precision + left.T @ (weights[:, None] * left)))
+        root = np.linalg.inv(lower.T @ self.root)
+        return found | {
+            name: {"mean": np.linalg.solve(self.root, self.fixed.value[0]), "root": root}
+        }
+
+
+def _saturation(matrix: np.ndarray, slopes: np.ndarray, weights: np.ndarray) -> Stored:
+    """What the rows say of coefficients with this design `matrix` and a unit covariance."""
+    _, values, axes = np.linalg.svd(np.sqrt(weights)[:, None] * matrix, full_matrices=False)
+    shares = np.minimum(values**2, 1)
+    return {"directions": axes.T, "shares": shares, "pulls": axes @ (slopes @ matrix)}
 
 
 def fit(model: FormulaModel) -> Estimates:
@@ -160,8 +192,13 @@ def fit(model: FormulaModel) -> Estimates:
     def log_likelihood(place: int, own: np.ndarray) -> float:
         return slopes(np.where(np.arange(len(values))[:, None] == place, own, values))[0]
 
+    # Coefficients that can fit every row would drive the noise to 0, so it keeps its first value.
+    is_saturated = channels[0].fixed.value.size >= values.shape[1]
+    is_held = [is_saturated and isinstance(each, Positive) for each in sources]
     for _ in range(_SWEEPS):
         for place, channel in enumerate(channels):
+            if is_held[place]:
+                continue
             channel.improve(*working(place), partial(log_likelihood, place))
             values[place] = channel.at_rows()
     found: Estimates = {}
@@ -170,8 +207,11 @@ def fit(model: FormulaModel) -> Estimates:
             found |= channel.estimates(source.fixed.name if source.fixed else "", *working(place))
         else:
             value = model.links[source.name].inverse(channel.fixed.value[0, 0]).numpy()
-            sd = channel.fixed.covariance.item() ** 0.5
+            sd = 1 if is_held[place] else channel.fixed.covariance.item() ** 0.5
             found[source.name] = {"value": value, "unit": min(sd, 1)}
+    if is_saturated and _NOISE in found and (main := model.main[0]).fixed and not main.effects:
+        own, noise = found[main.fixed.name], {"scale": _NOISE, "typical": found[_NOISE]["value"]}
+        own["saturated"] = noise | _saturation(main.fixed_matrix(x) @ own["root"], *working(0))
     if len(cutpoints):
         unit = min(2 / model.encoder.training.weights.sum() ** 0.5, 1.0)
         found["cutpoints"] = {"value": cutpoints, "unit": unit}

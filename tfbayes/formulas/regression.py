@@ -120,6 +120,10 @@ class Regression(Model):
         priors = [f"  {name} ~ {text}" for each in described for name, text in each]
         if (hidden := len(priors) - _PRIORS_SHOWN) > 0:
             priors[_PRIORS_SHOWN // 2 : -_PRIORS_SHOWN // 2] = [f"  ... and {hidden:,} more"]
+        if any(each.fixed and each.fixed.is_mixed for each in problem.structure.predictors):
+            priors.append(
+                "  Default priors of coefficients are independent on the orthogonalised design."
+            )
         formulas, family = "; ".join(self._spec.formulas), self._spec.family_name
         return "\n".join([f"Regression({formulas}: {family}, {problem.num_rows:,} rows)", *priors])
 
@@ -148,6 +152,7 @@ def _problem(
         learned={"encodings": encodings, "priors": priors, "pilot": estimates},
         restore=restore,
         seeks_modes=bool(model.spec.priors) or model.spec.family_name not in LOG_CONCAVE,
+        check_priors=model.check_priors,
         remedies=remedies.REGRESSION,
     )
 

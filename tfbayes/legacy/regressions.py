@@ -138,8 +138,8 @@ def _levels(term: Nest, rows: np.ndarray) -> np.ndarray:
 
 
 def _terms_of(predictor: LinearPredictor, x: Nest, unit: float) -> list[Nest]:
-    prior = predictor.fixed.rough_prior() if predictor.fixed else np.zeros((2, 0))
-    terms = [_term(predictor.fixed_matrix(x), len(prior[0]), *prior)]
+    mean, root = predictor.fixed.rough_prior if predictor.fixed else (np.zeros(0), np.eye(0))
+    terms = [_term(predictor.fixed_matrix(x), len(mean), mean, np.diag(root) ** 2)]
     for each, effects in predictor.effects.items():
         arrays = predictor.own(each, x)
         squares = np.square(arrays.get("terms", np.ones((1, 1)))).mean(0)

@@ -14,7 +14,7 @@ from tfbayes.data.rows import nests
 from tfbayes.data.rows.nests import batch_of, length
 from tfbayes.data.rows.rows import Rows
 from tfbayes.diagnostics.remedies import Remedies
-from tfbayes.diagnostics.verdict import Doubt
+from tfbayes.diagnostics.verdict import Diagnostics, Doubt
 from tfbayes.likelihoods.observations import Observations
 from tfbayes.models.densities.density import Density
 from tfbayes.models.parameters.layout import Layout
@@ -73,6 +73,7 @@ class Problem(Generic[Structure]):
         restore: Builds the problem again with such numbers from a file.
         seeks_modes: Whether methods look for other modes. Not if it is known to have one.
         check: Makes the checks that wait for the first method, and gives the checked problem.
+        check_priors: Judges any default priors, from posterior draws with one leading axis.
         remedies: The advice that errors and verdicts give for this kind of problem.
         doubts: Faults found while building the problem. Every verdict starts with these.
         cache: The compiled programs, which the same problem on other data shares.
@@ -94,6 +95,7 @@ class Problem(Generic[Structure]):
     restore: "Callable[[Stored], Problem[Structure]] | None" = None
     check: "Callable[[Problem[Structure]], Problem[Structure]] | None" = None
     seeks_modes: bool = True
+    check_priors: Callable[[Values], Diagnostics] | None = None
     remedies: Remedies
     doubts: tuple[Doubt, ...] = ()
     cache: ProgramCache

@@ -4,17 +4,18 @@ import contextlib
 import html
 import os
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from tfbayes import options
-from tfbayes.annotations import Stored
 from tfbayes.assessment.loo import NUM_DRAWS, LeaveOneOut, Scored, leave_one_out
+from tfbayes.annotations import Nest, Stored
 from tfbayes.data.rows.nests import batch_of, row_weights
 from tfbayes.data.views import read_only, scalar_or_array
-from tfbayes.diagnostics.verdict import Diagnostics
+from tfbayes.diagnostics.verdict import Diagnostics, combined
 from tfbayes.errors import ModelError
 from tfbayes.models.problem import Problem
 from tfbayes.prediction.forecast import DrawsForecast
@@ -32,7 +33,7 @@ from tfbayes.runtime.replicas import replicas_of
 
 _ROWS_SHOWN, _IN_A_FOREST, _PAIRED = 20, 50, 4
 _SHORT = 6
-_SERVED_DRAWS = 200
+_SERVED_DRAWS, _JUDGED_DRAWS = 200, 400
 
 
 class Result(Picklable, ABC):
@@ -268,3 +269,14 @@ class Result(Picklable, ABC):
 def internals(result: Result) -> tuple[Report, Fitted]:
     """The private parts of a result that the rest of the library may use."""
     return result._report, result._fitted  # noqa: SLF001
+
+
+def with_priors_checked(result: Nest) -> Nest:
+    """The result, with a verdict that also says whether a default prior pulled against the data."""
+    report = result._report  # noqa: SLF001 (its own module)
+    if not (report.problem and report.problem.check_priors):
+        return result
+    draws = result._fitted.equal_draws(_JUDGED_DRAWS)  # noqa: SLF001
+    verdict = combined(report.diagnostics, report.problem.check_priors(draws))
+    evidence = report.log_evidence and replace(report.log_evidence, diagnostics=verdict)
+    return replace(result, _report=replace(report, diagnostics=verdict, log_evidence=evidence))

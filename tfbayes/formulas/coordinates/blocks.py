@@ -10,6 +10,7 @@ from typing import Protocol
 
 import numpy as np
 import tensorflow as tf
+import tensorflow_probability as tfp
 
 from tfbayes.annotations import Bijector, Nest, Values
 from tfbayes.formulas.coordinates import small
@@ -67,6 +68,40 @@ class Affine:
             vector = with_entries(vector, places, bijector.inverse(bounded))
         free = tf.tensordot(vector - self.origin, np.linalg.inv(self.root).T, 1)
         return split_fixed(self.names, free)
+
+
+@dataclass(frozen=True, eq=False)
+class Saturated(Affine):
+    """Coefficients that can fit every row, standardised by their posterior given the noise.
+
+    Otherwise they would meet the noise's `scale` in a funnel. Where that is `typical`, the rows
+    give these `shares` of the precision, and these `pulls`, along orthonormal `directions`.
+    """
+
+    scale: str
+    typical: np.ndarray
+    directions: np.ndarray
+    shares: np.ndarray
+    pulls: np.ndarray
+
+    def _conditional(self, values: Values) -> tuple[tf.Tensor, tf.Tensor]:
+        gain = tf.square(self.typical / values[self.scale])[..., None] - 1
+        precision = 1 + gain * self.shares
+        return gain * self.pulls / precision, tf.math.rsqrt(precision)
+
+    def _moved(self, free: Values, shift: tf.Tensor, factor: tf.Tensor) -> Values:
+        vector = join_fixed(self.names, free)
+        change = shift + (factor - 1) * tf.tensordot(vector, self.directions, 1)
+        return split_fixed(self.names, vector + tf.tensordot(change, self.directions.T, 1))
+
+    def constrain(self, free: Values, earlier: Values) -> tuple[Values, Nest]:
+        mean, sd = self._conditional(earlier)
+        values, log_det = super().constrain(self._moved(free, mean, sd), earlier)
+        return values, log_det + tf.reduce_sum(tf.math.log(sd), -1)
+
+    def unconstrain(self, values: Values) -> Values:
+        mean, sd = self._conditional(values)
+        return self._moved(super().unconstrain(values), -mean / sd, 1 / sd)
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,6 +188,51 @@ class PartialCorrelations:
         return {self.name: 2 * tf.atanh(tf.stack(partial, -1))}
 
 
+def mixed_covariance(
+    values: Values, names: tuple[str, str], sizes: list[int], matrix: np.ndarray
+) -> tuple[Values, tf.Tensor]:
+    """The scales and correlations of `matrix @ effects`, and that map's log Jacobian determinant.
+
+    The matrix is triangular and, like the correlations, has blocks of these `sizes`.
+    """
+    scale, correlation = (values[name] for name in names)
+    lower = [[k[..., 0] for k in row] for row in covariance_factor(scale, correlation)]
+    rows = [small.transposed_times(lower, [*row]) for row in matrix]
+    new = [tf.sqrt(sum(k * k for k in row)) for row in rows]
+    rows = [[k / sd for k in row] for row, sd in zip(rows, new, strict=True)]
+    mixed = tf.stack([tf.stack(small.times(rows, row), -1) for row in rows], -2)
+    powers, new_scale = np.repeat(sizes, sizes).astype(float), tf.stack(new, -1)
+    log_det = tf.reduce_sum(powers * tf.math.log(scale / new_scale), -1)
+    log_det += (powers + 1) @ np.log(np.diag(matrix))
+    return dict(zip(names, (new_scale, mixed), strict=True)), log_det
+
+
+@dataclass(frozen=True, eq=False)
+class MixedCovariance:
+    """Scales and correlations, as log scales and partial correlations of `mixing @ effects`."""
+
+    names: tuple[str, str]
+    sizes: list[int]
+    mixing: np.ndarray
+    origin: np.ndarray
+    unit: np.ndarray
+
+    @property
+    def _parts(self) -> tuple[Block, Block]:
+        scales = Elementwise(self.names[0], tfp.bijectors.Exp(), self.origin, self.unit)
+        return scales, PartialCorrelations(self.names[1], self.sizes)
+
+    def constrain(self, free: Values, earlier: Values) -> tuple[Values, Nest]:
+        (scale, first), (correlation, second) = (k.constrain(free, earlier) for k in self._parts)
+        unmixing = np.linalg.inv(self.mixing)
+        values, third = mixed_covariance(scale | correlation, self.names, self.sizes, unmixing)
+        return values, first + second + third
+
+    def unconstrain(self, values: Values) -> Values:
+        own = mixed_covariance(values, self.names, self.sizes, self.mixing)[0]
+        return self._parts[0].unconstrain(own) | self._parts[1].unconstrain(own)
+
+
 def covariance_factor(scale: tf.Tensor, correlation: tf.Tensor | None) -> small.Matrix:
     """The Cholesky factor of a level's prior covariance. Its entries broadcast over the levels."""
     scales = tf.unstack(scale, axis=-1)
@@ -227,4 +307,13 @@ class Rotated(Standardised):
 
 
 # The only classes that a file may name.
-BLOCKS = (Affine, Elementwise, Increasing, PartialCorrelations, Rotated, Standardised)
+BLOCKS = (
+    Affine,
+    Elementwise,
+    Increasing,
+    MixedCovariance,
+    PartialCorrelations,
+    Rotated,
+    Saturated,
+    Standardised,
+)

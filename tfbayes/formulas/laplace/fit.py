@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import scipy.optimize
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 from tfbayes.diagnostics.verdict import Doubt
 from tfbayes.errors import InferenceError
+from tfbayes.formulas.laplace import quadrature
 from tfbayes.formulas.laplace.marginal import ConditionalMode, Marginal
 from tfbayes.formulas.model import FormulaModel
 from tfbayes.inference.core.run import Run
@@ -24,11 +26,8 @@ _NUDGE, _LONGEST_STEP, _LEAST_GRADIENT = 0.05, 5.0, 0.05
 # Two sds out, a normal's log density has fallen by 2. These bounds are a factor of 1.4 in the sd.
 _LEAST_FALL, _MOST_FALL = 1.1, 3.8
 _NUM_DRAWS = 500
-_UNCHECKED = (
-    "The effects are taken to be normal given their scales, which is exact only for a Gaussian "
-    "response. With few binary or small counts in each group, it understates the scales. Use "
-    "sample to be sure.",
-)
+# In sds: how far quadrature over the effects may move the mode of the scales.
+_MOST_BIAS = 0.5
 
 
 def marginal_laplace(run: Run[FormulaModel]) -> Approximation:
@@ -38,8 +37,18 @@ def marginal_laplace(run: Run[FormulaModel]) -> Approximation:
     outer = mode.point[marginal.outer]
     sides = [[marginal.given(outer + by * axis, mode) for by in (-2, 2)] for axis in axes.T]
     falls = mode.log_prob - np.array([[side.log_prob for side in pair] for pair in sides])
-    doubts = []
-    if (is_odd := ~((falls > _LEAST_FALL) & (falls < _MOST_FALL)).all(1)).any():
+    model, doubts = run.problem.structure, []
+    is_exact = (model.family.of_log_y or model.family).is_normal and len(model.predictors) == 1
+    bias = np.zeros(len(axes)) if is_exact else axes @ _corrections(marginal, sides)
+    bias = np.abs(bias) / np.linalg.norm(axes, axis=1)
+    if bias.max() > _MOST_BIAS:
+        sentence = (
+            "The fit does not match the posterior: the groups have too little data for their "
+            f"effects to be normal, so {run.layout.free.label(marginal.outer[bias.argmax()])} is "
+            f"off by about {bias.max():.1f} sds. Use sample."
+        )
+        doubts.append(Doubt("fit_mismatch", sentence))
+    elif (is_odd := ~((falls > _LEAST_FALL) & (falls < _MOST_FALL)).all(1)).any():
         axis = axes[:, np.argmax(is_odd)] / np.linalg.norm(axes, axis=1)
         name = run.layout.free.label(marginal.outer[np.argmax(np.abs(axis))])
         sentence = (
@@ -54,10 +63,27 @@ def marginal_laplace(run: Run[FormulaModel]) -> Approximation:
     at_mode = run.layout.schema.pack({name: value[0] for name, value in values.items()})
     info = {"family": "effects integrated out", "curvature": "sparse", "mode": at_mode}
     info["num_evaluations"] = marginal.num_evaluations
-    model = run.problem.structure
-    is_exact = (model.family.of_log_y or model.family).is_normal and len(model.predictors) == 1
-    report = run.report(doubts, info, (evidence, math.nan), None, () if is_exact else _UNCHECKED)
-    return Approximation(report, fit, run.layout)
+    if not is_exact:
+        mean = mode.point.copy()
+        mean[marginal.latent] += quadrature.mean_shift(marginal, mode)
+        fit = replace(fit, loc=_flat(run, marginal, mean))
+    return Approximation(run.report(doubts, info, (evidence, math.nan)), fit, run.layout)
+
+
+def _corrections(marginal: Marginal, sides: list[list[ConditionalMode]]) -> np.ndarray:
+    """How far quadrature would move the mode along each axis, from `sides` two sds either way."""
+
+    def slope(low: ConditionalMode, high: ConditionalMode) -> float:
+        if not np.isfinite(low.log_prob + high.log_prob):  # The check of normality fails it.
+            return 0.0
+        ends = [quadrature.log_correction(marginal, each) for each in (low, high)]
+        return (ends[1] - ends[0]) / 4
+
+    return np.array([slope(*pair) for pair in sides])
+
+
+def _flat(run: Run, marginal: Marginal, points: np.ndarray) -> np.ndarray:
+    return run.layout.unconstrain(marginal.layout.constrain(tf.constant(points))).numpy()
 
 
 def _find_mode(run: Run, marginal: Marginal) -> tuple[ConditionalMode, np.ndarray]:
@@ -104,8 +130,7 @@ def _in_flat_coordinates(
     Given these, the groups' effects are taken to be independent of one another.
     """
 
-    def flat(points: np.ndarray) -> np.ndarray:
-        return run.layout.unconstrain(marginal.layout.constrain(tf.constant(points))).numpy()
+    flat = functools.partial(_flat, run, marginal)
 
     def flat_moves(latent_moves: np.ndarray) -> np.ndarray:
         """Moves of the latent values in flat coordinates. The map is affine at fixed scales."""

@@ -5,6 +5,7 @@ for each value of the scales, and the Hessian there is factored as a sparse matr
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -48,26 +49,26 @@ class Marginal:
 
     def __init__(self, problem: Problem[FormulaModel], replicas: Replicas) -> None:
         """Each of the `replicas`' workers holds its own rows, and all make the same calls."""
-        self._problem, self._model, self._replicas = problem, problem.structure, replicas
-        self.layout = layout = self._model.layout(problem.learned["pilot"], is_natural=True)
-        if any(each.fixed and each.fixed.bounds for each in self._model.predictors):
+        self._problem, self.model, self._replicas = problem, problem.structure, replicas
+        self.layout = layout = self.model.layout(problem.learned["pilot"], is_natural=True)
+        if any(each.fixed and each.fixed.bounds for each in self.model.predictors):
             raise ModelError(
                 "fit_laplace integrates the coefficients out with the effects, so their priors "
                 "must allow every value. Use such priors, or use sample."
             )
-        places = unstacked(self._model.stacks, layout.free.from_columns(np.arange(layout.size)))
+        places = unstacked(self.model.stacks, layout.free.from_columns(np.arange(layout.size)))
         shared: dict[str, bool] = {}
-        for each in self._model.predictors:
+        for each in self.model.predictors:
             shared |= dict.fromkeys(each.fixed.shapes if each.fixed else (), True)
             shared |= {effects.name: term.is_shared for term, effects in each.effects.items()}
         self.latent = np.concatenate([np.ravel(places[name]) for name in shared])
         self.is_shared = np.repeat([*shared.values()], [np.size(places[name]) for name in shared])
         self.outer = np.setdiff1d(np.arange(layout.size), self.latent)
-        self._parts = replicas.everywhere(self._read_parts)
+        self.parts = replicas.everywhere(self._read_parts)
         self.start = layout.unconstrain(problem.layout.constrain(problem.start)).numpy()
         density = Density(problem.log_prob, layout, self.start, problem.data)
         self._density = problem.cache.program("natural", with_gradient(density.value), False)
-        self._constrain = problem.cache.program("natural values", layout.constrain, False)
+        self.constrain = problem.cache.program("natural values", layout.constrain, False)
         self.num_evaluations = 0
 
     def _read_parts(self) -> list[tuple[Nest, scipy.sparse.sparray]]:
@@ -78,24 +79,31 @@ class Marginal:
         require_memory(size, work, "Add workers, or use fit_vi.")
         parts = []
         for rows in observed.rows.parts(replicas):
-            blocks = [_matrix(each, as_arrays(rows["x"])) for each in self._model.predictors]
+            blocks = [_matrix(each, as_arrays(rows["x"])) for each in self.model.predictors]
             parts.append((observed.standing_for_all(rows), scipy.sparse.block_diag(blocks, "csr")))
         return parts
 
     def _joint(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         def own_sum() -> tuple[np.ndarray, np.ndarray]:
             value, gradient = np.zeros(()), np.zeros(len(point))
-            for rows, _ in self._parts:  # Each stands for all, so the density is their average.
+            for rows, _ in self.parts:  # Each stands for all, so the density is their average.
                 found, weight = to_numpy(self._density(point, rows)), float(rows["weight"])
                 value, gradient = value + found[0] / weight, gradient + found[1] / weight
             return value, gradient
 
-        return self._replicas.sum(self._replicas.everywhere(own_sum))
+        return self.sum(own_sum)
+
+    def sum(self, own: Callable[[], Nest]) -> Nest:
+        """The sum over the workers of what each finds on its own `parts` of the rows."""
+        return self._replicas.sum(self._replicas.everywhere(own))
+
+    def slopes(self, point: Nest, rows: Nest) -> pilot.Slopes:
+        return partial(self.model.slopes, cutpoints=point.get("cutpoints", np.zeros(0)), rows=rows)
 
     def _information(self, point: Nest, rows: Nest, matrix: Nest) -> scipy.sparse.sparray:
         """The curvature of the log likelihood in the latent values, at a constrained point."""
-        model, channels = self._model, self._model.channels(point, rows["x"])
-        slopes = partial(model.slopes, cutpoints=point.get("cutpoints", np.zeros(0)), rows=rows)
+        model, channels = self.model, self.model.channels(point, rows["x"])
+        slopes = self.slopes(point, rows)
         sources = enumerate([*model.main, *model.auxiliary.values()])
         units = {at: each.role.unit for at, each in sources if isinstance(each, LinearPredictor)}
         hessians = [pilot.curvature(slopes, channels, *k)[[*units]] for k in units.items()]
@@ -106,17 +114,18 @@ class Marginal:
         return matrix.T @ (by_row @ matrix)
 
     def _factor(self, point: np.ndarray) -> scipy.sparse.linalg.SuperLU:
-        shape, values = (len(self.latent),) * 2, self._constrain(point)
+        shape, values = (len(self.latent),) * 2, self.constrain(point)
 
         def own_entries() -> list[np.ndarray]:
-            terms = (self._information(values, *each) for each in self._parts)
+            terms = (self._information(values, *each) for each in self.parts)
             own = scipy.sparse.csr_array(sum(terms, scipy.sparse.csr_array(shape)))
             return [own.data, own.indices, own.indptr]
 
         entries = self._replicas.all_gather(own_entries)
         priors = []
-        for each in self._model.predictors:
-            priors += [np.diag(each.fixed.rough_prior()[1])] if each.fixed else []
+        for each in self.model.predictors:
+            roots = [each.fixed.rough_prior[1]] if each.fixed else []
+            priors += [root.T @ root for root in roots]
             priors += [effects.precision(to_numpy(values)) for effects in each.effects.values()]
         by_worker = (scipy.sparse.csr_array(tuple(each), shape) for each in entries)
         whole = sum(by_worker, scipy.sparse.block_diag(priors))

@@ -10,9 +10,10 @@ import tensorflow_probability as tfp
 
 from tfbayes.annotations import Distribution, Stored, Values
 from tfbayes.errors import ModelError
-from tfbayes.formulas.coordinates import small
+from tfbayes.formulas.coordinates import blocks, small
 from tfbayes.formulas.coordinates.blocks import Block, Elementwise, PartialCorrelations
-from tfbayes.formulas.parameters import priors
+from tfbayes.formulas.parameters import conflict, priors
+from tfbayes.ops import random
 
 tfd = tfp.distributions
 
@@ -55,14 +56,23 @@ class Component(ABC):
         """The coordinates for Laplace's method, in which the predictors are linear."""
         return self.block(estimates)
 
+    def pulls(self, draws: Values) -> list[conflict.Pull]:
+        """How far any default prior moves these parameters, from draws with one leading axis."""
+        return []
+
 
 class Positive(Component):
     """A scale, a shape or a probability, with one entry for each of any `labels`."""
 
     def __init__(
-        self, name: str, prior: Distribution, labels: list[str] | None = None, link: str = "log"
+        self,
+        name: str,
+        prior: Distribution,
+        is_default: bool,
+        labels: list[str] | None = None,
+        link: str = "log",
     ) -> None:
-        self.name, self._prior = name, prior
+        self.name, self._prior, self._is_default = name, prior, is_default
         self.shapes = {name: () if labels is None else (len(labels),)}
         self.axes = {} if labels is None else {name: [labels]}
         self._bijector = priors.positive_constraint(name, prior, link == "logit")
@@ -76,7 +86,14 @@ class Positive(Component):
     def describe(self) -> dict[str, str]:
         return {self.name: priors.describe(self._prior)}
 
-    def block(self, estimates: Estimates) -> Block:
+    def pulls(self, draws: Values) -> list[conflict.Pull]:
+        if not self._is_default:
+            return []
+        labels = [f"{self.name}[{k}]" for each in self.axes.get(self.name, ()) for k in each or ()]
+        text = self.describe()[self.name]
+        return conflict.of_positive(draws[self.name], self._prior, labels or [self.name], text)
+
+    def block(self, estimates: Estimates) -> Elementwise:
         shape, own = self.shapes[self.name], estimates[self.name]
         origin = priors.inside(self._bijector, np.reshape(own["value"], shape))
         return Elementwise(self.name, self._bijector, origin, np.full(shape, own["unit"]))
@@ -95,7 +112,7 @@ class CorrelationMatrix(Component):
             raise ModelError(f"The prior of '{name}' must be a tfd.LKJ, not a {kind}.")
         self.name, self._concentration = name, float(prior.concentration)
         self.shapes, self.axes = {name: (len(terms),) * 2}, {name: [terms, terms]}
-        self._block = PartialCorrelations(name, sizes)
+        self.sizes, self._block = sizes, PartialCorrelations(name, sizes)
         self._betas = self._concentration + np.array([*self._block.powers.values()])
         self.free_shapes = {name: self._betas.shape}
 
@@ -113,3 +130,40 @@ class CorrelationMatrix(Component):
 
     def block(self, estimates: Estimates) -> Block:
         return self._block
+
+
+class OrthogonalCovariance(Component):
+    """A group's scales and correlations, whose priors are on those of its orthogonalised terms.
+
+    `mixing` takes a level's effects to those of such terms.
+    """
+
+    def __init__(self, scale: Positive, correlation: CorrelationMatrix, mixing: np.ndarray) -> None:
+        self.name, self.mixing, self._parts = scale.name, mixing, (scale, correlation)
+        self._names = scale.name, correlation.name
+        self.shapes, self.axes = scale.shapes | correlation.shapes, scale.axes | correlation.axes
+        self.free_shapes = scale.free_shapes | correlation.free_shapes
+
+    def _mixed(self, values: Values, matrix: np.ndarray) -> tuple[Values, tf.Tensor]:
+        return blocks.mixed_covariance(values, self._names, self._parts[1].sizes, matrix)
+
+    def log_prior(self, values: Values) -> tf.Tensor:
+        own, log_det = self._mixed(values, self.mixing)
+        return sum(each.log_prior(own) for each in self._parts) + log_det
+
+    def sample_prior(self, count: int, seed: tf.Tensor, earlier: Values) -> Values:
+        pairs = zip(self._parts, random.split(seed), strict=True)
+        scale, correlation = (each.sample_prior(count, own, earlier) for each, own in pairs)
+        return self._mixed(scale | correlation, np.linalg.inv(self.mixing))[0]
+
+    def describe(self) -> dict[str, str]:
+        texts = (pair for each in self._parts for pair in each.describe().items())
+        return {name: f"{text} on the orthogonalised terms" for name, text in texts}
+
+    def pulls(self, draws: Values) -> list[conflict.Pull]:
+        own = self._mixed({k: tf.constant(draws[k]) for k in self._names}, self.mixing)[0]
+        return self._parts[0].pulls({self.name: own[self.name].numpy()})
+
+    def block(self, estimates: Estimates) -> Block:
+        own, sizes = self._parts[0].block(estimates), self._parts[1].sizes
+        return blocks.MixedCovariance(self._names, sizes, self.mixing, own.origin, own.unit)

@@ -10,7 +10,13 @@ import tensorflow_probability as tfp
 
 from tfbayes.annotations import Values
 from tfbayes.formulas.coordinates import blocks, small
-from tfbayes.formulas.parameters.component import Component, CorrelationMatrix, Estimates, Positive
+from tfbayes.formulas.parameters.component import (
+    Component,
+    CorrelationMatrix,
+    Estimates,
+    OrthogonalCovariance,
+    Positive,
+)
 from tfbayes.formulas.parameters.fixed import Coefficients
 from tfbayes.ops import random
 
@@ -23,11 +29,14 @@ class Effects(Component):
     Attributes:
         penalty: The prior precision of one block, with scales of 1 and no correlation.
         rough_scale: A guess at each entry of `scale`, for the pilot fit to start from.
+        covariance: `scale` and `correlation` as one, if their priors are on orthogonalised terms.
+            `rough_scale` is then of those terms too.
         fixed: The coefficients of the same linear predictor, if it has any.
     """
 
     scale: Positive
     correlation: CorrelationMatrix | None = None
+    covariance: OrthogonalCovariance | None = None
     penalty: np.ndarray
     rough_scale: np.ndarray
     fixed: Coefficients | None = None
@@ -35,14 +44,16 @@ class Effects(Component):
     @property
     def components(self) -> list[Component]:
         """The scale, any correlation, and then the effects, whose prior depends on them."""
-        return [each for each in (self.scale, self.correlation, self) if each]
+        parents = (self.covariance,) if self.covariance else (self.scale, self.correlation)
+        return [each for each in (*parents, self) if each]
 
     @abstractmethod
     def precision(self, values: dict[str, np.ndarray]) -> scipy.sparse.sparray:
         """The prior precision of all the flattened effects."""
 
     def describe(self) -> dict[str, str]:
-        return {self.name: f"Normal(0, {', '.join(each.name for each in self.components[:-1])})"}
+        parents = (name for each in self.components[:-1] for name in each.shapes)
+        return {self.name: f"Normal(0, {', '.join(parents)})"}
 
     def block(self, estimates: Estimates) -> blocks.Block:
         own, fixed = dict(estimates[self.name]), self.fixed

@@ -1,6 +1,6 @@
 """A regression's priors by name: the user's, and the defaults, which files store."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,8 @@ class Priors:
     """The user's priors and the defaults. A prior whose name is never looked up is refused.
 
     Attributes:
-        defaults: By parameter, the class name and the numbers of its default prior. Any that are
-            passed in, from a file, replace today's.
+        defaults: By parameter, the class name and the numbers of its default prior, and any
+            `mixing`. Any that are passed in, from a file, replace today's.
     """
 
     def __init__(self, given: Any, defaults: Stored = None) -> None:
@@ -47,6 +47,13 @@ class Priors:
         if not issubclass(kind := getattr(tfd, stored["kind"]), tfd.Distribution):
             raise ValueError(f"{stored['kind']} is not a distribution")
         return kind(**stored["numbers"])
+
+    def mixing(self, name: str, todays: Callable[[], np.ndarray | None]) -> np.ndarray | None:
+        """The matrix that orthogonalises a default prior, if any. Ask before `default`."""
+        key = f"mixing of {name}"
+        if name not in self.defaults and (matrix := todays()) is not None:
+            self.defaults[key] = matrix
+        return self.defaults.get(key)
 
     def refuse_unknown(self) -> None:
         if unknown := [name for name in self._given if name not in self._asked]:

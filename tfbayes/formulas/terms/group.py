@@ -17,7 +17,7 @@ from tfbayes.formulas.coordinates import small
 from tfbayes.formulas.expressions.limits import MOST_GROUP_TERMS, refuse_continuous
 from tfbayes.formulas.expressions.variable import Training
 from tfbayes.formulas.parameters import defaults
-from tfbayes.formulas.parameters.component import CorrelationMatrix, Positive
+from tfbayes.formulas.parameters.component import CorrelationMatrix, OrthogonalCovariance, Positive
 from tfbayes.formulas.parameters.effects import Effects, GroupEffects
 from tfbayes.formulas.parameters.priors import Priors
 from tfbayes.formulas.terms.columns import Columns, Terms
@@ -112,16 +112,27 @@ class Group(EffectsTerm):
     def effects(self, role: Role, priors: Priors, arrays: Arrays, weights: np.ndarray) -> Effects:
         name, asked = role.prefix + self.name, role.prior_prefix + self.name
         count, terms = len(self._terms), _terms_of(arrays)
-        usual = defaults.group_scale(role.unit, terms, weights)
-        prior = priors.given(f"{asked}_scale", (count,)) or priors.default(f"{name}_scale", usual)
-        scale, correlation = Positive(f"{name}_scale", prior, self._terms), None
-        if max(self._runs) > 1:
-            prior = priors.given(f"{asked}_correlation", (count, count))
-            prior = prior or priors.default(f"{name}_correlation", defaults.correlation(count))
+        given = priors.given(f"{asked}_scale", (count,))
+        is_correlated, scale_name = max(self._runs) > 1, f"{name}_scale"
+        lkj = priors.given(f"{asked}_correlation", (count, count)) if is_correlated else None
+        # The user's prior on either is on the terms as they are, so the other's must be too.
+        mixing, correlation = None, None
+        if is_correlated and not (given or lkj):
+            mixing = priors.mixing(
+                scale_name, lambda: defaults.group_mixing(terms, weights, self._runs)
+            )
+        is_mixed = (np.repeat(self._runs, self._runs) > 1) & (mixing is not None)
+        usual = defaults.group_scale(role.unit, terms, weights, is_mixed)
+        prior = given or priors.default(scale_name, usual)
+        scale = Positive(scale_name, prior, not given, self._terms)
+        if is_correlated:
+            prior = lkj or priors.default(f"{name}_correlation", defaults.correlation(count))
             correlation = CorrelationMatrix(f"{name}_correlation", self._terms, self._runs, prior)
         effects = GroupEffects(name, _as_text(self._levels), scale, correlation)
+        if correlation and mixing is not None:
+            effects.covariance = OrthogonalCovariance(scale, correlation, mixing)
         squares = np.square(terms).mean(0)
-        effects.rough_scale = role.unit / np.sqrt(np.where(squares > 0, squares, 1))
+        effects.rough_scale = role.unit / np.sqrt(np.where((squares > 0) & ~is_mixed, squares, 1))
         return effects
 
     def value(self, effects: tf.Tensor, arrays: Arrays) -> tf.Tensor:

@@ -125,7 +125,8 @@ class BasisTerm(CallTerm, EffectsTerm):
     def effects(self, role: Role, priors: Priors, arrays: Arrays, weights: np.ndarray) -> Effects:
         name = f"{role.prefix}{self.name}_scale"
         prior = priors.given(f"{role.prior_prefix}{self.name}_scale")
-        scale = Positive(name, prior or priors.default(name, defaults.basis_scale(role.unit)))
+        usual = defaults.basis_scale(role.unit)
+        scale = Positive(name, prior or priors.default(name, usual), not prior)
         penalty = self.penalty(arrays["basis"].shape[1])
         effects = BasisEffects(role.prefix + self.name, penalty, scale)
         effects.rough_scale = np.array([10**0.5 * role.unit])

@@ -22,7 +22,7 @@ from tfbayes.inference.core.start import check_start
 from tfbayes.models.densities.summed import SummedDensity
 from tfbayes.models.probe import data_digest
 from tfbayes.models.problem import Problem, Structure
-from tfbayes.results.base import Result
+from tfbayes.results.base import Result, with_priors_checked
 from tfbayes.results.estimate import Estimate
 from tfbayes.results.report import Report
 from tfbayes.results.surrogates import Gaussian
@@ -163,7 +163,7 @@ class Run(Evaluator[Structure]):
             else:
                 if saved:
                     self.resumed = saved.resumed or origin.read_journal(saved.folder, settings)
-                result = body()
+                result = with_priors_checked(body())
                 if saved:
                     saved.finish(result.save)
                 if saved and origin.signature:  # Loading refuses what an old release got wrong.

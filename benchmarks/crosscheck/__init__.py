@@ -1,0 +1,1 @@
+"""Formulas on public tables, beside the same fits in R."""
