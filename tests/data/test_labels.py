@@ -75,6 +75,14 @@ def test_rows_with_other_labels_are_refused(build):
     assert isinstance(build(ROWS[["x"]].drop(3), ROWS["y"].drop(3)), tb.Target)
 
 
+@pytest.mark.parametrize("labels", [range(30), range(100, 130), pd.date_range("2020", periods=30)])
+def test_a_shuffled_x_beside_a_default_index_is_refused(labels):
+    x = ROWS[["x"]].set_axis(labels)
+    with pytest.raises(tb.ModelError, match="by position"):
+        tb.linear_regression(x.sample(frac=1, random_state=0), ROWS["y"])
+    assert isinstance(tb.linear_regression(x, ROWS["y"]), tb.Model)
+
+
 def test_observations_to_score_must_have_the_predictions_labels():
     prediction = mode_of(line(ROWS[["x"]], ROWS["y"])).predict(ROWS)
     assert prediction.log_prob(ROWS["y"]).shape == (30,)

@@ -1,4 +1,4 @@
-"""Datasets: how their rows are counted, recognised and cut into windows, and what is warned of."""
+"""Datasets: how their rows are counted, recognised and cut into windows, and what is refused."""
 
 import itertools
 import warnings
@@ -14,6 +14,8 @@ import tfbayes as tb
 from tests import shards
 from tests.shards import opened
 from tfbayes.data.rows import pipelines
+from tfbayes.data.rows.opening import open_in_order
+from tfbayes.data.rows.streams import stream_of
 from tfbayes.runtime.replicas import Replicas
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -71,30 +73,97 @@ def test_a_small_shuffled_dataset_is_held_in_one_order():
     np.testing.assert_array_equal(again.sample.y[np.argsort(again.order)], Y)
 
 
+COINS = ROWS.map(lambda x, y: (x[:1] > 0, y > 0))
+
+
 @pytest.mark.parametrize(
     ("dataset", "message"),
     [
-        (ROWS.repeat(10), "each about 10 times.*3.2 times too small.*num_rows"),
-        (ROWS.repeat().take(7500), "each about 2.5 times"),
-        (ROWS.concatenate(ROWS.take(500)).repeat(3), "each about 3 times"),
-        (ROWS.map(lambda x, y: (x + tf.random.normal([2], dtype=x.dtype), y)), "augmentation"),
+        (ROWS.repeat(10), "repeats its rows.*num_rows"),
+        (COINS.repeat(10).batch(50), "repeats its rows"),
+        (COINS.concatenate(COINS), "repeats its rows"),
+        (COINS.filter(lambda x, y: True).repeat().batch(100).take(31), "repeats its rows"),
+        (tf.data.Dataset.range(3).flat_map(lambda _: ROWS), "each about 3 times"),
+        (ROWS.batch(9).repeat().unbatch().take(7500), "each about 2.5 times"),
+        (ROWS.shuffle(3000).take(2900), "reshuffle_each_iteration=False"),
+        (COINS.shuffle(3000).skip(500), "reshuffle_each_iteration=False"),
+        (
+            ROWS.map(lambda x, y: (x + tf.random.normal([2], dtype=x.dtype), y)),
+            "augmentation, train the network on the augmented dataset",
+        ),
     ],
 )
-def test_rows_that_repeat_or_change_are_warned_of(dataset, message):
-    with pytest.warns(UserWarning, match=message):
+def test_rows_that_repeat_or_change_are_refused(dataset, message):
+    with pytest.raises(tb.ModelError, match=message):
         opened(dataset)
 
 
-def test_rows_that_are_equal_by_chance_or_dropped_by_a_shuffle_are_not(small_memory):
+@pytest.mark.parametrize(
+    ("dataset", "count"),
+    [
+        (ROWS.repeat(1), 3000),
+        (ROWS.repeat().batch(100).take(30), 3000),
+        (ROWS.shuffle(3000, 0, reshuffle_each_iteration=False).take(2000), 2000),
+        (tf.data.Dataset.from_tensor_slices((np.tile(X[:50], (2, 1)), np.tile(Y[:50], 2))), 100),
+        (
+            tf.data.Dataset.zip(ROWS, tf.data.Dataset.from_tensors(2.0).repeat()).map(
+                lambda row, weight: (*row, weight)
+            ),
+            3000,
+        ),
+    ],
+)
+def test_rows_that_only_seem_to_are_taken(dataset, count):
+    assert opened(dataset).count == count
+
+
+@pytest.mark.parametrize("columns", [lambda x: {"a": x[0], "b": x[1]}, lambda x: x[0]])
+def test_whole_batches_of_columns_are_not_taken_for_rows(columns):
+    rows = ROWS.take(400).map(lambda x, y: (columns(x), y))
+    np.testing.assert_array_equal(opened(rows.batch(50, drop_remainder=True)).sample.y, Y[:400])
+    vectors = tf.data.Dataset.from_tensor_slices((X, X))
+    assert opened(vectors.batch(2).unbatch()).sample.y.shape == X.shape
+
+
+class Lists(Batches):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return [[x[:, 0], x[:, 1]], y]
+
+
+def test_a_keras_dataset_may_give_lists():
+    rows = opened(Lists())
+    np.testing.assert_array_equal(np.transpose(rows.sample.x)[np.argsort(rows.order)], X)
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_rows_to_predict_at_must_keep_their_order(is_large, request):
+    if is_large:
+        request.getfixturevalue("small_memory")
+
+    def in_order(dataset):
+        parts = open_in_order(stream_of(dataset, 2, None, 1), Replicas()).parts()
+        return np.concatenate([x for x, _ in parts])
+
+    for dataset in (ROWS.shuffle(3000, seed=0).batch(64), ROWS.take(2).shuffle(2), Batches()):
+        with pytest.raises(tb.ModelError, match="would not line up"):
+            in_order(dataset)
+    fixed = ROWS.shuffle(3000, 0, reshuffle_each_iteration=False).batch(3000)
+    np.testing.assert_array_equal(in_order(fixed), next(iter(fixed))[0])
+
+
+def test_rows_that_are_equal_by_chance_or_dropped_by_a_shuffle_are_taken(small_memory):
     coarse = opened(tf.data.Dataset.from_tensor_slices((X.round(), Y > 0)))
     assert coarse.source.counts.sum() == 3000
     assert opened(ROWS.shuffle(3000).batch(64, drop_remainder=True)).count == 2944
 
 
-def test_a_stream_in_the_order_of_y_is_warned_of(small_memory):
-    order = np.argsort(Y)
-    with pytest.warns(UserWarning, match="in the order of y"):
-        opened(tf.data.Dataset.from_tensor_slices((X[order], Y[order])).batch(50))
+@pytest.mark.parametrize("y", [np.sort(Y), np.where(np.sort(Y) > 0, "yes", "no")])
+def test_a_stream_in_the_order_of_y_gives_no_mini_batches(small_memory, y):
+    rows = opened(tf.data.Dataset.from_tensor_slices((X, y)).batch(50))
+    assert rows.count == 3000  # Whole passes are right in any order.
+    with pytest.raises(tb.ModelError, match="in the order of y.*fit_laplace"):
+        rows.window_size(100)
 
 
 @pytest.mark.parametrize(

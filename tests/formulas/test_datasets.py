@@ -9,7 +9,9 @@ import tensorflow as tf
 
 import tfbayes as tb
 from tests import shards
+from tfbayes.data.rows.nests import hashes
 from tfbayes.formulas.dataset import open_table
+from tfbayes.legacy.readings import earlier_readings
 from tfbayes.models.target import as_problem
 
 FRAME = pd.DataFrame(shards.TABLE)
@@ -118,6 +120,20 @@ def test_rows_that_were_sorted_keep_their_places_as_labels():
     np.testing.assert_array_equal(problem.data["y"], shards.LEVEL[problem.observed.index])
     with pytest.raises(tb.ModelError, match="Pass the dataset"):
         problem.predictor.read(None)
+
+
+def test_formulas_on_one_shuffled_dataset_have_its_rows_in_one_order():
+    table = shards.TABLE | {"coarse": shards.X.round()}
+    rows = tf.data.Dataset.from_tensor_slices(table).shuffle(3000).batch(64)
+    small, big = (
+        as_problem(tb.regression(f"`class` ~ {k}", rows)) for k in ("coarse", "coarse + x")
+    )
+    np.testing.assert_array_equal(small.data["y"], big.data["y"])
+    np.testing.assert_allclose(small.data["x"]["fixed"][:, 0], big.data["x"]["fixed"][:, 0])
+    # Checkpoints of earlier releases hold a digest of the rows in the order of their own hashes.
+    old = next(earlier_readings(big)).problem.fingerprint["y"]
+    used = {name: table[name] for name in ("class", "coarse", "x")}
+    np.testing.assert_array_equal(old, shards.CLASS[np.argsort(hashes((used, shards.CLASS)))])
 
 
 def test_other_datasets_are_refused_with_the_remedy():

@@ -195,6 +195,7 @@ def test_a_series_of_another_name_is_not_taken_for_the_predictor():
     [
         ("\ufeff" + CSV, {}),
         (CSV.replace("\n", "\r\n\r\n"), {}),
+        (CSV + ",,,,\n", {}),
         (CSV.replace(",", ";").replace(".", ","), {"sep": ";", "decimal": ","}),
         (CSV.replace("north", " north ", 1).replace("age", " age "), {}),
         (CSV.replace(",", " , "), {}),
@@ -211,7 +212,6 @@ def test_harmless_differences_in_a_file_give_the_clean_result(text, options):
     "text, options, message",
     [
         (CSV.replace(",", ";").replace(".", ","), {"sep": ";"}, "'dose'.*decimal"),
-        (CSV + ",,,,\n", {}, "Column '.*row 6"),
         (CSV, {"dtype": str}, "'dose'.*pd.to_numeric"),
         (CSV.replace("2.25", "?"), {}, r"'dose'.*'\?'.*row 2"),
         (CSV.replace(",3", ",$3").replace(",4", ",$4"), {}, "'age'"),

@@ -82,10 +82,8 @@ def test_predictions_on_a_stream_are_those_on_its_rows(line):
 
 
 def test_answers_on_a_shuffled_stream_are_not_mixed_up(line):
-    prediction = tb.fit_laplace(as_network(line.rows)).predict(line.rows.shuffle(30))
-    prediction.mean()
     with pytest.raises(tb.ModelError, match="would not line up"):
-        prediction.interval()
+        tb.fit_laplace(as_network(line.rows)).predict(line.rows.shuffle(30))
 
 
 def test_a_bad_class_outside_the_sample_is_refused(line):

@@ -53,7 +53,12 @@ def _compare(one: tuple[str, pd.Index], other: tuple[str, pd.Index], same_rows: 
     # A default index beside one with which it shares nothing, such as dates, contradicts nothing.
     has_default_index = _is_unlabelled(own) or _is_unlabelled(others)
     if len(only_own) == len(own) and (has_default_index or not same_rows):
-        return
+        if not (same_rows and (_is_shuffled(own) or _is_shuffled(others))):
+            return
+        raise ModelError(
+            f"Of {name} and {other_name}, one has been shuffled or sorted, and the other has a "
+            f"default index, so their rows may not match. Take both from one frame, {by_position}"
+        )
     raise ModelError(
         f"{name} and {other_name} have different row labels: only the first has "
         f"{_some(only_own)}, and only the second has {_some(only_others)}. Take both from one "
@@ -63,6 +68,13 @@ def _compare(one: tuple[str, pd.Index], other: tuple[str, pd.Index], same_rows: 
 
 def _is_unlabelled(labels: pd.Index) -> bool:
     return labels.name is None and labels.equals(pd.RangeIndex(len(labels)))
+
+
+def _is_shuffled(labels: pd.Index) -> bool:
+    """Whether these are row numbers or dates that have lost their order."""
+    had_order = labels.dtype.kind == "M" or (labels.dtype.kind in "iu" and labels.name is None)
+    has_order = labels.is_monotonic_increasing or labels.is_monotonic_decreasing
+    return had_order and labels.is_unique and not has_order
 
 
 def _some(labels: pd.Index) -> str:

@@ -1,17 +1,20 @@
 """Reading one column of a table, with errors that name the column and the row."""
 
+import datetime
 import unicodedata
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from tfbayes.data import spelling
 from tfbayes.errors import ModelError
 
 # Text with more distinct values than this is no category if they are rare, or if there are very
 # many and they hold digits.
 _FEW_LEVELS = 20
 _MANY_LEVELS = 100
+_TIMES = datetime.date, datetime.time, datetime.timedelta, pd.Period, np.datetime64
 _READ_AS_NUMBERS = (
     "Read the file with the right sep, decimal, thousands and na_values, or convert the column "
     "with pd.to_numeric. If its values are labels, use astype('category')."
@@ -29,6 +32,12 @@ def reject_rows(column: pd.Series, bad: np.ndarray | pd.Series, fault: str, reme
         )
 
 
+def units_hint(bad: np.ndarray | pd.Series) -> str:
+    """A sentence to add to the remedy if, of several rows, only the first is bad."""
+    is_first = len(bad) > 1 and np.flatnonzero(bad).tolist() == [0]
+    return " If that row holds units under the header, leave it out with skiprows=[1]." * is_first
+
+
 def _reject_missing(column: pd.Series, bad: np.ndarray | pd.Series) -> None:
     remedy = "Drop such rows, as with frame.dropna(), or fill them in."
     if len(column) > 1 and np.all(bad):
@@ -36,10 +45,12 @@ def _reject_missing(column: pd.Series, bad: np.ndarray | pd.Series) -> None:
     reject_rows(column, bad, "a missing or infinite value", remedy)
 
 
-def _looks_numeric(column: pd.Series) -> pd.Series:
-    """Numbers in any common spelling: 1,5 and 1 234.5 and $12 and 3%."""
-    digits = column.astype(str).str.replace(r"[\s,.'%$€£−]", "", regex=True)
-    return np.isfinite(pd.to_numeric(digits, errors="coerce").astype(float))
+def is_missing(column: pd.Series) -> np.ndarray:
+    """A mask of the cells that hold nothing, or only spaces."""
+    if column.dtype.kind != "O":
+        return column.isna().to_numpy()
+    is_blank = [isinstance(each, str) and not each.strip() for each in column.to_numpy(object)]
+    return column.isna().to_numpy() | np.array(is_blank, bool)
 
 
 def numbers(column: pd.Series) -> np.ndarray:
@@ -48,10 +59,11 @@ def numbers(column: pd.Series) -> np.ndarray:
     if not pd.api.types.is_numeric_dtype(column) or pd.api.types.is_complex_dtype(column):
         _reject_missing(column, column.isna())
         if pd.api.types.infer_dtype(column) not in ("decimal", "mixed-integer-float"):
-            words = ~_looks_numeric(column)
+            words = ~spelling.looks_numeric(column)
             unparsed = pd.to_numeric(column.astype(str), errors="coerce").isna()
             worst = next(rows for rows in (words, unparsed, ~words) if rows.any())
-            reject_rows(column, worst, "text where numbers are expected", _READ_AS_NUMBERS)
+            remedy = _READ_AS_NUMBERS + units_hint(worst)
+            reject_rows(column, worst, "text where numbers are expected", remedy)
         column = column.astype(float)
     _reject_missing(column, ~np.isfinite(column.to_numpy(float, na_value=np.nan)))
     return column.to_numpy(getattr(column.dtype, "numpy_dtype", None))
@@ -75,33 +87,45 @@ def find_levels(column: pd.Series, declared: bool = False) -> list[Any] | None:
     if isinstance(column.dtype, pd.CategoricalDtype):
         levels = (column if declared else column.cat.remove_unused_categories()).cat.categories
         return labels(pd.Series(levels, name=column.name)).unique().tolist()
-    if column.dtype.kind in "mM":
+    if pd.api.types.is_numeric_dtype(column.infer_objects()):
+        return None
+    found = column if column.dtype.kind in "mM" else labels(column)
+    nested = found.map(lambda value: not pd.api.types.is_scalar(value))
+    reject_rows(column, nested, "several values in one cell", "Give each a column of its own.")
+    counts = found.value_counts(sort=False)
+    if any(isinstance(each, _TIMES) for each in counts.index):
         raise ModelError(
             f"Column '{column.name}' holds dates or times. Turn it into numbers, such as days "
             "since a start, or leave it out."
         )
-    if pd.api.types.is_numeric_dtype(column.infer_objects()):
-        return None
-    found = labels(column)
-    nested = found.map(lambda value: not pd.api.types.is_scalar(value))
-    reject_rows(column, nested, "several values in one cell", "Give each a column of its own.")
-    distinct = found.drop_duplicates()
-    numeric = _looks_numeric(distinct)
-    if numeric.mean() > 0.5 or found.isin(distinct[numeric]).mean() >= 0.5:
-        return None
-    with_digits = distinct.astype(str).str.contains(r"\d").sum()
-    if len(distinct) > max(_FEW_LEVELS, len(column) / 4) or with_digits >= _MANY_LEVELS:
+    numeric = spelling.looks_numeric(counts.index.to_series()).to_numpy()
+    if numeric.mean() > 0.5 or counts[numeric].sum() >= 0.5 * len(column):
+        parts = counts[numeric], counts[~numeric], column.name
+        if len(counts) > _FEW_LEVELS or not spelling.are_levels_beside_numbers(*parts):
+            return None
+    with_digits = counts.index.astype(str).str.contains(r"\d").sum()
+    if len(counts) > max(_FEW_LEVELS, len(column) / 4) or with_digits >= _MANY_LEVELS:
         raise ModelError(
-            f"Column '{column.name}' is text with {len(distinct):,} different values in "
-            f"{len(column):,} rows, such as {distinct.iloc[0]!r}. If it holds numbers or dates, "
+            f"Column '{column.name}' is text with {len(counts):,} different values in "
+            f"{len(column):,} rows, such as {found.iloc[0]!r}. If it holds numbers or dates, "
             "read the file with the right sep and decimal, or convert it. If it names the rows, "
             "leave it out. If these are categories, use astype('category')."
         )
-    folded = distinct.map(lambda label: unicodedata.normalize("NFKC", str(label)).casefold())
-    respelled = folded.duplicated() & (folded.str.len() > 2)  # Codes such as Aa and AA do differ.
-    remedy = "Spell it one way, as with str.lower(). If they do differ, use astype('category')."
-    reject_rows(distinct, respelled, "a second spelling of a category", remedy)
-    return sorted(distinct, key=str)
+    check_spelling(found)
+    return sorted(counts.index, key=str)
+
+
+def check_spelling(column: pd.Series) -> None:
+    """Refuse text in which a slip would be a category. Declared categories are as they are."""
+    if column.dtype.kind != "O" or isinstance(column.dtype, pd.CategoricalDtype):
+        return
+    counts = (found := labels(column)).value_counts(sort=False)
+    if pair := spelling.two_spellings(counts.index):
+        remedy = f"Spell it one way. If it does differ from {pair[0]!r}, use astype('category')."
+        reject_rows(found, found == pair[1], "a second spelling of a category", remedy)
+    remedy = "Read the file with it among na_values. If it is a category, use astype('category')."
+    is_mark = found.isin(spelling.missing_marks(counts))
+    reject_rows(found, is_mark, "what looks like a missing value", remedy)
 
 
 def codes(column: pd.Series, levels: list[Any]) -> np.ndarray:
@@ -118,5 +142,5 @@ def has_order(column: pd.Series) -> bool:
         return False
     levels = column.cat.categories
     is_string = pd.api.types.infer_dtype(levels) == "string"
-    is_text = is_string and not _looks_numeric(levels.to_series()).all()
+    is_text = is_string and not spelling.looks_numeric(levels.to_series()).all()
     return bool(column.cat.ordered) or not (is_text and levels.is_monotonic_increasing)

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tfbayes.annotations import Nest
 from tfbayes.data import columns
 from tfbayes.data.alignment import check_rows
+from tfbayes.data.frames import as_pandas, is_container
 from tfbayes.data.table import Table, TableSchema, tidy_name
 from tfbayes.errors import FunctionError, ModelError
 
@@ -103,7 +104,7 @@ class Reader:
                 parts to leave, as `integer_parts` gives them.
             dtypes: The dtypes that some parts must have, by name. `tf.string` keeps text as text.
         """
-        dtypes = dtypes or {}
+        example, dtypes = as_pandas(example), dtypes or {}
 
         def spec_of(array: np.ndarray, part: str = name, codes: bool = False) -> tf.TensorSpec:
             keep = keep_integers if isinstance(keep_integers, bool) else part in keep_integers
@@ -150,6 +151,7 @@ class Reader:
 
     def read(self, value: Any) -> Nest:
         """`value` as a nest of tensors. The number of rows may differ from the example's."""
+        value = as_pandas(value)
         if self.table is not None:
             found = self.table.read(named_frame(value, list(self.table.levels), self.name))
             if isinstance(self.spec, tf.TensorSpec):  # One column of labels.
@@ -230,13 +232,6 @@ def named_frame(value: Any, names: list[str], name: str) -> pd.DataFrame:
             f"{len(names)} columns in that order, but it has shape {frame.shape}."
         )
     return frame.set_axis(names, axis=1)
-
-
-def is_container(value: Any) -> bool:
-    """A tuple of arrays, or a list of arrays, as opposed to one array written as nested lists."""
-    if isinstance(value, tuple):
-        return any(not np.isscalar(part) for part in value)
-    return isinstance(value, list) and any(getattr(part, "shape", ()) != () for part in value)
 
 
 def count_rows(tensors: Nest, name: str) -> int:

@@ -1,6 +1,7 @@
 """DataFrames as tensors."""
 
 import operator
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,9 @@ import tensorflow as tf
 from tfbayes.annotations import Nest, Values
 from tfbayes.data import columns
 from tfbayes.errors import ModelError
+
+_SEPARATOR = re.compile("[,;\t|]")
+_HEADER_ROWS = 20  # How far down a header is looked for.
 
 
 def tidy_name(name: Any) -> str:
@@ -84,11 +88,40 @@ def require_columns(frame: pd.DataFrame, names: Sequence[str]) -> None:
     present = list(frame.columns)
     for name in names:
         if name not in present:
+            is_other_table = len(names) > 1 and not set(names) & set(present)
+            cause = (
+                _why_missing(frame, name) or "Check the file, and its sheet_name. " * is_other_table
+            )
             raise ModelError(
-                f"Column '{name}' is missing. The model needs {[*names]}. The table has {present}."
+                f"Column '{name}' is missing. {cause}The model needs "
+                f"{[*names]}. The table has {present}."
             )
         if present.count(name) > 1:
             raise ModelError(f"There are several columns named '{name}'. Rename or drop the rest.")
+
+
+def _why_missing(frame: pd.DataFrame, name: str) -> str:
+    """How the file was probably misread, as a sentence with its remedy, or else nothing."""
+
+    def holds_name(cell: Any) -> bool:
+        fields = [str(cell), *_SEPARATOR.split(str(cell))]
+        return name.casefold() in (tidy_name(each).strip("\"'").casefold() for each in fields)
+
+    for header in filter(holds_name, map(str, frame.columns)):
+        if header.casefold() != name.casefold() and (found := _SEPARATOR.findall(header)):
+            separator = max(found, key=found.count)
+            return f"The file was read with the wrong separator: pass sep={separator!r}. "
+        return (
+            f"It is spelt {header!r}, and the case of letters counts: write it so, or rename it. "
+        )
+    # Under a title of one cell, pandas takes all columns but the last for the index.
+    for label, *cells in frame.head(_HEADER_ROWS).itertuples(name=None):
+        if any(map(holds_name, [*(label if isinstance(label, tuple) else [label]), *cells])):
+            return (
+                "Its name is in a row of the table, so the file has a title or other lines above "
+                "its header: pass skiprows or header when reading it. "
+            )
+    return ""
 
 
 def _on_matrix(operation: Callable, flipped: bool = False) -> Nest:

@@ -1,4 +1,4 @@
-"""Handing arrays back to users, who must not be able to change a result through them."""
+"""Handing values back to users: arrays that cannot change a result, and text that stays text."""
 
 from typing import Any
 
@@ -13,6 +13,11 @@ def read_only(value: Any) -> Any:
         value = value.view()
         value.flags.writeable = False
     return value
+
+
+def without_mathematics(markup: str) -> str:
+    """HTML in which a notebook does not typeset the text between two dollar signs."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'
 
 
 def scalar_or_array(value: np.ndarray) -> Any:

@@ -1,5 +1,6 @@
 """A regression's `Rows`, from a table or from a dataset of dicts of columns."""
 
+import contextlib
 import re
 from dataclasses import replace
 from functools import partial
@@ -10,11 +11,12 @@ import pandas as pd
 import tensorflow as tf
 
 from tfbayes.annotations import Nest
+from tfbayes.data import columns
 from tfbayes.data.rows.categories import first_column, first_of_each
-from tfbayes.data.rows.nests import length
+from tfbayes.data.rows.nests import hashes, joined, length, take
 from tfbayes.data.rows.opening import open_stream
 from tfbayes.data.rows.rows import Given, Rows
-from tfbayes.data.rows.streams import is_dataset, stream_of
+from tfbayes.data.rows.streams import Stream, is_dataset, stream_of
 from tfbayes.errors import ModelError
 from tfbayes.formulas.specification import MISSING_REMEDY, Specification, terms_of, usable_rows
 from tfbayes.formulas.terms.columns import columns_used
@@ -23,14 +25,22 @@ from tfbayes.runtime.replicas import Replicas
 
 def open_table(spec: Specification, data: Any, replicas: Replicas) -> Rows:
     """The rows, with a table as `sample.x`. A large dataset's sample keeps every category."""
-    if not is_dataset(data):
-        return Rows(Given(usable_rows(spec, data)))
-    element: Nest = getattr(data, "element_spec", None)
+    rows = _open_dataset(spec, data, replicas) if is_dataset(data) else Rows(Given(data))
+    frame = usable_rows(spec, rows.sample.x)
+    for group in (group for each in spec.parsed() for group in each.groups):
+        for name in group.factor:
+            columns.check_spelling(frame[name])
+    return replace(rows, sample=Given(frame))
+
+
+def _open_dataset(spec: Specification, data: Any, replicas: Replicas) -> Rows:
+    whole = stream_of(data, 1)
+    element: Nest = whole.source.element_spec
     parts = element.values() if isinstance(element, dict) else [None]
     if not all(isinstance(each, tf.TensorSpec) for each in parts):
         raise ModelError(
-            "A dataset must be a tf.data.Dataset of dicts of columns, the response among them. "
-            "With make_csv_dataset, leave out label_name, and pass num_epochs=1."
+            "A dataset must yield dicts of columns, the response among them. "
+            "With make_csv_dataset, leave out label_name."
         )
     for name, value in spec.extra_columns.items():
         if not isinstance(value, str) and np.ndim(value):
@@ -42,16 +52,41 @@ def open_table(spec: Specification, data: Any, replicas: Replicas) -> Rows:
     def as_pair(row: dict[str, tf.Tensor]) -> tuple:
         return {name: row[name] for name in names}, row[names[0]]
 
-    stream = stream_of(data.map(as_pair), 1).where(partial(_whole_rows, spec.drops_missing))
+    keep = partial(_whole_rows, spec.drops_missing, names)
+    stream = Stream(whole.source.map(as_pair), 1, filters=(keep,), columns=tuple(names))
     text = {name for name in names if element[name].dtype in (tf.string, tf.bool)}
     rows = open_stream(stream, replicas, partial(_required, _categories(spec, empty, text)), True)
-    return replace(rows, sample=Given(usable_rows(spec, rows.sample.x)))
+    if rows.order is None or replicas.num_workers > 1:
+        return rows
+    with contextlib.suppress(ModelError):  # An unused column may be ragged.
+        return _in_common_order(rows, whole.where(keep), names)
+    return rows
 
 
-def _whole_rows(drops_missing: bool, chunk: tuple) -> np.ndarray:
+def _in_common_order(rows: Rows, whole: Stream, names: list[str]) -> Rows:
+    """Give held rows an order that does not depend on the formula, so that fits can be compared.
+
+    That is the dataset's own or, if it shuffles, the order of a hash of all its columns.
+    """
+    assert rows.order is not None
+    ours, own, of_all = hashes(rows.sample.x), [], []
+    for (chunk,) in whole.chunks():
+        own.append(hashes({name: chunk[name] for name in names}))
+        of_all.append(hashes(chunk))
+    again, places = joined(own), np.argsort(rows.order)
+    if not np.array_equal(np.sort(again), np.sort(ours)):  # It drops a remainder at random.
+        return rows
+    if not np.array_equal(again, ours[places]):
+        wanted = again[np.argsort(joined(of_all))]
+        places[np.argsort(wanted, kind="stable")] = np.argsort(ours, kind="stable")
+    sample = Given(take(rows.sample.x, places))
+    return Rows(sample, None, rows.order[places], hash_order=np.argsort(places))
+
+
+def _whole_rows(drops_missing: bool, names: list[str], chunk: tuple) -> np.ndarray:
     is_whole = np.ones(length(chunk), bool)
-    for name, values in chunk[0].items():
-        column = values.reshape(len(values), -1)
+    for name in names:
+        column = chunk[0][name].reshape(len(is_whole), -1)
         is_missing = (column == b"" if column.dtype == object else column != column).any(1)
         if is_missing.any() and not drops_missing:
             fault = f"Column '{name}' of the dataset has a missing value."

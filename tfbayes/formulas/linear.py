@@ -10,6 +10,7 @@ import tensorflow_probability as tfp
 
 from tfbayes.annotations import Distribution, Nest, Stored, Values
 from tfbayes.data.encoder import Encoder, TargetReader
+from tfbayes.data.frames import as_pandas, without_empty_rows
 from tfbayes.data.reader import Reader, as_frame, count_rows, to_array
 from tfbayes.data.rows.nests import as_arrays, unweighted
 from tfbayes.data.rows.opening import open_rows
@@ -62,6 +63,7 @@ def linear_regression(
             squares in place of sds.
     """
     scales = positive_number("prior_scale", prior_scale), positive_number(_NOISE, noise_scale)
+    x, y = without_empty_rows(as_pandas(x), as_pandas(y))
     x = x.to_frame(x.name or "x") if isinstance(x, pd.Series) else x
     x = as_frame(x, "x") if isinstance(x, dict) else x
     x = to_array(x, "x") if isinstance(x, list | tuple) else x

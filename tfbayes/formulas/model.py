@@ -1,5 +1,7 @@
 """`FormulaModel`: a regression's linear predictors, its priors and its likelihood."""
 
+from dataclasses import replace
+
 import numpy as np
 import tensorflow as tf
 
@@ -41,7 +43,7 @@ class FormulaModel:
     def __init__(self, spec: Specification, table: Rows, learned: Stored = None) -> None:
         self.spec, self.family, self.cache = spec, spec.family, ProgramCache()
         self.encoder = TableEncoder(spec, table, (learned or {}).get("encodings"))
-        self.given = Rows(Given(table.sample.x, self.encoder.y), table.source, table.order)
+        self.given = replace(table, sample=Given(table.sample.x, self.encoder.y))
         self.rows = self.given.encoded(self.encoder.encode)
         self.priors = priors = Priors(spec.priors, (learned or {}).get("priors"))
         x, weights = as_arrays(self.rows.sample["x"]), self.encoder.training.weights

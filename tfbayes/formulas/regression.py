@@ -51,8 +51,8 @@ def regression(
     Args:
         formula: Such as "y ~ x * g + s(t) + offset(log(n)) + (1 + x | subject)". In a list, the
             later ones predict the family's own parameters, as in "noise_scale ~ x".
-        data: A DataFrame, a dict of columns, or a `tf.data.Dataset` of such dicts, which is
-            streamed if large. Columns that are not used do not matter.
+        data: A pandas, polars or Arrow table, a dict of columns, or a dataset of such dicts, which
+            is streamed if large. Columns that are not used do not matter.
         family: "gaussian", "student", "lognormal", "gamma", "weibull", "beta", "bernoulli",
             "binomial", "poisson", "negative_binomial", "zero_inflated_poisson", "ordinal" or
             "categorical".
@@ -178,7 +178,10 @@ class RegressionPredictor(Predictor):
         return encoder.inputs(encoder.training.frame if x is None else x, self.groups)
 
     def stream(self, dataset: Any) -> Stream:
-        return stream_of(dataset, 1, None, 1)
+        stream, frame = stream_of(dataset, 1, None, 1), self.model.encoder.training.frame
+        given = stream.structure[0] if isinstance(stream.structure[0], dict) else ()
+        used = [k for k in frame if k in given and k != self.model.encoder.y.name]
+        return replace(stream, columns=tuple(used))
 
     def mixture(
         self, fitted: Fitted, draws: Values, weights: np.ndarray | None, inputs: Nest

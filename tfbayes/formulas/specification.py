@@ -8,6 +8,7 @@ import pandas as pd
 
 from tfbayes.data import columns
 from tfbayes.data.alignment import check_rows
+from tfbayes.data.frames import as_pandas, empty_rows, refuse_totals
 from tfbayes.data.reader import as_frame
 from tfbayes.data.rows.streams import is_dataset
 from tfbayes.data.table import require_columns, tidy_names
@@ -97,11 +98,14 @@ class Specification(NamedTuple):
 
 
 def as_table(data: Any, name: str) -> pd.DataFrame:
+    data = as_pandas(data)
     if not isinstance(data, pd.DataFrame | Mapping):
         kind = type(data).__name__
         raise ModelError(f"{name} must be a DataFrame, a dict of columns or a dataset, not {kind}.")
     is_one_row = isinstance(data, Mapping) and all(np.ndim(each) == 0 for each in data.values())
-    frame = tidy_names(as_frame([data] if is_one_row else data, name))
+    if not isinstance(data, pd.DataFrame):
+        data = as_pandas(as_frame([data] if is_one_row else data, name))
+    frame = tidy_names(data)
     if not len(frame):
         raise ModelError(f"{name} has no rows. Pass a table with at least one.")
     return frame
@@ -125,16 +129,23 @@ def response_code(text: str, available: Collection[str]) -> Code:
 def usable_rows(spec: Specification, data: Any) -> pd.DataFrame:
     """The rows without missing values, in the columns that are used.
 
-    An extra column that was given as numbers joins them under its name in brackets: "(trials)".
+    Rows that are empty in every column are always left out. An extra column that was given as
+    numbers joins the others under its name in brackets: "(trials)".
     """
     frame = as_table(data, "data")
     given = {k: v for k, v in spec.extra_columns.items() if not isinstance(v, str)}
     extra = {f"({name})": _as_column(frame, name, value) for name, value in given.items()}
-    frame = frame[spec.columns_needed(frame)].assign(**extra)
-    is_missing = frame.isna()
+    table, has_values = frame, ~empty_rows(frame)
+    frame = table[spec.columns_needed(table)].assign(**extra)[has_values]
+    is_missing = pd.DataFrame(
+        {name: columns.is_missing(k) for name, k in frame.items()}, frame.index
+    )
+    if not (spec.drops_missing and is_missing[-1:].any(axis=None)):
+        refuse_totals(table[has_values])
     lacking = {name: int(count) for name, count in is_missing.sum().items() if count}
     for name in () if spec.drops_missing else lacking:
-        columns.reject_rows(frame[name], is_missing[name], "a missing value", MISSING_REMEDY)
+        remedy = MISSING_REMEDY + columns.units_hint(is_missing[name])
+        columns.reject_rows(frame[name], is_missing[name], "a missing value", remedy)
     is_whole = ~is_missing.to_numpy().any(1)
     if not is_whole.any():
         raise ModelError(f"Every row has a missing value: {lacking}. Leave out such columns.")

@@ -17,7 +17,7 @@ import tensorflow_probability as tfp
 
 from tfbayes.annotations import Bijector, Nest, Values
 from tfbayes.data.alignment import pandas_parts
-from tfbayes.data.reader import is_container
+from tfbayes.data.frames import is_container
 from tfbayes.data.rows.first_pass import survey
 from tfbayes.data.rows.nests import take
 from tfbayes.data.rows.rows import Given, Rows

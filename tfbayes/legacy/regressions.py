@@ -8,7 +8,7 @@ import scipy.special
 import tensorflow as tf
 
 from tfbayes.annotations import Nest, Stored
-from tfbayes.data.rows.nests import as_arrays
+from tfbayes.data.rows.nests import as_arrays, batch_of, take
 from tfbayes.formulas.linear import LinearModel
 from tfbayes.formulas.linear_predictor import LinearPredictor
 from tfbayes.formulas.model import FormulaModel
@@ -50,7 +50,10 @@ def formula_problem(problem: Problem[FormulaModel]) -> Problem:
             "cutpoints": _prior("Normal", loc=0.0, scale=5.0),
         }[name]
     estimates = _pilot_fit(FormulaModel(model.spec, model.given, {"priors": priors}), starts)
-    return problem.restore({"priors": priors, "pilot": estimates})
+    old = problem.restore({"priors": priors, "pilot": estimates})
+    if (order := model.given.hash_order) is None:
+        return old
+    return replace(old, fingerprint=old.data | take(batch_of(old.data), order))
 
 
 def _prior(kind: str, **numbers: Stored) -> Stored:

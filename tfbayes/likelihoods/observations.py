@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 import tensorflow as tf
 
@@ -23,6 +24,13 @@ class NamesOfY(NamedTuple):
 
     def of_class(self, place: int) -> Any:
         return self.classes[place] if self.classes and place < len(self.classes) else place
+
+    def labelled(self, y: np.ndarray) -> np.ndarray:
+        """Class numbers as their labels, if `y` came with some."""
+        if not self.classes:
+            return y
+        labels = [*self.classes, *range(len(self.classes), int(y.max(initial=0)) + 1)]
+        return pd.Series(labels).to_numpy()[y.astype(int)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ import tensorflow as tf
 from tfbayes import options
 from tfbayes.annotations import Distribution, Nest, Values
 from tfbayes.data.encoder import TargetReader
+from tfbayes.data.frames import as_pandas
 from tfbayes.data.reader import first_that_runs
 from tfbayes.data.rows.streams import is_dataset, stream_of
 from tfbayes.errors import FunctionError, ModelError
@@ -56,7 +57,7 @@ def keras_predictive(model: Any, x: Any, *, num_draws: int = 500, seed: Any = No
         return first_that_runs(forecast, input_readers(model, rows))
 
     if not is_dataset(x):
-        return Predictive(at(x), x)
+        return Predictive(at(as_pandas(x)), x)
     stream = stream_of(x, batch_rank(model), None, len(getattr(model, "inputs", None) or [x]))
     return Predictive(over_stream(stream, at, Replicas()), x)
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from tfbayes.annotations import Nest
-from tfbayes.data.reader import is_container
+from tfbayes.data.frames import is_container
 from tfbayes.data.rows.first_pass import digest
 from tfbayes.data.rows.nests import hashes, length, take
 from tfbayes.data.rows.opening import open_in_order, require_same_rows

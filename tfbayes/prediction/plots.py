@@ -21,6 +21,23 @@ def subplots(size: tuple[float, float], down: int = 1, across: int = 1, **option
     return plt.subplots(down, across, figsize=size, squeeze=False, layout="constrained", **options)
 
 
+def with_plain_labels(drawn: Any) -> Any:
+    """Stop matplotlib from typesetting the text between two $, in axes or in a whole figure."""
+    axes = drawn.axes if isinstance(drawn.axes, list) else [drawn]
+    for ax in axes:
+        legend = ax.get_legend().get_texts() if ax.get_legend() else []
+        ticks = [*ax.get_xticklabels(), *ax.get_yticklabels()]
+        for text in (ax.xaxis.label, ax.yaxis.label, *ticks, *legend):
+            if "$" in text.get_text() and "\\mathdefault" not in text.get_text():  # A log axis's.
+                text.set_parse_math(False)
+    return drawn
+
+
+def legend_entry(label: str) -> str:
+    """A legend leaves out a label that starts with an underscore."""
+    return " " * label.startswith("_") + label
+
+
 def bands(
     x: Any, moments: Moments, interval: Any, along: Any, prob: float, names: NamesOfY, ax: Any
 ) -> Any:
@@ -48,7 +65,7 @@ def bands(
                 ax.bar(at, high - low, 0.2, low, **style)
             else:
                 ax.vlines(at, low, high, linewidth=min(12, max(1, 150 / len(set(at)))), **style)
-        name = group or "mean"
+        name = legend_entry(group) or "mean"
         if mean.shape[1] > 1:
             name = f"output {output}" if numeric else f"class {names.of_class(output)}"
         is_named = place < mean.shape[1] if mean.shape[1] > 1 else len(curves) <= _MOST_NAMED
@@ -57,7 +74,7 @@ def bands(
     ax.use_sticky_edges = False
     ax.set(xlabel=label, ylabel=names.response if numeric else "probability")
     ax.legend()
-    return ax
+    return with_plain_labels(ax)
 
 
 def _smooth_groups(x: Any, positions: np.ndarray, mean: np.ndarray) -> dict[str, np.ndarray] | None:

@@ -11,7 +11,8 @@ import scipy.special
 from tfbayes import options
 from tfbayes.assessment import scores
 from tfbayes.data.alignment import check_rows, pandas_parts, row_index
-from tfbayes.data.views import read_only
+from tfbayes.data.frames import as_pandas
+from tfbayes.data.views import read_only, without_mathematics
 from tfbayes.diagnostics.verdict import Diagnostics
 from tfbayes.errors import ModelError
 from tfbayes.likelihoods.observations import NamesOfY
@@ -42,7 +43,7 @@ class Predictive(Picklable):
         calibration: Calibration | None = None,
         names: NamesOfY | None = None,
     ) -> None:
-        self._forecast, self._x, self._calibration = forecast, x, calibration
+        self._forecast, self._x, self._calibration = forecast, as_pandas(x), calibration
         self._diagnostics, self._names = diagnostics or Diagnostics(), names or NamesOfY()
         check_rows({"x": x}, forecast.num_rows)
         self._index = row_index(x, forecast.num_rows)
@@ -113,10 +114,13 @@ class Predictive(Picklable):
     def interval(self, prob: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The central interval `(low, high)` that holds a new `y` with probability `prob`.
 
-        For a network with `validation` rows the interval is conformal.
+        For a network with `validation` rows the interval is conformal. For ordered classes, its
+        ends are their labels.
         """
         prob = options.probability("prob", prob)
-        low, high = self._forecast.quantiles(np.array([1 - prob, 1 + prob]) / 2)
+        low, high = self._names.labelled(
+            self._forecast.quantiles(np.array([1 - prob, 1 + prob]) / 2)
+        )
         return low, high
 
     def mean_interval(self, prob: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
@@ -169,12 +173,12 @@ class Predictive(Picklable):
             shares, classes = scores.by_class(self.probabilities(), values)
             if (own := shares[np.arange(len(classes)), classes]).min() > _TRUSTED_PROBABILITY:
                 return float(np.log(own).mean())
-        return float(self._forecast.log_prob(y).mean())
+        return float(self.log_prob(y).mean())
 
     def _aligned(self, y: Any) -> Any:
         rows = pd.Series(0, self._index) if any(pandas_parts(self._x, "x")) else None
         check_rows({"x": rows, "y": y}, len(self._index))
-        return y
+        return as_pandas(y)
 
     def plot_calibration(self, y: Any, *, ax: Any = None) -> Any:
         """Plot predicted probabilities against their frequencies in `y`, and return the axes.
@@ -195,10 +199,13 @@ class Predictive(Picklable):
         return plots.coverage(_PLOTTED, {k: hits[:, v].mean(1) for k, v in groups.items()}, ax)
 
     def sample(self, n: int = 1, *, seed: Any = None) -> np.ndarray:
-        """Draw `y` from the posterior predictive `n` times, as an array of shape [n, row, ...]."""
+        """Draw `y` from the posterior predictive `n` times, as an array of shape [n, row, ...].
+
+        Classes come as their labels, if `y` had some.
+        """
         n, rows = options.count("n", n), self._forecast.num_rows
         require_memory(16.0 * n * rows, f"{n:,} draws at {rows:,} rows", "Ask for fewer of either.")
-        return self._forecast.sample(n, seeds.generator(seed))
+        return self._names.labelled(self._forecast.sample(n, seeds.generator(seed)))
 
     def to_dataframe(self) -> pd.DataFrame:
         """A table of means and variances, or of probabilities and entropies, indexed like `x`."""
@@ -231,6 +238,8 @@ class Predictive(Picklable):
 
     def _repr_html_(self) -> str:
         try:
-            return f"<b>{self!r}</b>" + self.to_dataframe().to_html(max_rows=10)
+            return without_mathematics(
+                f"<b>{self!r}</b>" + self.to_dataframe().to_html(max_rows=10)
+            )
         except ModelError:  # The likelihood has no moments.
             return f"<b>{self!r}</b>"

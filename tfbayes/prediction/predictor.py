@@ -11,6 +11,7 @@ import pandas as pd
 import tensorflow as tf
 
 from tfbayes.annotations import Nest, Values
+from tfbayes.data.frames import as_pandas
 from tfbayes.data.reader import count_rows
 from tfbayes.data.rows.nests import Batch, as_arrays, length, take
 from tfbayes.data.rows.streams import Stream, is_dataset, stream_of
@@ -73,7 +74,7 @@ class Predictor:
     def read(self, x: Any) -> Nest:
         """Encode rows to predict at. For a model without predictors, None stands for its own."""
         if x is not None:
-            count_rows(inputs := self.observations.encoder.inputs(x), "x")
+            count_rows(inputs := self.observations.encoder.inputs(as_pandas(x)), "x")
             return inputs
         own = self.observations.data["x"]
         if any(part.shape.num_elements() for part in tf.nest.flatten(own)):

@@ -14,8 +14,8 @@ from tfbayes import options
 from tfbayes.assessment.loo import NUM_DRAWS, LeaveOneOut, Scored, leave_one_out
 from tfbayes.annotations import Nest, Stored
 from tfbayes.data.rows.nests import batch_of, row_weights
-from tfbayes.data.views import read_only, scalar_or_array
 from tfbayes.diagnostics.verdict import Diagnostics, combined
+from tfbayes.data.views import read_only, scalar_or_array, without_mathematics
 from tfbayes.errors import ModelError
 from tfbayes.models.problem import Problem
 from tfbayes.prediction.forecast import DrawsForecast
@@ -263,7 +263,7 @@ class Result(Picklable, ABC):
         title, table = self._overview()
         verdict = html.escape(str(self.diagnostics)).replace("\n", "<br>")
         body = table.to_html(float_format="{:.4g}".format)
-        return f"<b>{html.escape(title)}</b>{body}<p>{verdict}</p>"
+        return without_mathematics(f"<b>{html.escape(title)}</b>{body}<p>{verdict}</p>")
 
 
 def internals(result: Result) -> tuple[Report, Fitted]:

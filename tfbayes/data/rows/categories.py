@@ -7,6 +7,7 @@ import pandas as pd
 import tensorflow as tf
 
 from tfbayes.annotations import Nest
+from tfbayes.data.columns import check_spelling
 from tfbayes.data.reader import as_column
 from tfbayes.errors import ModelError
 
@@ -53,5 +54,6 @@ def as_labels(value: Nest, name: str) -> Nest:
         return tuple(as_labels(part, name) for part in value)
     is_text = isinstance(value, np.ndarray) and value.dtype == object
     if is_text and (column := as_column(value)).ndim == 1:
-        return pd.Series(column, name=name, dtype="category")
+        check_spelling(labels := pd.Series(column, name=name))
+        return labels.astype("category")
     return value

@@ -14,8 +14,9 @@ import tensorflow as tf
 from tfbayes.annotations import Nest
 from tfbayes.data.rows import limits
 from tfbayes.data.rows.nests import hashes, joined, length, num_bytes, row_bytes, take
+from tfbayes.data.rows.pipelines import takes_at_random
 from tfbayes.data.rows.streams import EMPTY, Stream
-from tfbayes.errors import ModelError, warn_at_caller
+from tfbayes.errors import ModelError
 from tfbayes.runtime.memory import require_memory
 
 # With fewer distinct rows, their counts could look regular by chance.
@@ -49,6 +50,8 @@ class Survey(NamedTuple):
     is_shuffled: bool  # Whether another pass may bring the rows in another order.
     required: tuple | None  # The rows that a `Require` chose from all, if there was one.
     num_dropped: int
+    copies: float  # How many times every row seems to be repeated.
+    is_sorted: bool  # Whether the rows are streamed, and come in the order of y.
 
 
 class HashSample:
@@ -130,7 +133,7 @@ class SamplingPass(FirstPass):
         self._hash_sum += int(keys.sum())
 
     def _is_reordered(self, stream: Stream) -> bool:
-        """Whether a second pass has another order. Warn if that pass has other rows."""
+        """Whether a second pass has another order. Refuse it if that pass has other rows."""
         second = HashSample(self.sample.size)
         for keys in map(hashes, stream.chunks()):
             if not len(second.keys) and digest(keys) == self.digests[0]:
@@ -138,14 +141,23 @@ class SamplingPass(FirstPass):
             second.add(None, keys)
         if not len(second.keys):
             raise ModelError(f"{EMPTY} It gave rows once, but it must give them at every pass.")
-        shared = self.sample.keys[self.sample.keys <= second.keys[-1]]
-        changed = 1 - np.isin(shared, second.keys).mean() if len(shared) else 1.0
+        last = min(self.sample.keys[-1], second.keys[-1])
+        _, ours, theirs = np.intersect1d(self.sample.keys, second.keys, True, True)
+        shared = np.minimum(self.sample.counts[ours], second.counts[theirs]).sum()
+        changed = 1 - shared / max(self.sample.counts[self.sample.keys <= last].sum(), 1)
+        if changed and takes_at_random(stream.source):
+            raise ModelError(
+                "The dataset takes or skips rows after shuffle(), so each pass has other rows, and "
+                "a split into training and test rows leaks. Shuffle last, or pass "
+                "reshuffle_each_iteration=False and a seed."
+            )
         if changed > _MOST_CHANGED:
-            warn_at_caller(
-                f"Two passes over the dataset differ in {changed:.0%} of their rows, as they do "
-                "under random augmentation. The posterior takes each row for an observation, so it "
-                "would read those changes as noise in y. Pass the dataset without augmentation.",
-                UserWarning,
+            raise ModelError(
+                f"Two passes over the dataset differ in {changed:.0%} of their rows, but a "
+                "posterior is of one set of observations. If that is random augmentation, train "
+                "the network on the augmented dataset, and pass the one from before that map() "
+                "here. Or augment with Keras layers, such as RandomFlip, which act only in "
+                "training. Otherwise leave out drop_remainder, or whatever picks rows at random."
             )
         return True
 
@@ -169,16 +181,14 @@ def survey(stream: Stream, most_held: float, require: Require | None) -> Survey:
 def conclude(
     totals: Totals, sample: HashSample, held: Nest, is_shuffled: bool, required: tuple | None
 ) -> Survey:
-    """Warn of rows that repeat or are sorted. `held` has all the chunks, or is None."""
+    """The survey of all rows. `held` has all the chunks, or is None."""
     if not totals.num_rows:
         raise ModelError(EMPTY)
-    _warn_of_repeats(sample.counts)
-    if held is None:
-        _warn_if_sorted(np.array(totals.moments))
     rows, counts = (sample.rows, sample.counts) if held is None else (joined(held), None)
     fingerprint = f"{totals.num_rows} rows, {totals.hash_sum % 2**64:x}"
-    dropped = totals.num_dropped
-    return Survey(totals.num_rows, fingerprint, rows, counts, is_shuffled, required, dropped)
+    is_sorted = held is None and _is_sorted(np.array(totals.moments))
+    faults = totals.num_dropped, _copies_of_each(sample.counts), is_sorted
+    return Survey(totals.num_rows, fingerprint, rows, counts, is_shuffled, required, *faults)
 
 
 def _check_finite(chunk: tuple, offset: int) -> None:
@@ -192,35 +202,23 @@ def _check_finite(chunk: tuple, offset: int) -> None:
                 )
 
 
-def _warn_of_repeats(counts: np.ndarray) -> None:
-    """Detect `repeat()`, which gives all rows equal counts, unlike duplicates by chance."""
-    if len(counts) < _LEAST_DISTINCT:
-        return
-    times = counts.mean() if np.ptp(counts) <= 1 else np.gcd.reduce(counts.astype(np.int64))
-    if times > 1.3:
-        warn_at_caller(
-            f"The dataset's rows repeat, each about {times:.2g} times, as they do after repeat(). "
-            f"Every copy counts as evidence, so the epistemic sd would be {times**0.5:.2g} times "
-            "too small. Leave out repeat(), or pass num_rows, the length of one pass.",
-            UserWarning,
-        )
+def _copies_of_each(counts: np.ndarray) -> float:
+    """How often all rows repeat. `repeat()` gives equal counts, unlike duplicates by chance."""
+    if len(counts) < _LEAST_DISTINCT or counts.min() < 2:
+        return 1
+    return counts.mean() if np.ptp(counts) <= 1 else np.gcd.reduce(counts.astype(np.int64))
 
 
 def _moments_of_y(chunk: tuple) -> tuple[float, float, int]:
     """The mean and variance of the first column of y, and the number of rows."""
     y = tf.nest.flatten(chunk[1 if len(chunk) > 1 else 0])[0]
-    column = y.reshape(len(y), -1)[:, 0] if y.dtype.kind in "biuf" else np.zeros(1)
+    column = y.reshape(len(y), -1)[:, 0]
+    column = column if column.dtype.kind in "biuf" else hashes(column) / 2.0**64
     return column.mean(dtype=float), column.var(dtype=float), len(y)
 
 
-def _warn_if_sorted(moments: np.ndarray) -> None:
+def _is_sorted(moments: np.ndarray) -> bool:
     means, variances, sizes = moments.T
     between = np.average(np.square(means - np.average(means, weights=sizes)), weights=sizes)
     total = between + np.average(variances, weights=sizes)
-    if between > (_MOST_BETWEEN_CHUNKS + 3 / sizes.mean()) * total:
-        warn_at_caller(
-            "The dataset's rows come in the order of y. It is too large to hold, so fit_vi and "
-            "sample can shuffle only a part at a time, and will lean towards the last part. "
-            "Shuffle the files or the rows before they are stored.",
-            UserWarning,
-        )
+    return bool(between > (_MOST_BETWEEN_CHUNKS + 3 / sizes.mean()) * total)

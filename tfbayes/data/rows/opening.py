@@ -10,10 +10,13 @@ import tensorflow as tf
 
 from tfbayes import options
 from tfbayes.annotations import Nest
+from tfbayes.data.frames import as_pandas, refuse_totals, without_empty_rows
 from tfbayes.data.rows import limits
 from tfbayes.data.rows.categories import as_labels, every_label
+from tfbayes.data.rows.csv_files import check_csv_files
 from tfbayes.data.rows.first_pass import FirstPass, Require, digest
 from tfbayes.data.rows.nests import hashes, joined, length, row_bytes, take
+from tfbayes.data.rows.pipelines import has_stage, repeats, reshuffles
 from tfbayes.data.rows.rows import Given, Rows, Source
 from tfbayes.data.rows.shards import own_files, survey_among
 from tfbayes.data.rows.streams import EMPTY, Stream, is_dataset, stream_of
@@ -22,6 +25,16 @@ from tfbayes.errors import ModelError, warn_at_caller
 from tfbayes.runtime.replicas import Replicas
 
 _LEAST_RESAMPLED = 2**14
+_COPIES = (
+    "Every copy would count as evidence, and make the posterior too sure. Leave out repeat(), give "
+    "make_csv_dataset num_epochs=1, and list each file once. A Model or a network also takes "
+    "num_rows, the length of one pass. If the copies are observations, give one a weight instead."
+)
+_REORDERED = (
+    "The dataset's rows change or come in another order at each pass, so predictions would not "
+    "line up with them. Predict on a dataset without shuffling or augmentation. make_csv_dataset "
+    "and list_files need shuffle=False."
+)
 
 
 def open_rows(
@@ -44,6 +57,9 @@ def open_rows(
             raise ModelError("y is missing. Pass it, or make x a tf.data.Dataset of (x, y) pairs.")
         if num_rows is not None:
             raise ModelError("num_rows is for a dataset that repeats. With arrays, leave it out.")
+        given = Given(*without_empty_rows(*map(as_pandas, given)))
+        refuse_totals(given.x)
+        refuse_totals(given.y)
         return Rows(given)
     stream = stream_of(given.x, x_rank, num_rows)
     if any(each is not None for each in given[1:]) or len(stream.structure) not in (2, 3):
@@ -66,7 +82,16 @@ def open_stream(
 
     With `has_copies`, the sample repeats the rows that occur often, for code that takes no weights.
     """
-    found, shard = survey_among(stream, replicas or Replicas(), require)
+    replicas = replicas or Replicas()
+    if stream.num_rows is None and repeats(stream.source):
+        raise ModelError(f"The dataset repeats its rows. {_COPIES}")
+    _check_files(stream, replicas)
+    found, shard = survey_among(stream, replicas, require)
+    # Without such stages, equal rows are the data's own, as they would be in an array.
+    if found.copies > 1 and has_stage(stream.source, "Repeat", "Concat", "FlatMap", "Interleave"):
+        raise ModelError(
+            f"The dataset's rows repeat, each about {found.copies:.2g} times. {_COPIES}"
+        )
     if dropped := found.num_dropped:
         message = f"Dropped {dropped:,} of {found.num_rows + dropped:,} rows for missing values."
         warn_at_caller(message, UserWarning)
@@ -83,8 +108,13 @@ def open_stream(
         extra = take(found.required, ~np.isin(hashes(found.required), hashes(sample)))
         counts = counts * max(found.num_rows - length(extra), 1) / counts.sum()
         sample, counts = joined([sample, extra]), np.r_[counts, np.ones(length(extra))]
-    source = Source(stream, found.num_rows, found.fingerprint, counts, shard, row_bytes(sample))
-    return Rows(Given(*sample), source)
+    facts = found.num_rows, found.fingerprint, counts, shard, row_bytes(sample), found.is_sorted
+    return Rows(Given(*sample), Source(stream, *facts))
+
+
+def _check_files(stream: Stream, replicas: Replicas) -> None:
+    own = (Replicas() if stream.has_own_files else replicas).own_slice
+    replicas.everywhere(lambda: check_csv_files(stream.source, own, stream.columns))
 
 
 class OrderedRows(NamedTuple):
@@ -97,11 +127,14 @@ class OrderedRows(NamedTuple):
 
 
 def open_in_order(stream: Stream, replicas: Replicas) -> OrderedRows:
-    """Open a dataset to predict at. A large one is read anew at each pass, so must not change."""
+    """Open a dataset to predict at. Every pass must give the same rows in the same order."""
+    if reshuffles(stream.source):
+        raise ModelError(_REORDERED)
+    _check_files(stream, replicas)
     # Files that are interleaved would come in another order if each worker took its own.
     own = "" if replicas.num_workers == 1 or stream.mixes_rows else own_files(stream, replicas)
     stream = stream if isinstance(own, str) else own
-    seen = replicas.everywhere(lambda: FirstPass(stream, limits.RESIDENT_BYTES))
+    seen = replicas.everywhere(lambda: _first_pass_in_order(stream))
     if isinstance(own, str):
         require_same_rows(seen.digests, replicas)
         wanted, before, total = replicas.own_slice(seen.num_rows), 0, seen.num_rows
@@ -111,18 +144,12 @@ def open_in_order(stream: Stream, replicas: Replicas) -> OrderedRows:
     if not total:
         raise ModelError(EMPTY)
     held = seen.held and [joined(seen.held)]
-    # One worker may take the order of its first answer, but several have agreed on this one.
-    digests = dict(enumerate(seen.digests)) if replicas.num_workers > 1 else {}
 
     def parts() -> Iterator[tuple[Nest, int]]:
         start = 0
         for index, chunk in enumerate(stream.chunks() if held is None else held):
-            if held is None and digests.setdefault(index, new := digest(hashes(chunk))) != new:
-                raise ModelError(
-                    "The dataset is too large to hold, and its rows have changed or come in "
-                    "another order, so this answer would not line up with the earlier ones. "
-                    "Predict on a dataset without shuffling or augmentation."
-                )
+            if held is None and [digest(hashes(chunk))] != seen.digests[index : index + 1]:
+                raise ModelError(_REORDERED)
             low, high = max(wanted.start, start), min(wanted.stop, start + length(chunk))
             if low < high:
                 yield take(chunk[0], slice(low - start, high - start)), before + low
@@ -130,6 +157,14 @@ def open_in_order(stream: Stream, replicas: Replicas) -> OrderedRows:
 
     example = joined([take(next(stream.chunks())[0], slice(1))]) if held is None else None
     return OrderedRows(total, parts, example)
+
+
+def _first_pass_in_order(stream: Stream) -> FirstPass:
+    """A first pass, and the start of a second, since Python code can shuffle unseen."""
+    seen, again = FirstPass(stream, limits.RESIDENT_BYTES), next(stream.chunks(), None)
+    if again is not None and [digest(hashes(again))] != seen.digests[:1]:
+        raise ModelError(_REORDERED)
+    return seen
 
 
 def require_same_rows(digests: list[bytes], replicas: Replicas) -> None:

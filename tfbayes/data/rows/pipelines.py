@@ -7,8 +7,10 @@ the rows' order, and shards pipelines whose meaning that changes, such as those 
 import contextlib
 import functools
 import hashlib
+import math
 import os
 import re
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -30,6 +32,8 @@ class FileList:
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
         self._dataset, self.count = dataset, 0
+        self._graph = tf.compat.v1.GraphDef()
+        self._lists: dict[str, np.ndarray] = {}
         # Why the pipeline cannot be sharded by file, or None if it can.
         self.obstacle: str | None = "it does not start from a list of files"
         if not _starts_from_names(dataset):
@@ -45,45 +49,61 @@ class FileList:
 
     def _read_graph(self) -> str | None:
         nodes = {node.name: node for node in self._graph.node}
-
-        def constant(name: str) -> tf.compat.v1.NodeDef:
-            node = nodes[name.partition(":")[0]]
-            return constant(node.input[0]) if node.op == "Identity" else node
-
-        self._lists: dict[str, np.ndarray] = {}
+        constant = functools.partial(_constant, nodes)
         for node in nodes.values():
             if not (found := re.fullmatch(r"(\w+)Dataset(V\d)?", node.op)):
                 continue
             if found[1] in _SOURCES:
                 inputs = map(constant, node.input[: 1 if found[1] == "CSV" else None])
-                self._lists = {k.name: _value(k) for k in inputs}
+                self._lists = {k.name: _value(k) for k in inputs if k}
             elif found[1] not in _ROW_BY_ROW:
                 return f"it has a {found[1]} stage"
             elif found[1].endswith("Batch"):
                 last = constant(node.input[-1])
-                if last.attr["dtype"].type == tf.bool and _value(last):
+                if last and last.attr["dtype"].type == tf.bool and _value(last):
                     return "it batches with drop_remainder"
         sizes = {len(each) if each.ndim else 1 for each in self._lists.values()}
         self.count = min(sizes, default=0)
         return None if self.count else "it does not start from a list of files"
 
     @property
-    def _names(self) -> list[bytes]:
+    def names(self) -> list[bytes]:
         return [k for each in self._lists.values() if each.dtype == object for k in each.flat]
 
     @property
     def digest(self) -> str:
         """A hash of the file names without their common folder, which may differ by machine."""
-        folder = os.fsencode(os.path.commonprefix(names := self._names)).rfind(b"/") + 1
+        folder = os.fsencode(os.path.commonprefix(names := self.names)).rfind(b"/") + 1
         return hashlib.sha256(b"\0".join(name[folder:] for name in names)).hexdigest()
 
     def some_sizes(self) -> np.ndarray:
         """The sizes of a few of the files, with -1 for any that this worker cannot see."""
-        sizes = np.full(len(names := self._names[:: -(-self.count // _MOST_MEASURED)]), -1)
+        sizes = np.full(len(names := self.names[:: -(-self.count // _MOST_MEASURED)]), -1)
         for place, name in enumerate(names):
             with contextlib.suppress(tf.errors.OpError, ValueError):
                 sizes[place] = tf.io.gfile.stat(name).length
         return sizes
+
+    def csv_arguments(self) -> Iterator[list]:
+        """The arguments of each CSV reader. Its files are None if an earlier stage gives them."""
+        functions = {each.signature.name: each for each in self._graph.library.function}
+
+        def readers(nodes: Iterable, captured: dict) -> Iterator[list]:
+            by_name = captured | {node.name: node for node in nodes}
+            for node in nodes:
+                inputs = [_constant(by_name, name) for name in node.input if name[0] != "^"]
+                if node.op.startswith("CSVDataset") and all(inputs[1:]):
+                    no_exclusions = [] if node.op.endswith("V2") else [np.zeros(0)]
+                    yield [each and _value(each) for each in inputs] + no_exclusions
+                elif "f" in node.attr and "Targuments" in node.attr:
+                    # A stage hands its function the tensors that it closes over as last arguments.
+                    function = functions[node.attr["f"].func.name]
+                    names = [each.name for each in function.signature.input_arg]
+                    count = len(node.attr["Targuments"].list.type)
+                    given = zip(names[len(names) - count :], inputs[1:], strict=False)
+                    yield from readers(function.node_def, dict(given))
+
+        return readers(self._graph.node, {})
 
     def on(self, files: slice) -> tf.data.Dataset:
         """The same pipeline, reading only these files."""
@@ -104,6 +124,13 @@ def _starts_from_names(dataset: tf.data.Dataset) -> bool:
     kinds = [part.dtype for part in tf.nest.flatten(source.element_spec)]
     is_list = kinds[0] == tf.string and kinds.count(tf.string) == 1
     return is_list or "Csv" in type(source).__name__
+
+
+def _constant(nodes: dict, name: str) -> tf.compat.v1.NodeDef | None:
+    node = nodes.get(name.partition(":")[0])
+    if node and node.op == "Identity":
+        return _constant(nodes, node.input[0])
+    return node if node and node.op == "Const" else None
 
 
 def _value(constant: tf.compat.v1.NodeDef) -> np.ndarray:
@@ -127,6 +154,59 @@ def has_stage(dataset: tf.data.Dataset, *kinds: str) -> bool:
     return any(kind in type(each).__name__ for each in _stages_of(dataset) for kind in kinds)
 
 
+def _kind_and_inputs(dataset: tf.data.Dataset) -> tuple[str, list[tf.data.Dataset]]:
+    kind = re.sub(r"^_|Dataset(V\d)?$", "", type(dataset).__name__)
+    return kind, private_member(dataset, "_inputs")()
+
+
+def ends_in_batches(dataset: tf.data.Dataset) -> bool:
+    """Whether the pipeline batches its rows, and does not unbatch them after that."""
+    kinds = (_kind_and_inputs(each)[0].lower() for each in _stages_of(dataset))
+    return next((kind != "unbatch" for kind in kinds if kind.endswith("batch")), False)
+
+
+def reshuffles(dataset: tf.data.Dataset) -> bool:
+    """Whether a stage gives every pass an order of its own."""
+    kind, inputs = _kind_and_inputs(dataset)
+    if kind == "Shuffle" and private_member(dataset, "_buffer_size") != 1:
+        is_fixed = private_member(dataset, "_reshuffle_each_iteration") is False
+        if not is_fixed and dataset.cardinality() != 1:
+            return True
+    return kind != "Cache" and any(map(reshuffles, inputs))
+
+
+def takes_at_random(dataset: tf.data.Dataset) -> bool:
+    """Whether the pipeline keeps only some of the rows that it has shuffled."""
+    stages = _stages_of(dataset)
+    return any(
+        _kind_and_inputs(k)[0] in ("Take", "Skip", "Shard") and reshuffles(k) for k in stages
+    )
+
+
+def repeats(dataset: tf.data.Dataset, wanted: float = math.inf) -> bool:
+    """Whether the stages show that the first `wanted` elements go over some rows twice."""
+    kind, inputs = _kind_and_inputs(dataset)
+    if kind == "Zip":  # One part may be a constant, such as a weight.
+        return all(repeats(each, wanted) for each in inputs)
+    if kind == "Concatenate" and inputs[0] is inputs[1] and wanted == math.inf:
+        return True
+    if kind == "Take" and (count := int(private_member(dataset, "_count"))) >= 0:
+        wanted = min(wanted, count)
+    elif kind.endswith("Batch"):
+        wanted *= int(private_member(dataset, "_batch_size"))
+    elif kind == "Repeat" and private_member(dataset, "_count") != 1:
+        if wanted == math.inf or _count(inputs[0].take(int(wanted))) < wanted:
+            return True
+    elif kind.endswith(("batch", "FlatMap", "Interleave")) and wanted < math.inf:
+        return False  # How many elements they take is not known. The first pass counts copies.
+    return any(repeats(each, wanted) for each in inputs)
+
+
+def _count(dataset: tf.data.Dataset) -> int:
+    known = int(dataset.cardinality())
+    return known if known >= 0 else sum(1 for _ in dataset)
+
+
 def is_endless(dataset: tf.data.Dataset) -> bool:
     _require_known_stages()
     if dataset.cardinality() != tf.data.UNKNOWN_CARDINALITY:
@@ -143,6 +223,7 @@ def _require_known_stages() -> None:
     """Fail loudly if TensorFlow has renamed a stage, which would otherwise go unrecognised."""
     reader = tf.data.TextLineDataset(["never opened"], num_parallel_reads=2)
     example = reader.flat_map(tf.data.Dataset.from_tensors).shuffle(1).repeat().take(1)
-    for kind in ("Interleave", "FlatMap", "Shuffle", "Repeat", "Take"):
+    example = example.batch(1).unbatch().cache()
+    for kind in ("Interleave", "FlatMap", "Shuffle", "Repeat", "Take", "Batch", "Unbatch", "Cache"):
         if not has_stage(example, kind):
             raise moved(f"the {kind} dataset", "tensorflow.data")

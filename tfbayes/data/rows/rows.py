@@ -38,6 +38,7 @@ class Source(NamedTuple):
     counts: np.ndarray  # How many rows each sampled row counts for, up to a common factor.
     shard: Shard | None  # This worker's files, if the workers could split them.
     row_bytes: int
+    is_sorted: bool  # Whether the rows come in the order of y.
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +49,7 @@ class Rows:
     source: Source | None = None
     order: np.ndarray | None = None  # Each row's first position, if a shuffled dataset was sorted.
     encode: Callable[[Given], Nest] = lambda given: given
+    hash_order: np.ndarray | None = None  # Sorts the rows by hash, if they were moved from that.
 
     def encoded(self, encode: Callable[[Given], Batch]) -> "Rows":
         return replace(self, sample=encode(self.sample), encode=encode)
@@ -101,6 +103,12 @@ class Rows:
         """The number of rows that mini-batches are shuffled within: all, if they are held."""
         if self.source is None:
             return self.count
+        if self.source.is_sorted:
+            raise ModelError(
+                "The dataset's rows come in the order of y, and it is too large to hold, so "
+                "mini-batches would lean towards its last part. Shuffle the rows before they are "
+                "stored, or interleave the files. Or use fit_laplace, which needs no order."
+            )
         return math.ceil(min(self._part_size, self.count) / batch_size) * batch_size
 
     def windows(self, size: int, first: int, replicas: Replicas) -> Iterator[Batch]:

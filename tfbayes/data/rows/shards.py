@@ -33,23 +33,18 @@ class Shard(NamedTuple):
     is_private: bool  # Whether this worker has no way to read the others' rows.
 
 
-def _policy(stream: Stream) -> tf.data.experimental.AutoShardPolicy:
-    """The sharding policy. As elsewhere in `tf.distribute`, OFF gives each worker its own data."""
-    return stream.source.options().experimental_distribute.auto_shard_policy
-
-
 def own_files(stream: Stream, replicas: Replicas) -> Stream | str:
     """The stream of this worker's files, or else the reason that there is none."""
     files = FileList(stream.source)
     if stream.num_rows:
         obstacle = "num_rows cuts it short"
-    elif _policy(stream) == _POLICY.DATA:
+    elif stream.source.options().experimental_distribute.auto_shard_policy == _POLICY.DATA:
         obstacle = "its auto_shard_policy is DATA"
     elif files.obstacle or files.count < replicas.num_workers:
         obstacle = files.obstacle or "it has fewer files than there are workers"
     else:
         obstacle = None
-    plans = replicas.all_gather(lambda: [_policy(stream) == _POLICY.OFF, obstacle or files.digest])
+    plans = replicas.all_gather(lambda: [stream.has_own_files, obstacle or files.digest])
     if all(private for private, _ in plans):
         return stream
     if any(each != plans[0] for each in plans):
@@ -69,7 +64,7 @@ def survey_among(
         return first_pass.survey(stream, limits.RESIDENT_BYTES, require), None
     if not isinstance(own := own_files(stream, replicas), str):
         found, counts = _survey_shards(own, replicas, require)
-        return found, Shard(own, counts, _policy(stream) == _POLICY.OFF)
+        return found, Shard(own, counts, stream.has_own_files)
     found = replicas.everywhere(lambda: first_pass.survey(stream, limits.RESIDENT_BYTES, require))
     if found.counts is not None:
         warn_at_caller(
@@ -94,7 +89,8 @@ def _agree_on_survey(own: Survey, replicas: Replicas) -> Survey:
     counts = replicas.all_gather(lambda: own.counts)[0]
     if counts is not None and len(set(sizes)) > 1:
         raise ModelError(_DIFFERENT.format("numbers of rows"))
-    return Survey(sizes[0], prints[0], rows, counts, True, required, own.num_dropped)
+    faults = replicas.all_gather(lambda: [own.num_dropped, float(own.copies), own.is_sorted])[0]
+    return Survey(sizes[0], prints[0], rows, counts, True, required, *faults)
 
 
 def _survey_shards(
@@ -131,7 +127,7 @@ def _survey_shards(
         chosen = np.concatenate(is_low)
         sample.add(joined(rows), np.concatenate(keys)[chosen], np.concatenate(counts)[chosen])
         required = first_pass.required_rows(gather(seen.required), require) if require else None
-    is_shuffled = any(shuffled) or _policy(own) == _POLICY.OFF  # Private shards have no order.
+    is_shuffled = any(shuffled) or own.has_own_files  # Private shards have no order.
     found = first_pass.conclude(total, sample, held, is_shuffled, required)
     return found, [each.num_rows for each in by_worker]
 

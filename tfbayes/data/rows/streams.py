@@ -12,14 +12,17 @@ import tensorflow as tf
 from tfbayes.annotations import Nest
 from tfbayes.data.rows import limits
 from tfbayes.data.rows.nests import as_arrays, length, take
-from tfbayes.data.rows.pipelines import has_stage, is_endless
+from tfbayes.data.rows.pipelines import ends_in_batches, has_stage, is_endless
 from tfbayes.errors import ModelError
 
 _ROWS_A_BATCH, _ROWS_OF_UNKNOWN_SIZE = 1024, 256
 # Python code can yield for ever without saying so.
 _MOST_GENERATED_BATCHES = 200_000
 EMPTY = "The dataset is empty. Check its filters, and drop_remainder."
-_ENDLESS = "Pass num_rows, the length of one pass, or leave out repeat()."
+_ENDLESS = (
+    "Pass num_rows, the length of one pass, to a Model or a network. Or leave out repeat(), and "
+    "give make_csv_dataset num_epochs=1."
+)
 _RAGGED = "If its rows differ in shape between batches, pad them to one shape."
 _as_written = tf.autograph.experimental.do_not_convert
 
@@ -38,10 +41,17 @@ class Stream:
     num_rows: int | None = None  # Ends each pass after so many rows.
     num_inputs: int | None = None  # If given, whatever comes beside that many inputs is dropped.
     filters: tuple[Callable[[tuple], np.ndarray], ...] = ()  # Each gives a mask of rows to keep.
+    columns: tuple[str, ...] = ()  # The names of the only columns that matter, if they are known.
 
     @property
     def mixes_rows(self) -> bool:
         return has_stage(self.source, "Shuffle", "Interleave")
+
+    @property
+    def has_own_files(self) -> bool:
+        """Whether it is this worker's alone, which is what OFF means in `tf.distribute`."""
+        policy = self.source.options().experimental_distribute.auto_shard_policy
+        return policy == tf.data.experimental.AutoShardPolicy.OFF
 
     @property
     def structure(self) -> tuple:
@@ -93,7 +103,7 @@ class Stream:
 
     @cached_property
     def _batched(self) -> tf.data.Dataset:
-        is_batched = _is_batched(self.source.element_spec, self.x_rank)
+        is_batched = _is_batched(self.source, self.x_rank)
         batches = self.source if is_batched else self.source.batch(_ROWS_A_BATCH)
         if (count := self.num_rows) is None:
             return batches
@@ -177,10 +187,12 @@ def _read(dataset: tf.data.Dataset) -> Iterator[Nest]:
         ) from error
 
 
-def _is_batched(spec: Nest, x_rank: int) -> bool:
-    shapes = [part.shape for part in tf.nest.flatten(spec)]
+def _is_batched(dataset: tf.data.Dataset, x_rank: int) -> bool:
+    shapes = [part.shape for part in tf.nest.flatten(dataset.element_spec)]
     if any(shape.rank == 0 for shape in shapes):
         return False
     if any(shape.rank is None or shape[0] is None for shape in shapes):
         return True
-    return len({shape[0] for shape in shapes}) == 1 and shapes[0].rank >= x_rank
+    # With drop_remainder, a batch of plain columns has the shape of one row of vectors.
+    is_of_columns = shapes[0].rank == 1 and x_rank <= 2 and ends_in_batches(dataset)
+    return len({shape[0] for shape in shapes}) == 1 and (shapes[0].rank >= x_rank or is_of_columns)

@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from tfbayes.annotations import Nest
 from tfbayes.data.alignment import in_order, names_of
-from tfbayes.data.reader import Reader, count_rows, is_container, named_frame
+from tfbayes.data.frames import is_container
+from tfbayes.data.reader import Reader, count_rows, named_frame
 from tfbayes.data.rows.nests import take
 from tfbayes.data.table import Table, tidy_name, tidy_names
 from tfbayes.ops.networks.keras_call import plain_call

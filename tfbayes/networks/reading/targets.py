@@ -12,7 +12,8 @@ import tensorflow as tf
 from tfbayes.annotations import Nest
 from tfbayes.data.alignment import in_order, names_of
 from tfbayes.data.encoder import TargetReader
-from tfbayes.data.reader import count_rows, is_container
+from tfbayes.data.frames import is_container
+from tfbayes.data.reader import count_rows
 from tfbayes.errors import ModelError
 from tfbayes.likelihoods.families.family import Family
 from tfbayes.networks.reading.outputs import Anatomy, Output

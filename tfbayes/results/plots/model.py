@@ -8,7 +8,7 @@ import pandas as pd
 from tfbayes.data.rows.nests import Batch, batch_of, some_rows, unweighted
 from tfbayes.errors import ModelError
 from tfbayes.prediction.forecast import Forecast
-from tfbayes.prediction.plots import subplots
+from tfbayes.prediction.plots import legend_entry, subplots, with_plain_labels
 from tfbayes.prediction.predictor import Fitted, Predictor
 
 _CHECKED_ROWS, _REPLICATES, _LINES = 20_000, 200, 40
@@ -34,7 +34,7 @@ def check(predictor: Predictor, fitted: Fitted, title: str) -> Any:
         _histograms(ax, y, replicates, bool(is_whole))
     ax.set(xlabel=names.response, title=f"{title}: the data against replicates")
     ax.legend()
-    return figure
+    return with_plain_labels(figure)
 
 
 def _shares(ax: Any, y: np.ndarray, replicates: np.ndarray, classes: list[Any] | None) -> None:
@@ -113,7 +113,7 @@ def effects(predictor: Predictor, fitted: Fitted, names: Any, title: str) -> Any
     if axes[0, 0].get_legend_handles_labels()[0]:
         axes[0, 0].legend()
     figure.suptitle(f"{title}: 90% intervals, with all else typical")
-    return figure
+    return with_plain_labels(figure)
 
 
 def _is_continuous(column: pd.Series) -> bool:
@@ -134,7 +134,7 @@ def _effect(ax: Any, grid: pd.Series, forecast: Forecast, classes: list[Any] | N
     is_line = grid.dtype.kind in "iufmM" and len(grid) > _MOST_POINTS_APART
     labels = (classes or range(mean.shape[1]))[-mean.shape[1] :]
     for place, label in enumerate(labels):
-        colour, name = f"C{place}", str(label) if classes or len(labels) > 1 else None
+        colour, name = f"C{place}", legend_entry(str(label)) if classes or len(labels) > 1 else None
         bounds = low[:, place], high[:, place]
         if is_line:
             ax.plot(grid, mean[:, place], color=colour, label=name)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from tfbayes.errors import ModelError
-from tfbayes.prediction.plots import subplots
+from tfbayes.prediction.plots import subplots, with_plain_labels
 
 _MOST_PAIRED, _MOST_POINTS, _MOST_IN_A_FOREST, _MOST_TOGETHER = 10, 2000, 200, 9
 
@@ -34,7 +34,7 @@ def forest(table: pd.DataFrame, title: str) -> Any:
         if low.min() < 0 < high.max():
             ax.axvline(0, color="0.6", linewidth=0.8, zorder=0)
     figure.suptitle(f"{title}: medians, with 50% and 90% intervals")
-    return figure
+    return with_plain_labels(figure)
 
 
 def pairs(columns: np.ndarray, labels: list[str], is_divergent: np.ndarray, title: str) -> Any:
@@ -58,4 +58,4 @@ def pairs(columns: np.ndarray, labels: list[str], is_divergent: np.ndarray, titl
             ax.tick_params(labelleft=column == 0)
         ax.set(xlabel=labels[column] * (row == count - 1), ylabel=labels[row] * (column == 0 < row))
     figure.suptitle(title + ", with divergences in red" * bool(is_divergent.any()))
-    return figure
+    return with_plain_labels(figure)

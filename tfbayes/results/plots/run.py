@@ -8,7 +8,7 @@ import pandas as pd
 from tfbayes import options
 from tfbayes.models.probe import constrained_log_prob
 from tfbayes.models.problem import Problem
-from tfbayes.prediction.plots import subplots
+from tfbayes.prediction.plots import legend_entry, subplots, with_plain_labels
 from tfbayes.results.draws import DrawSet
 from tfbayes.results.report import Report
 
@@ -44,7 +44,7 @@ def run(draws: DrawSet, report: Report, title: str, kind: str | None, names: Any
     for ax in axes.flat[len(panels) :]:
         ax.remove()
     figure.suptitle(title)
-    return figure
+    return with_plain_labels(figure)
 
 
 def _density(ax: Any, draws: DrawSet, problem: Problem | None, index: int, label: str) -> None:
@@ -94,7 +94,7 @@ def _curves(history: dict[str, np.ndarray], name: str) -> list[str]:
 def _history(ax: Any, history: dict[str, np.ndarray], name: str) -> None:
     curves = _curves(history, name)
     for key in curves:
-        ax.plot(*_thinned(history[key]), linewidth=0.8, label=key[len(name) + 1 : -1])
+        ax.plot(*_thinned(history[key]), linewidth=0.8, label=legend_entry(key[len(name) + 1 : -1]))
     if name == "loss":
         smooth = pd.Series(history[name]).rolling(max(1, len(history[name]) // 40), 1, True).mean()
         ax.plot(*_thinned(smooth.to_numpy()), "k", linewidth=1.2)
