@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import keras
@@ -20,11 +21,13 @@ PREDICTION_BATCHES = (256, 512, 1024)
 NUM_MEMBERS, NUM_DRAWS, DROPOUT = 5, 20, 0.2
 # Chosen on the validation rows.
 IVON = {"rate": 0.05, "temperature": 0.1, "prior_sd": 0.2}
+# A cold posterior predicts better here (Wenzel et al., 2020).
+TEMPERATURE = 0.1
 METHODS = {
     "Laplace, last layer": (tb.fit_laplace, "last_layer"),
     "Laplace, all weights": (tb.fit_laplace, "all"),
-    "`fit_vi`": (tb.fit_vi, "all"),
-    "`sample`": (tb.sample, "all"),
+    "`fit_vi`": (partial(tb.fit_vi, temperature=TEMPERATURE), "all"),
+    "`sample`": (partial(tb.sample, temperature=TEMPERATURE), "all"),
 }
 
 

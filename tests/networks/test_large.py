@@ -118,9 +118,9 @@ def test_curvature_from_some_rows_is_scaled_up_to_all():
 
 
 @pytest.mark.slow
-def test_vi_is_tempered_and_exports_only_its_means_and_sds(digits, tmp_path):
+def test_vi_is_tempered_if_asked_and_exports_only_its_means_and_sds(digits, tmp_path):
     model = model_of(digits)
-    fit = tb.fit_vi(model, seed=0)
+    fit = tb.fit_vi(model, temperature=0.1, seed=0)
     assert "each row counts for 10" in fit.diagnostics.unchecked[0]
     assert fit.predict(digits.x).score(digits.y)["accuracy"] > 0.96
     assert digits.network.optimizer.built
@@ -138,10 +138,19 @@ def test_vi_is_tempered_and_exports_only_its_means_and_sds(digits, tmp_path):
 @pytest.mark.slow
 def test_sample_takes_mini_batches_and_keeps_few_networks(digits, monkeypatch):
     monkeypatch.setattr(stochastic, "_TOO_EXPENSIVE_FOR_ALL_ROWS", 0)
-    result = tb.sample(model_of(digits), seed=0)
+    result = tb.sample(model_of(digits), temperature=0.1, seed=0)
     assert result.info["method"] == "stochastic"
     assert next(iter(result.draws.values())).shape[:2] == (2, 10)
     plain = -digits.network.evaluate(digits.x, digits.y, verbose=0)
     assert result.predict(digits.x).score(digits.y)["log_prob"] > plain - 0.02
     with pytest.warns(tb.InferenceWarning, match="too few to judge"):
-        tb.sample(model_of(digits), num_epochs=20, seed=0)
+        result = tb.sample(model_of(digits), num_epochs=20, seed=0)
+    assert result.info["likelihood_temperature"] == 1
+
+
+@pytest.mark.slow
+def test_a_large_classifier_is_not_tempered_unasked(digits):
+    with pytest.warns(tb.InferenceWarning, match="not converged"):
+        fit = tb.fit_vi(model_of(digits), num_steps=8, seed=0)
+    assert fit.info["likelihood_temperature"] == 1
+    assert not fit.diagnostics.unchecked

@@ -135,8 +135,15 @@ def test_every_head_has_a_last_layer(pack):
 @pytest.mark.parametrize("merge", [layers.Concatenate, layers.Average])
 def test_probabilities_behind_a_merge_are_not_taken_for_logits(merge):
     network = two_heads(lambda *heads: merge()(list(heads)), "sigmoid")
+    y = X[:, : network.output_shape[1]] > 0
+    model = tb.neural_network(network, X, y, likelihood="bernoulli")
+    np.testing.assert_allclose(at_trained_weights(model)[1], network(X), 1e-5)
+
+
+def test_probabilities_joined_with_logits_are_refused():
+    network = two_heads(lambda a, b: layers.Concatenate()([keras.ops.sigmoid(a), b]))
     with pytest.raises(tb.ModelError, match="ends in a sigmoid"):
-        tb.neural_network(network, X, X[:, : network.output_shape[1]] > 0, likelihood="bernoulli")
+        tb.neural_network(network, X, X > 0, likelihood="bernoulli")
 
 
 @pytest.mark.parametrize(

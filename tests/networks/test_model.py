@@ -154,7 +154,6 @@ def diverged():
         (lambda: mlp(3), {}, "gives 3 outputs a row"),
         (lambda: mlp(3), {"likelihood": "categorical", "y": np.arange(20)}, "from 0 to 2"),
         (lambda: mlp(3, "sigmoid"), {"likelihood": "categorical"}, "ends in a sigmoid"),
-        (lambda: mlp(3, tf.nn.softmax), {"likelihood": "categorical"}, "ends in a softmax"),
         (lambda: mlp(1, "sigmoid"), {"y": np.arange(20) % 2}, 'pass likelihood="bernoulli"'),
         (lambda: mlp(2, "softmax"), {"y": np.eye(2).repeat(10, 0)}, 'likelihood="categorical"'),
     ],

@@ -11,6 +11,7 @@ Code = Literal[
     "calibration",
     "class_weights",
     "collapsed",
+    "constraint",
     "coverage",
     "divergences",
     "energy",

@@ -34,11 +34,13 @@ def resumed(today: Resumption) -> Resumption:
     # Earlier releases had no mini-batch chains, or chose them whenever a temperature was given.
     in_batches = False if "num_epochs" not in stored else bool(stored["temperature"]) or None
     problem = reading.problem
+    problem = replace(problem, refusal=None) if problem.refusal else problem
     return today._replace(
         problem=problem.with_parameters(start=stored["start"]) if reading.faults else problem,
         stored=IMPLIED | stored,
         hint=readings.hint(today.problem),
         in_batches=in_batches if stored["method"] == "sample" else None,
+        temperature=readings.default_temperature(problem) if "temperature" in stored else 1.0,
         signature=probe if reading.faults else None,
         read_journal=lambda folder, settings: journal.read(folder, today.replicas, settings),
         take_up=_take_up,

@@ -7,6 +7,7 @@ that reading. If it was wrong it is refused, with the reason.
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -32,8 +33,9 @@ from tfbayes.models.problem import Problem
 from tfbayes.models.target import density_problem
 from tfbayes.models.written_model import read_for
 from tfbayes.networks.network import BayesianNetwork
-from tfbayes.networks.problem import NetworkChoices, bind, read_network
+from tfbayes.networks.problem import bind, read_network
 from tfbayes.networks.reading.inputs import input_dtype
+from tfbayes.networks.weights import MOST_FOR_ALL
 from tfbayes.ops.networks.keras_call import mixed_layers
 from tfbayes.runtime.compiled.program import ProgramCache
 
@@ -41,7 +43,7 @@ tfb = tfp.bijectors
 
 
 class Fault(NamedTuple):
-    """A way in which the first release, which wrote only format 1, read a model differently.
+    """A way in which an earlier release read a model differently.
 
     Attributes:
         text: What that release did, as the end of a sentence.
@@ -59,7 +61,7 @@ class Reading(NamedTuple):
     def refuse_if_spoiled(self, draws: Values | None, what: str) -> None:
         if texts := [each.text for each in self.faults if each.spoils(draws)]:
             raise ModelError(
-                f"{what} was made by the first release of tfbayes, which {' and '.join(texts)}. "
+                f"{what} was made by an earlier release of tfbayes, which {' and '.join(texts)}. "
                 "Its result is wrong for this model, so run the method again."
             )
 
@@ -70,19 +72,57 @@ def earlier_readings(problem: Problem) -> Iterator[Reading]:
         yield Reading(regressions.formula_problem(problem), [])
     elif isinstance(problem.structure, LinearModel):
         yield Reading(regressions.linear_problem(problem), [])
+    elif isinstance(problem.structure, BayesianNetwork):
+        yield Reading(problem, [])
+        with suppress(ModelError):  # The old defaults refused this network, so made no file of it.
+            yield from _network_readings(problem)
     else:
         yield Reading(problem, [])
-        if is_network := isinstance(problem.structure, BayesianNetwork):
-            yield Reading(_with_float_inputs(problem), [])
         if faults := _faults(problem):
-            as_first_read = _first_network if is_network else _first_written
-            yield Reading(as_first_read(problem), faults)
+            yield Reading(_first_written(problem), faults)
+
+
+def default_temperature(problem: Problem) -> float:
+    """What a `temperature` of None meant in format 3: a large classifier was tempered."""
+    network = problem.structure
+    if not (isinstance(network, BayesianNetwork) and network.weights.is_expensive):
+        return 1.0
+    return 0.1 if network.head.is_classifier and not network.is_linear else 1.0
+
+
+def _network_readings(problem: Problem[BayesianNetwork]) -> Iterator[Reading]:
+    network = problem.structure
+    if changes := _old_defaults(network):
+        choices = network.choices._replace(**dict(changes.values()))
+        old = read_network(network.weights.network, network.example, choices)
+        problem = bind(old, network.given, network.held_out, network.encoder.values)
+        yield Reading(problem, [*changes])
+    yield Reading(_with_float_inputs(problem), [*changes])
+    if faults := _faults(problem):
+        yield Reading(_first_network(problem), [*changes, *faults])
+
+
+def _old_defaults(network: BayesianNetwork) -> dict[Fault, tuple[str, Any]]:
+    """How formats 1 to 3 read a network otherwise, each with the choice that does so today."""
+    choices, head, weights = network.choices, network.head, network.weights
+    found: dict[Fault, tuple[str, Any]] = {}
+    if choices.likelihood == "auto" and not head.is_gaussian:
+        # Gaussian noise about a probability is a fair model of proportions.
+        is_fair = network.encoder.has_soft_labels and all(k.is_probability for k in head.outputs)
+        fault = Fault("took the noise to be Gaussian whatever the loss", lambda draws: not is_fair)
+        found[fault] = "likelihood", "gaussian"
+    if head.auxiliary_shape != head.last_axis and (found or network.learned_auxiliaries):
+        found[Fault("gave all steps of an output one noise scale")] = "shares_noise", True
+    size = sum(math.prod(each.shape) for each in weights.network.trainable_weights)
+    if choices.weights == "auto" and weights.tables and size > MOST_FOR_ALL:
+        found[Fault("left the embeddings certain")] = "weights", "last_layer"
+    return found
 
 
 def hint(problem: Problem) -> str:
     """A sentence for the refusal of a file that matches no reading of `problem`."""
     texts = " and ".join(each.text for each in _faults(problem))
-    return texts and f" If the first release of tfbayes made it, run the method again: it {texts}."
+    return texts and f" If an earlier release of tfbayes made it, run the method again: it {texts}."
 
 
 def _faults(problem: Problem) -> list[Fault]:
@@ -112,6 +152,7 @@ def _faults(problem: Problem) -> list[Fault]:
             "held every dataset in memory": problem.is_streamed,
             "paired the columns of y with the outputs by position": is_reordered,
             "applied the activations of several outputs twice": has_joint_logits,
+            "took probabilities for logits": any(isinstance(k, str) for k in joining.logits),
             "counted masked steps": structure.head.is_masked,
             "rounded the weights under a mixed policy": bool(mixed_layers(weights.network)),
         }
@@ -173,10 +214,7 @@ def _first_network(problem: Problem[BayesianNetwork]) -> Problem:
         return Rows(Given(*take(rows.sample[:2], np.argsort(rows.order))))
 
     network = problem.structure
-    head, keras_model = network.head, network.weights.network
-    scales = network.prior_scale, network.noise_scale
-    choices = NetworkChoices(head.function or head.name, network.weights.choice, *scales)
-    old = read_network(keras_model, _used_levels(network.example), choices)
+    old = read_network(network.weights.network, _used_levels(network.example), network.choices)
     weights = old.weights
     weights.last = [k for k in weights.last if weights.layers[k] == weights.last_layers[-1]]
     return _with_float_inputs(bind(old, as_they_came(network.given), None, network.encoder.values))

@@ -1,5 +1,6 @@
 """`ensemble`."""
 
+from dataclasses import replace
 from typing import Any
 
 from tfbayes.data.rows.rows import Given
@@ -7,7 +8,8 @@ from tfbayes.errors import ModelError
 from tfbayes.inference.core.run import Run
 from tfbayes.networks.fits.ensemble import as_draws, differ_in_state
 from tfbayes.networks.model import open_both
-from tfbayes.networks.problem import NetworkChoices, network_problem
+from tfbayes.networks.network import NetworkChoices
+from tfbayes.networks.problem import network_problem
 from tfbayes.networks.weights import require_keras, weight_values
 from tfbayes.results.posterior import Posterior
 from tfbayes.runtime.precision import without_tf32
@@ -19,7 +21,7 @@ def ensemble(
     x: Any,
     y: Any = None,
     *,
-    likelihood: Any = "gaussian",
+    likelihood: Any = "auto",
     noise_scale: Any = None,
     row_weights: Any = None,
     validation: Any = None,
@@ -40,5 +42,6 @@ def ensemble(
     rows = open_both(members[0], Given(x, y, row_weights), validation, num_rows)
     choices = NetworkChoices(likelihood, weights, None, noise_scale)
     problem = network_problem(members[0], *rows, choices, weight_values(members[0]))
+    problem = replace(problem, refusal=None)  # No weight moves, so all constraints are kept.
     run = Run("ensemble", problem, 0, False, False, streams=True)
     return run.execute(lambda: as_draws(run, members))

@@ -62,7 +62,7 @@ def sample(
         num_epochs: For "stochastic", each chain's passes over the rows. A large network takes 22.
         batch_size: For "stochastic", the rows in a step. By default 128.
         temperature: For "stochastic" on a nonlinear network: each row counts for 1 / `temperature`.
-            By default 1, which is the posterior, but 0.1 for a large classifier.
+            By default 1, which is the posterior.
         checkpoint: A folder to save to, and to go on from.
         strategy: A `tf.distribute.Strategy` over whose replicas the work is split.
         split: "chains" gives each replica some of the chains, and all rows. "rows" gives each some

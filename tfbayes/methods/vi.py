@@ -59,7 +59,7 @@ def fit_vi(
         batch_size: Rows a step, for a `Model`. The likelihood is weighted to stand for all rows.
             By default all rows, but 128 for a network and 512 for a streamed dataset.
         temperature: For a nonlinear network: each row counts for 1 / `temperature`. By default 1,
-            which is the posterior, but 0.1 for a large classifier.
+            which is the posterior.
         checkpoint: A folder to save to, and to go on from.
         strategy: A `tf.distribute.Strategy`, over whose replicas the batch, or else the draws, are
             split. Their parameters are averaged every 50 steps. Workers share a dataset's files.

@@ -76,6 +76,7 @@ class Problem(Generic[Structure]):
         check_priors: Judges any default priors, from posterior draws with one leading axis.
         remedies: The advice that errors and verdicts give for this kind of problem.
         doubts: Faults found while building the problem. Every verdict starts with these.
+        refusal: Why no method may run on it, if none may. It can still load a result.
         cache: The compiled programs, which the same problem on other data shares.
         memo: What is costly to work out from this problem's own data, by key.
     """
@@ -98,6 +99,7 @@ class Problem(Generic[Structure]):
     check_priors: Callable[[Values], Diagnostics] | None = None
     remedies: Remedies
     doubts: tuple[Doubt, ...] = ()
+    refusal: str | None = None
     cache: ProgramCache
     memo: ProgramCache = field(default_factory=ProgramCache, init=False)
 

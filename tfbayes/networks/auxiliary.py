@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import scipy.optimize
+import scipy.special
 import tensorflow as tf
 
 from tfbayes.annotations import Distribution, Nest, Values
@@ -23,12 +24,12 @@ def given_noise(noise: Any, head: Head) -> np.ndarray | None:
     if NOISE not in head.parameters:
         raise ModelError('noise_scale belongs to likelihood="gaussian". Leave it out.')
     values = np.array([positive_number("noise_scale", value) for value in np.ravel(noise).tolist()])
-    if values.size not in (1, count := math.prod(head.auxiliary_shape)):
+    if values.size not in (1, head.shape[-1], head.width):
         raise ModelError(
-            f"noise_scale has {values.size} values for {count} outputs. Give one number, or one "
-            "for each output."
+            f"noise_scale has {values.size} values for {head.width} outputs. Give one number, or "
+            "one for each output."
         )
-    return np.resize(values, head.auxiliary_shape)
+    return np.resize(values, head.shape if values.size > head.shape[-1] else head.last_axis)
 
 
 def constant_of(name: str) -> str:
@@ -37,11 +38,11 @@ def constant_of(name: str) -> str:
 
 
 def typical_value(head: Head, name: str, y: np.ndarray) -> np.ndarray:
-    columns = y.reshape(-1, math.prod(head.auxiliary_shape)).T
+    columns = y.reshape(-1, head.shape[-1]).T
     # An output that is masked in every row has no values.
     seen = (np.zeros(1) if np.isnan(each).all() else each[~np.isnan(each)] for each in columns)
     found = [head.parameters[name].typical(Response(each, np.ones(len(each)))) for each in seen]
-    return np.reshape(found, head.auxiliary_shape)
+    return np.resize(found, head.auxiliary_shape)
 
 
 def prior(head: Head, name: str, constants: Nest) -> Distribution:
@@ -58,9 +59,10 @@ def estimate(
     shape = head.auxiliary_shape
     if head.is_gaussian:
         squares = np.square(y - outputs.reshape(y.shape), dtype=float).reshape(-1, *shape)
-        variance = np.nansum(squares, 0) / np.maximum(np.sum(~np.isnan(squares), 0), 1)
-        floor = 1e-5 * np.asarray(constants["y_scale"])
-        return {NOISE: np.log(np.maximum(variance**0.5, floor))}, {}
+        counts = np.sum(~np.isnan(squares), 0)
+        variance = np.nansum(squares, 0) / np.maximum(counts, 1)
+        log_sd = np.log(np.maximum(variance**0.5, 1e-5 * np.asarray(constants["y_scale"])))
+        return {NOISE: _partly_pooled(log_sd, counts) if len(shape) > 1 else log_sd}, {}
     keys = constants.keys() & {NOISE, *map(constant_of, names)}
     constants = {key: tf.constant(np.asarray(constants[key], np.float64)) for key in keys}
     links = [LINKS[head.parameters[name].link] for name in names]
@@ -87,3 +89,17 @@ def estimate(
     sds = np.einsum("kii->ik", np.linalg.inv(hessians + 0.1 * np.eye(len(names)))) ** 0.5
     modes, sds = (dict(zip(names, k.reshape(len(names), *shape), strict=True)) for k in (mode, sds))
     return modes, sds
+
+
+def _partly_pooled(log_sd: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Shrink the steps' log sds towards their mean, as far as chance explains their differences.
+
+    A step that few rows reach, or none, then takes its noise from the other steps.
+    """
+    steps, half = tuple(range(log_sd.ndim - 1)), np.maximum(counts, 1) / 2
+    log_sd = log_sd - (scipy.special.digamma(half) - np.log(half)) / 2
+    precision = np.where(counts > 0, 4 / scipy.special.polygamma(1, half), 1e-9)
+    mean = np.average(log_sd, steps, precision)
+    excess = np.sum(precision * np.square(log_sd - mean) - (counts > 0), steps)
+    gain = precision * np.maximum(excess, 0) / precision.sum(steps)
+    return mean + (log_sd - mean) * gain / (1 + gain)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfbayes import options
 from tfbayes.annotations import Distribution, Values
 from tfbayes.errors import FunctionError, ModelError, PrivateAPIError
 from tfbayes.likelihoods.families import FAMILIES
@@ -19,8 +18,8 @@ from tfbayes.likelihoods.support import check_support
 from tfbayes.networks.reading.outputs import Output
 from tfbayes.networks.reading.targets import Pairing
 from tfbayes.ops.networks.gauss_newton import symmetric_root
-from tfbayes.ops.networks.joining import Joining, Manner
 from tfbayes.runtime.compiled import randomness
+from tfbayes.ops.networks.joining import Joining, Manner, Undo
 
 NOISE = "noise_scale"
 # How to join several outputs, by the number of outputs that one value of `y` takes.
@@ -31,8 +30,7 @@ def family_of(likelihood: Any) -> Family | None:
     """Look up a named likelihood's family. The user's own function has None."""
     if callable(likelihood):
         return None
-    names = [name for name, each in FAMILIES.items() if not each.needs]
-    return FAMILIES[options.choice("likelihood", likelihood, names)]
+    return FAMILIES[likelihood]
 
 
 def _check_shape(name: str, shape: tuple[int, ...]) -> None:
@@ -48,23 +46,54 @@ def _check_shape(name: str, shape: tuple[int, ...]) -> None:
         )
 
 
-def _takes_logits(name: str, output: Output) -> bool:
-    """Whether the likelihood takes the input of the output's last activation."""
-    family = FAMILIES[name]
-    if family.link == "log" and output.is_positive:
-        raise ModelError(
-            f'The network ends in an activation that gives a mean, but likelihood="{name}" takes '
-            "the log of the mean. End it without an activation."
-        )
-    if family.link != "logit" or output.activation is None:
+def _undoing(name: str, output: Output) -> Undo:
+    """How to get the family's linear predictor from an output, which may be its mean."""
+    link, loss = FAMILIES[name].link, output.loss
+    if not (loss and loss.likelihood and FAMILIES[loss.likelihood].link == link):
+        loss = None
+    if link == "log" and (loss.takes_means if loss else output.is_positive):
+        return _undoing_a_rate(name, output)
+    if link != "logit":
         return False
-    activation = "softmax" if family.has_output_per_class else "sigmoid"
-    if output.activation != activation or not output.has_logits:
+    activation = "softmax" if FAMILIES[name].has_output_per_class else "sigmoid"
+    if output.has_logits and output.activation == activation:
+        return True
+    if loss and loss.takes_means != output.is_probability and not output.has_logits:
+        taken, given = ("probabilities", "logits")[:: 1 if loss.takes_means else -1]
         raise ModelError(
-            f'The network ends in a {output.activation}, which likelihood="{name}" cannot undo. '
-            f'End it with logits, or with activation="{activation}" on each output layer.'
+            f"The network's loss, {loss.name}, takes {taken}, but its outputs are {given}. Train "
+            f'it with activation="{activation}" on each output layer, or with no activation and '
+            "from_logits=True."
         )
-    return True
+    if output.activation is None:
+        return False
+    if output.is_probability and not output.has_logits:
+        if activation == "sigmoid":
+            return "logit"
+        if output.activation == "softmax":
+            return "log"
+    raise ModelError(
+        f'The network ends in a {output.activation}, which likelihood="{name}" cannot undo. End it '
+        f"with logits, or with a {activation} on the last axis of each output."
+    )
+
+
+def _undoing_a_rate(name: str, output: Output) -> Undo:
+    family = FAMILIES[name]
+    at_zero = family.distribution(
+        tf.zeros(()), **dict.fromkeys(family.parameters, tf.constant(0.5))
+    )
+    if not np.isclose(at_zero.mean(), 1):
+        raise ModelError(
+            f'The network gives the mean of y, but likelihood="{name}" takes another linear '
+            "predictor. Train it on that likelihood, and end it without an activation."
+        )
+    if not output.least > 0:
+        raise ModelError(
+            f'The network gives the mean of y, which likelihood="{name}" needs to be positive, but '
+            f'it is {output.least:g} in a row. Train it with an "exponential" or "softplus" end.'
+        )
+    return "log"
 
 
 @dataclass(frozen=True)
@@ -77,6 +106,7 @@ class Head:
         joining: How the outputs are joined.
         outputs: The network's outputs, in that order.
         typical: Rough values of the family's own parameters, for computing a mean.
+        shares_noise: Whether those parameters vary only along the last axis, as in earlier files.
     """
 
     name: str
@@ -87,6 +117,7 @@ class Head:
     dtype: tf.DType
     function: Any = None
     typical: Values | None = None
+    shares_noise: bool = False
 
     @classmethod
     def of(cls, likelihood: Any, pairing: Pairing, dtype: tf.DType) -> "Head":
@@ -96,8 +127,9 @@ class Head:
             for output in outputs:
                 _check_shape(likelihood, output.shape)
             manner = _MANNERS[family.outputs_per_value]
-        logits = [family is not None and _takes_logits(likelihood, each) for each in outputs]
-        if sum(logits) > 1 and not pairing.is_split and family and family.has_output_per_class:
+        logits = [family is not None and _undoing(likelihood, each) for each in outputs]
+        is_per_class = family is not None and family.has_output_per_class
+        if is_per_class and sum(map(bool, logits)) > 1 and not pairing.is_split:
             raise ModelError(
                 "Several outputs end in a softmax, so y needs a part for each. Pass a dict by "
                 "their names, or a list in their order."
@@ -123,8 +155,13 @@ class Head:
         return self.family.parameters if self.family else {}
 
     @property
-    def auxiliary_shape(self) -> tuple[int, ...]:
+    def last_axis(self) -> tuple[int, ...]:
         return self.shape[-1:] if self.shape[-1] > 1 else ()
+
+    @property
+    def auxiliary_shape(self) -> tuple[int, ...]:
+        """The shape of each of the family's own parameters: every output has its own value."""
+        return self.last_axis if self.shares_noise or self.width == self.shape[-1] else self.shape
 
     @property
     def is_gaussian(self) -> bool:
@@ -177,7 +214,7 @@ class Head:
             randomness.refuse_if_random("likelihood", self.function, log_prob)
 
     def refuse_classifier(self, y: np.ndarray) -> None:
-        """Refuse a classifier left at the default likelihood, which would fit a regression."""
+        """Refuse a Gaussian likelihood on a classifier, which would fit a regression."""
         if not self.is_gaussian or y[0].size != self.width:
             return
         is_flat = len(self.shape) == 1

@@ -9,7 +9,8 @@ from tfbayes.errors import ModelError
 from tfbayes.models.model import Model
 from tfbayes.models.problem import Problem
 from tfbayes.models.target import hold, problem_of
-from tfbayes.networks.problem import NetworkChoices, bind, network_problem
+from tfbayes.networks.network import NetworkChoices
+from tfbayes.networks.problem import bind, network_problem
 from tfbayes.networks.reading.inputs import batch_rank
 from tfbayes.networks.weights import require_keras, weight_values
 from tfbayes.runtime.replicas import Replicas
@@ -20,7 +21,7 @@ def neural_network(
     x: Any,
     y: Any = None,
     *,
-    likelihood: Any = "gaussian",
+    likelihood: Any = "auto",
     weights: Any = "auto",
     prior_scale: float | None = None,
     noise_scale: Any = None,
@@ -39,13 +40,15 @@ def neural_network(
             `keras.utils.PyDataset` of `(x, y)` or `(x, y, weight)`, which is streamed if large.
         y: The targets, one a row. For several outputs, a dict or a DataFrame by their names, or a
             list in their order. Classes are integers, one-hot or soft rows, or a Series of labels.
-        likelihood: "gaussian"; "lognormal", for a positive `y` whose log the network predicts;
+        likelihood: "auto" is that of the compiled loss, and Gaussian without one. Otherwise
+            "gaussian"; "lognormal", for a positive `y` whose log the network predicts;
             "heteroscedastic", for outputs that hold the means and then raw scales, with sd
             `softplus(raw)`; "bernoulli"; "categorical"; another family of `regression`, such as
-            "poisson", whose linear predictor the outputs then are; or a function from the outputs
-            to a TFP distribution. Classifiers may end in logits or in their activation.
+            "poisson"; or a function from the outputs to a TFP distribution. A network may end in
+            the family's linear predictor, such as logits, or in probabilities or a positive mean.
         weights: Which trainable weights are uncertain: "all", "last_layer", or a list of layers or
-            of their names. "auto" takes all up to 100,000 of them, else the last layer's.
+            of their names. "auto" takes all if up to 100,000 lie outside embeddings, and else the
+            embeddings and the last layer.
             "all_and_state" adds the variables that are not trained, as an `ensemble` may need.
         prior_scale: The sd of a zero-mean normal on every uncertain weight. By default each weight
             tensor has its own, which is learned.

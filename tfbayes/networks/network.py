@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -29,18 +30,31 @@ PROBE_ROWS = 64
 _NUMBERS_A_PREDICTION, _LEAST_DRAWS = 2**19, 16
 
 
+class NetworkChoices(NamedTuple):
+    """The options of `neural_network`. `shares_noise` is that of `Head`."""
+
+    likelihood: Any
+    weights: Any
+    prior_scale: Any
+    noise_scale: Any
+    shares_noise: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class BayesianNetwork:
     """The `structure` of a network's problem.
 
     Attributes:
+        choices: The options as the user gave them.
         noise_scale: The user's fixed noise sd, or None if the noise is a parameter.
         example: The rows that the encoder was learned from.
         given: The training rows as the user passed them, and `rows` the same once encoded.
         constants: The values of the "fixed" weights, the priors' "scales", and the like.
-        validation: The validation `x` and `y`, resampled to equal weights.
+        held_out: The validation rows as the user passed them.
+        validation: Their `x` and `y`, encoded and resampled to equal weights.
     """
 
+    choices: NetworkChoices
     weights: Weights
     head: Head
     layout: Layout
@@ -52,6 +66,7 @@ class BayesianNetwork:
     given: Rows
     rows: Rows
     constants: Nest = None
+    held_out: Rows | None = None
     validation: Batch | None = None
 
     @cached_property

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -16,20 +16,22 @@ from tfbayes.data.rows.nests import Batch, batch_of, length, row_weights, some_r
 from tfbayes.data.rows.rows import Rows
 from tfbayes.diagnostics import remedies
 from tfbayes.errors import ModelError, warn_at_caller
+from tfbayes.likelihoods.families import FAMILIES
 from tfbayes.models.parameters.layout import Layout
 from tfbayes.models.parameters.schema import Schema
 from tfbayes.models.problem import Parameters, Problem, model_problem
-from tfbayes.networks import auxiliary
+from tfbayes.networks import auxiliary, constraints
 from tfbayes.networks import prior as network_prior
 from tfbayes.networks.heads import NOISE, Head, family_of
-from tfbayes.networks.network import PROBE_ROWS, BayesianNetwork
+from tfbayes.networks.network import PROBE_ROWS, BayesianNetwork, NetworkChoices
 from tfbayes.networks.predictor import NetworkPredictor
 from tfbayes.networks.reading.encoder import NetworkEncoder
 from tfbayes.networks.reading.inputs import InputReader, input_readers
+from tfbayes.networks.reading.losses import likelihood_of
 from tfbayes.networks.reading.targets import NetworkTargets, Pairing
 from tfbayes.networks.weights import PASS_COST, Weights, weight_values
 from tfbayes.ops.networks import keras_call
-from tfbayes.options import positive_number
+from tfbayes.options import choice, positive_number
 from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.replicas import Replicas
 
@@ -38,20 +40,12 @@ _BIJECTORS = {"log": tfp.bijectors.Exp, "logit": tfp.bijectors.Sigmoid}
 _LEAST_ROWS, _MOST_ROWS = 19, 20_000
 
 
-class NetworkChoices(NamedTuple):
-    """The options of `neural_network`."""
-
-    likelihood: Any
-    weights: Any
-    prior_scale: Any
-    noise_scale: Any
-
-
 def read_network(keras_model: Any, given: Rows, choices: NetworkChoices) -> BayesianNetwork:
     """Find a network's uncertain weights, likelihood and input form. `bind` adds the rows."""
     x, y, *_ = given.sample
     prior_scale = positive_number("prior_scale", choices.prior_scale)
-    family = family_of(choices.likelihood)
+    if not callable(likelihood := choices.likelihood):
+        choice("likelihood", likelihood, ["auto", *(k for k, v in FAMILIES.items() if not v.needs)])
     # Reading a large array twice would take as long as all the rest, so probe a clean one's rows.
     is_floats = isinstance(x, np.ndarray) and x.ndim > 1 and x.size > 0 and x.dtype.kind == "f"
     probed = some_rows(x, PROBE_ROWS) if is_floats and np.isfinite(x.sum()) else x
@@ -61,8 +55,10 @@ def read_network(keras_model: Any, given: Rows, choices: NetworkChoices) -> Baye
         return reader, Weights(keras_model, few, choices.weights)
 
     x_reader, weights = first_that_runs(inspect, input_readers(keras_model, x))
-    pairing = Pairing.of(y, weights.anatomy, family)
-    head = Head.of(choices.likelihood, pairing, weights.dtype)
+    if likelihood == "auto":
+        likelihood = likelihood_of([each.loss for each in weights.anatomy.outputs])
+    pairing = Pairing.of(y, weights.anatomy, family := family_of(likelihood))
+    head = replace(Head.of(likelihood, pairing, weights.dtype), shares_noise=choices.shares_noise)
     noise_scale = auxiliary.given_noise(choices.noise_scale, head)
     own = {k: v for k, v in head.parameters.items() if k != NOISE or noise_scale is None}
     schema = Schema(weights.shapes | dict.fromkeys(own, head.auxiliary_shape), False)
@@ -72,8 +68,8 @@ def read_network(keras_model: Any, given: Rows, choices: NetworkChoices) -> Baye
     cache.prefers_plain = weights.has_convolutions and weights.is_expensive and Replicas().on_cpu
     y_reader = NetworkTargets.of(y, pairing, family, weights.dtype)
     encoder = NetworkEncoder(weights, head, x_reader, y_reader, cache, [])
-    scales = prior_scale, noise_scale
-    return BayesianNetwork(weights, head, layout, *scales, encoder, cache, given, given, given)
+    parts = choices, weights, head, layout, prior_scale, noise_scale, encoder, cache
+    return BayesianNetwork(*parts, given, given, given)
 
 
 def network_problem(
@@ -107,6 +103,7 @@ def bind(
     encoder = replace(encoder, has_soft_labels="soft_labels" in rows.sample)
     rows = replace(rows, encode=encoder.encode)
     network = replace(network, encoder=encoder, given=given, rows=rows, validation=None)
+    network = replace(network, held_out=validation)
     network, start = _with_constants(network, values)
     if validation:
         network = replace(network, validation=_read_validation(network, validation))
@@ -128,6 +125,7 @@ def bind(
         fingerprint=(hashed, network.constants["fixed"], network.validation or ()),
         seeks_modes=False,  # It has countless ones, and is judged by its predictions.
         remedies=remedies.NETWORK,
+        refusal=constraints.refusal(network.weights, start),
     )
 
 

@@ -37,7 +37,8 @@ def predictive_model(network: BayesianNetwork, fitted: Fitted, request: Serving)
         extras["num_draws"] = request.num_draws
     else:
         values = fitted.equal_draws(request.num_draws)
-        by_draw = len(next(iter(values.values()))), *[1] * len(head.shape), -1
+        padding = [1] * (1 + len(head.shape) - len(head.auxiliary_shape))
+        by_draw = -1, *padding, *head.auxiliary_shape
         own = {NOISE: network.noise_scale} if network.noise_scale is not None else {}
         own |= {name: values[name].reshape(by_draw) for name in network.learned_auxiliaries}
     arrays |= {"noise_variance": np.square(own.pop(NOISE))} if NOISE in own else {}

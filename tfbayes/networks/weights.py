@@ -14,7 +14,7 @@ from tfbayes.ops.keras_backend import keras_for
 from tfbayes.ops.networks import keras_call, keras_internals
 from tfbayes.runtime.compiled import graphs, rehearsal
 
-# With more trainable weights than this, "auto" takes the last layer.
+# With more weights than this outside its embeddings, "auto" takes those and the last layer.
 MOST_FOR_ALL = 100_000
 _EXPENSIVE_ROW = 2**13
 
@@ -42,6 +42,7 @@ class Weights:
     Attributes:
         choice: "all", "last_layer", or the names of the layers.
         places: The position of each uncertain tensor in `network.weights`, by name.
+        tables: The names of the uncertain embeddings, each of whose entries only some rows use.
         last: The names of the uncertain tensors in the last layer of any output.
         last_layers: The ids of those layers, in the order in which they are called.
         rows_a_pass: How many rows to evaluate at once.
@@ -72,7 +73,13 @@ class Weights:
         groups = [*filter(None, groups)] or [trainable]
         latest = sorted(max(reads.index(id(v)) for v in group) for group in groups)
         last = {id(layer): layer for layer in (owners[reads[at]] for at in latest)}
-        chosen = self._choose(weights, trainable, list(last.values()))
+        embedding = keras_for("A network").layers.Embedding
+        tables = {
+            id(v): owners[id(v)]
+            for v in trainable
+            if positions[id(v)] in self.anatomy.tables or isinstance(owners[id(v)], embedding)
+        }
+        chosen = self._choose(weights, trainable, list(last.values()), tables)
         self.is_whole = len(chosen) == len(trainable)
         if self.choice == "all_and_state":
             is_state = (v for v in network.non_trainable_weights if id(v) in reads)
@@ -85,6 +92,7 @@ class Weights:
             seen[name] += 1
             name += f"_{seen[name]}" if seen[name] > 1 else ""
             self.places[name], self.layers[name] = positions[id(variable)], id(owners[id(variable)])
+        self.tables = [k for k, at in self.places.items() if id(network.weights[at]) in tables]
         self.last = [name for name, layer in self.layers.items() if layer in last]
         self.last_layers = list(last)
         self.shapes = {k: tuple(network.weights[at].shape) for k, at in self.places.items()}
@@ -128,16 +136,19 @@ class Weights:
             )
         return reads, example
 
-    def _choose(self, weights: Any, trainable: list[Any], last: list[Any]) -> list[Any]:
+    def _choose(self, weights: Any, trainable: list, last: list, tables: dict[int, Any]) -> list:
+        """The uncertain variables. `tables` has each embedding's layer, by its variable's id."""
         self.choice: str | list[str]
+        if isinstance(weights, str) and weights == "auto":
+            size = sum(math.prod(v.shape) for v in trainable if id(v) not in tables)
+            # A fixed embedding would be as sure of an id that was never seen as of any other.
+            few = list({id(layer): layer for layer in (*tables.values(), *last)}.values())
+            weights = "all" if size <= MOST_FOR_ALL else few if tables else "last_layer"
         if isinstance(weights, list | tuple):
             layers = [self._layer(each) for each in weights]
             self.choice = [layer.name for layer in layers]
         else:
             self.choice = options.choice("weights", weights, _CHOICES)
-            if weights == "auto":
-                small = sum(math.prod(v.shape) for v in trainable) <= MOST_FOR_ALL
-                self.choice = "all" if small else "last_layer"
             layers = last if self.choice == "last_layer" else [self.network]
         wanted = {id(variable) for layer in layers for variable in layer.weights}
         chosen = [variable for variable in trainable if id(variable) in wanted]

@@ -13,7 +13,7 @@ import numpy as np
 from tfbayes import options
 from tfbayes.annotations import Nest, Stored
 from tfbayes.diagnostics.verdict import Diagnostics, Doubt, announce
-from tfbayes.errors import warn_at_caller
+from tfbayes.errors import ModelError, warn_at_caller
 from tfbayes.inference.core import splitting
 from tfbayes.inference.core.evaluation import Evaluator
 from tfbayes.inference.core.modes.coverage import check_coverage
@@ -51,6 +51,7 @@ class Resumption(NamedTuple):
     The rest is for folders of earlier formats:
         hint: A sentence to add to the error, if the folder is from another run.
         in_batches: Whether `sample` took mini-batches, if today's choice could differ.
+        temperature: What a `temperature` that is left out meant when the run began.
         signature: The old probe of the density, by which the result must recognise its model.
         read_journal: Gives a snapshot of a folder that has none, for the method's settings.
         take_up: Lets an engine resume from such a snapshot.
@@ -63,6 +64,7 @@ class Resumption(NamedTuple):
     load: Callable[[Path], Any] = str
     hint: str = ""
     in_batches: bool | None = None
+    temperature: float = 1.0
     signature: Stored = None
     read_journal: Callable[[Path, Stored], Snapshot | None] = lambda folder, settings: None
     take_up: Callable[..., None] = lambda *engine: None
@@ -103,6 +105,8 @@ class Run(Evaluator[Structure]):
             problem = Resumption(problem, replicas or Replicas(), None, {})
         self.checkpoint, self.replicas = problem, problem.replicas
         problem, replicas = self.checkpoint.problem, self.replicas
+        if problem.refusal:
+            raise ModelError(problem.refusal)
         split = splitting.first_choice(split, problem, self.checkpoint.stored)
         problem = problem if streams or split == "rows" else problem.in_memory()
         jit_compile = options.flag("jit_compile", jit_compile)

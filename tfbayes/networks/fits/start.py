@@ -1,4 +1,4 @@
-"""How VI and MCMC set out on a network: from trained weights, and at which temperature.
+"""How VI and MCMC set out on a network: from trained weights.
 
 An untrained network is trained first. Otherwise both methods explain all of `y` as noise, and
 seldom recover: VI prunes the units, and a chain drifts to weights so large that they saturate.
@@ -19,9 +19,6 @@ BATCH_SIZE = 128
 TRAINED = 0.2
 _STEPS_A_STAGE = 1000
 _JUDGED_ROWS = 1000
-# At 1, a large classifier fits its rows worse than the network did, and predicts worse too (Wenzel
-# et al., 2020, "How good is the Bayes posterior in deep neural networks really?").
-_COLD = 0.1
 
 
 def explained(network: BayesianNetwork, points: np.ndarray) -> float:
@@ -72,11 +69,6 @@ def trained_start(run: Run[BayesianNetwork]) -> np.ndarray:
     point = run.start + scale * state["parameters"][0]
     # With little signal, the prior pulls all weights to zero, where no gradient leads away.
     return point if explained(network, point[None]) > max(before, 0.01) else run.start
-
-
-def temperature_for(network: BayesianNetwork, wanted: float | None) -> float:
-    is_cold = network.weights.is_expensive and network.head.is_classifier and not network.is_linear
-    return wanted or (_COLD if is_cold else 1.0)
 
 
 def notes_on(temperature: float) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ from tfbayes.inference.stochastic.anchored import sample_anchored
 from tfbayes.inference.stochastic.batch_schedule import BATCH_SIZE, BatchOptions, BatchSchedule
 from tfbayes.inference.stochastic.cyclical import Cycles, cyclical_stepper
 from tfbayes.networks.fits.monitor import LEAST_DRAWS, PredictionMonitor, median_convergence
-from tfbayes.networks.fits.start import explained, notes_on, temperature_for, trained_start
+from tfbayes.networks.fits.start import explained, notes_on, trained_start
 from tfbayes.networks.network import BayesianNetwork
 from tfbayes.networks.validation.calibrate import calibrated
 from tfbayes.results.posterior import Posterior
@@ -60,13 +60,13 @@ def network_stochastic(
     steps = batches.num_epochs * epoch if batches.num_epochs else steps
     kept, dropped, cycle = _plan(network, options, steps, count)
     require_room(run, count, kept + dropped)
-    temperature = temperature_for(network, batches.temperature)
-    unchecked = _UNCHECKED + notes_on(temperature)
     schedule = BatchSchedule(run, stepper, batch)
     if (phase := schedule.resumed_phase()) is None:
         starts, size = np.tile(trained_start(run), (count, 1)), (kept + dropped, cycle)
-        cycles = Cycles(temperature=temperature)
+        cycles = Cycles(temperature=batches.temperature or run.checkpoint.temperature)
         phase = cycles.phase(run, starts, replicas, batch, network.flat_scales(), size)
+    temperature = float(phase.numbers["temperature"])
+    unchecked = _UNCHECKED + notes_on(temperature)
 
     def posterior(positions: np.ndarray, doubts: list[Doubt], info: dict[str, Nest]) -> Posterior:
         values = run.constrain(positions.swapaxes(0, 1))

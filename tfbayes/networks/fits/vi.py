@@ -9,7 +9,7 @@ from tfbayes.inference.approximate.descent import VIOptions
 from tfbayes.inference.approximate.vi_fit import SCHEDULE, optimise
 from tfbayes.inference.core.run import Run
 from tfbayes.networks.fits import start
-from tfbayes.networks.fits.start import explained, notes_on, temperature_for, trained_start
+from tfbayes.networks.fits.start import explained, notes_on, trained_start
 from tfbayes.networks.network import BayesianNetwork
 from tfbayes.networks.validation.calibrate import calibrated
 from tfbayes.results.approximation import Approximation
@@ -22,7 +22,7 @@ _PLATEAU = 0.02  # Nats a row.
 
 def network_vi(run: Run[BayesianNetwork], options: VIOptions) -> Approximation:
     network = run.problem.structure
-    temperature = temperature_for(network, options.temperature)
+    temperature = options.temperature or run.checkpoint.temperature
     num_draws = options.num_draws or (16 if run.dim <= 20 else 2 if run.dim < 10_000 else 1)
     options = replace(options, temperature=temperature, num_draws=num_draws)
     linear = network.is_linear

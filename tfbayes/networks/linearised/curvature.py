@@ -157,6 +157,8 @@ def _gram(piece: Piece) -> tf.Tensor:
 
 def _partial_traces(piece: Piece) -> Block:
     sizes = {"left": piece[0].shape[-2 if len(piece) == 1 else -1], "right": piece[-1].shape[-1]}
+    if len(piece) == 3:  # An embedding's entries are taken to be independent.
+        del sizes["left"]
     sides = [side for side, size in sizes.items() if 1 < size <= _LONGEST_SIDE]
     return {side: gauss_newton.partial_trace(piece, side) for side in sides}
 
@@ -170,7 +172,7 @@ def usual_count(network: BayesianNetwork) -> int:
     backward_passes = 0 if len(weights.last) == len(weights.places) else network.head.width
     count = max(_AFFORDABLE_NUMBERS // (weights.row_cost * (1 + backward_passes)), _ENOUGH_ROWS)
     # A weight that only a few rows use, such as an embedding's, needs every one of them.
-    is_sparse = backward_passes and weights.anatomy.ops & INDEXING_OPS
+    is_sparse = weights.tables or (backward_passes and weights.anatomy.ops & INDEXING_OPS)
     return total if total <= 2 * count or is_sparse or _has_rare_column(network, count) else count
 
 

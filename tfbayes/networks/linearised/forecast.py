@@ -152,7 +152,8 @@ class _GaussianForecast(LinearisedForecast):
     def moments(self) -> Moments:
         pairs = [(mean, np.einsum("ncc->nc", each).copy()) for mean, each in self.outputs.batches()]
         mean, variance = (np.concatenate(p).reshape(self._shape) for p in zip(*pairs, strict=True))
-        return Moments(mean, variance, np.zeros(self._shape) + self._noise_variance, None)
+        noise = np.resize(self._noise_variance, self._shape[1:])
+        return Moments(mean, variance, np.zeros(self._shape) + noise, None)
 
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
         mean, epistemic, aleatoric, _ = self.moments()

@@ -89,7 +89,7 @@ class Linearisation:
         what = f"One row's Jacobian, for {width:,} outputs,"
         require_memory(32.0 * numbers, what, 'Use weights="last_layer", or fit_vi.', on_device=True)
         most = _MOST_EXPENSIVE_ROWS if network.weights.is_expensive else _MOST_ROWS
-        if any(len(piece) == 1 and piece[0].shape[2] > 1 for piece in pieces):
+        if any(len(piece) != 2 and piece[-1].shape[2] > 1 for piece in pieces):
             # Each output has its own backward pass.
             most = min(most, network.weights.rows_a_pass // width)
         rows = min(_CHUNK_NUMBERS // numbers, network.weights.rows_a_pass, most)

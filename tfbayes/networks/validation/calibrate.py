@@ -15,6 +15,7 @@ from tfbayes.annotations import Nest
 from tfbayes.assessment import scores
 from tfbayes.data.rows.nests import length, some_rows, take
 from tfbayes.diagnostics.verdict import extended
+from tfbayes.networks import constraints
 from tfbayes.networks.heads import NOISE, Head
 from tfbayes.networks.network import BayesianNetwork
 from tfbayes.networks.predictor import NetworkPredictor
@@ -37,7 +38,12 @@ def calibrated(
     spread: float | None = None,
     replicas: Replicas | None = None,
 ) -> AnyResult:
-    """Calibrate a result. `spread` is the temperature or noise factor, if already tuned."""
+    """Check and calibrate a result. `spread` is the temperature or noise factor, if tuned."""
+    if constraints.constrained(network.weights):
+        report, fitted = internals(result)
+        broken = constraints.doubts(network.weights, fitted.equal_draws(TUNING_DRAWS))
+        report = replace(report, diagnostics=extended(report.diagnostics, broken))
+        result = replace(result, _report=report)  # type: ignore[type-var]
     if network.validation is None:
         return result
     (report, fitted), head = internals(result), network.head

@@ -5,6 +5,10 @@ Each weight tensor is seen as a matrix, [in, out], with `out` its last axis. Its
 the factors `(inputs, slopes)` of its outer product, of shapes [row, in] and [row, output, out].
 The factors are what lets a million weights and a hundred outputs fit in memory.
 
+A long embedding's piece is `(table, ids, slopes)`: an empty tensor of shape [in, 0], the entries
+that each row looks up, as [row, lookup], and their slopes, as [row, output, lookup, out]. An id
+that a row repeats has all its slope at one lookup.
+
 The Kronecker form is EKFAC, of George et al. (2018), "Fast approximate natural gradient descent in
 a Kronecker-factored eigenbasis": the curvature's exact diagonal, in a basis that is a product.
 """
@@ -26,16 +30,25 @@ def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
     return (dims[:-1].num_elements(), dims[-1]) if dims.rank else (1, 1)
 
 
+def whole(piece: Piece) -> tf.Tensor:
+    """The Jacobian in full, as [row, output, in, out]."""
+    if len(piece) == 3:
+        table, ids, slopes = piece
+        chosen = tf.one_hot(ids, table.shape[0], dtype=slopes.dtype)
+        return tf.einsum("nki,ncko->ncio", chosen, slopes)
+    return piece[0] if len(piece) == 1 else piece[0][:, None, :, None] * piece[1][:, :, None]
+
+
 def weigh(piece: Piece, roots: tf.Tensor) -> Piece:
     """R'J, where RR', [row, output, output], is the likelihood's curvature in the outputs."""
     if len(piece) == 2:
         return piece[0], tf.matmul(roots, piece[1], transpose_a=True)
-    return (tf.einsum("nck,ncio->nkio", roots, piece[0]),)
+    return *piece[:-1], tf.einsum("nck,ncio->nkio", roots, piece[-1])
 
 
 def rotate(piece: Piece, block: Block) -> Piece:
     """The Jacobian in the block's basis."""
-    *inputs, slopes = piece
+    *inputs, slopes = (whole(piece),) if len(piece) == 3 and "left" in block else piece
     if "right" in block:
         slopes = tf.tensordot(slopes, block["right"], 1)
     if "left" in block and inputs:
@@ -50,13 +63,15 @@ def diagonal(piece: Piece) -> tf.Tensor:
     squares = tf.reduce_sum(tf.square(piece[-1]), 1)
     if len(piece) == 2:
         return tf.matmul(tf.square(piece[0]), squares, transpose_a=True)
+    if len(piece) == 3:
+        return tf.math.unsorted_segment_sum(squares, piece[1], piece[0].shape[0])
     return tf.reduce_sum(squares, 0)
 
 
 def partial_trace(piece: Piece, side: str) -> tf.Tensor:
     """J'J traced over the other side. Its eigenvectors are the "left" or the "right" basis."""
-    if len(piece) == 1:
-        rows = tf.linalg.matrix_transpose(piece[0]) if side == "left" else piece[0]
+    if len(piece) != 2:
+        rows = tf.linalg.matrix_transpose(whole(piece)) if side == "left" else piece[-1]
     elif side == "left":
         rows = piece[0] * tf.sqrt(tf.reduce_sum(tf.square(piece[1]), [1, 2]))[:, None]
     else:
@@ -70,24 +85,29 @@ def output_covariance(pieces: Sequence[Piece], blocks: Sequence[Block]) -> tf.Te
     terms = []
     for piece, block in zip(pieces, blocks, strict=True):
         *inputs, slopes = rotate(piece, block)
-        if inputs:
+        if len(inputs) == 1:
             variance = tf.matmul(tf.square(inputs[0]), tf.square(block["sd"]))
             root = slopes * tf.sqrt(variance)[:, None]
         else:
-            root = tf.reshape(slopes * block["sd"], [-1, slopes.shape[1], tf.size(block["sd"])])
+            sd = tf.gather(block["sd"], inputs[1])[:, None] if inputs else block["sd"]
+            root = tf.reshape(slopes * sd, [-1, slopes.shape[1], slopes.shape[2:].num_elements()])
         terms.append(tf.matmul(root, root, transpose_b=True))
     return tf.add_n(terms)
 
 
 def output_shifts(pieces: Sequence[Piece], steps: Sequence[tf.Tensor]) -> tf.Tensor:
     """J δ, of shape [row, draw, output], for steps δ of shapes [draw, in, out]."""
-    terms = [
-        tf.einsum("nso,nco->nsc", tf.einsum("ni,sio->nso", piece[0], step), piece[1])
-        if len(piece) == 2
-        else tf.einsum("ncio,sio->nsc", piece[0], step)
-        for piece, step in zip(pieces, steps, strict=True)
-    ]
-    return tf.add_n(terms)
+    return tf.add_n([_shift(piece, step) for piece, step in zip(pieces, steps, strict=True)])
+
+
+def _shift(piece: Piece, step: tf.Tensor) -> tf.Tensor:
+    if len(piece) == 1:
+        return tf.einsum("ncio,sio->nsc", piece[0], step)
+    if len(piece) == 2:
+        return tf.einsum("nso,nco->nsc", tf.einsum("ni,sio->nso", piece[0], step), piece[1])
+    _, ids, slopes = piece  # A draw at a time, since long rows look up more than the table holds.
+    shifts = tf.map_fn(lambda each: tf.einsum("ncko,nko->nc", slopes, tf.gather(each, ids)), step)
+    return tf.transpose(shifts, [1, 0, 2])
 
 
 def symmetric_root(matrices: tf.Tensor) -> tf.Tensor:

@@ -1,8 +1,8 @@
 """The Jacobians of a network's outputs in its weights, as the pieces of `gauss_newton`.
 
-Where a weight's only use is a dense product, a convolution or a bias, its Jacobian is made from
-that op's input and the gradient at its output. One batched backward pass for each output serves
-all such weights, and no layer need be patched. Any other weight is differentiated row by row.
+Where a weight's only use is a dense product, a convolution, a bias or lookups, its Jacobian is made
+from that op's input and the gradient at its output. One batched backward pass for each output
+serves all such weights, and no layer need be patched. Any other is differentiated row by row.
 """
 
 import logging
@@ -11,12 +11,16 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from tfbayes.annotations import Nest
-from tfbayes.ops.networks.gauss_newton import Piece, matrix_shape
+from tfbayes.ops.networks.gauss_newton import Piece, matrix_shape, whole
 
 Network = Callable[[list[tf.Tensor], Nest], tf.Tensor]
 _Weights = Sequence[tf.Tensor]
 # A number of rows that no other axis is likely to have.
 _PROBE_ROWS = 13
+# A shorter embedding has its Jacobian in full, so that its entries can be correlated.
+_LONG_TABLE = 256
+# The most outputs whose backward passes are written out one by one.
+_MOST_UNROLLED = 32
 
 
 def jacobian(
@@ -37,7 +41,10 @@ def jacobian(
     try:
         own = [tf.identity(weight) for weight in weights]
         outputs = tf.reshape(fn(own, x), [-1, width])
-        pieces = {} if sequential else _from_uses(outputs, own, _used_once(fn, weights, x))
+        # Row by row, a long table's gradient would be as large as the table for every row.
+        is_batched = not sequential or (width <= _MOST_UNROLLED and any(map(_lookups, own)))
+        places = _used_once(fn, weights, x) if is_batched else []
+        pieces = _from_uses(outputs, own, places, sequential)
         if rest := [at for at in range(len(own)) if at not in pieces]:
             found = _row_by_row(fn, weights, rest, x, width, sequential)
             pieces |= dict(zip(rest, found, strict=True))
@@ -48,16 +55,34 @@ def jacobian(
 
 
 def _as_one_row(piece: Piece) -> tf.Tensor:
-    whole = piece[0] if len(piece) == 1 else piece[0][:, None, :, None] * piece[1][:, :, None]
-    return tf.reshape(whole, [-1, whole.shape[1], 1, whole.shape[2] * whole.shape[3]])
+    full = whole(piece)
+    return tf.reshape(full, [-1, full.shape[1], 1, full.shape[2] * full.shape[3]])
 
 
 def _used_once(fn: Network, weights: _Weights, x: Nest) -> list[int]:
     """The indices of weights whose only use has rows as its first axis. These ops never run."""
     own = [tf.identity(weight) for weight in weights]
     fn(own, tf.nest.map_structure(lambda part: tf.gather(part, [0] * _PROBE_ROWS), x))
-    uses = enumerate(map(_only_op, own))
-    return [at for at, op in uses if op and op.outputs[0].shape[0] == _PROBE_ROWS]
+    uses = enumerate(map(_uses, own))
+    return [at for at, ops in uses if {op.outputs[0].shape[0] for op in ops} == {_PROBE_ROWS}]
+
+
+def _uses(weight: tf.Tensor) -> list[tf.Operation]:
+    """The ops from which the weight's Jacobian can be made, if there are such."""
+    return [op] if (op := _only_op(weight)) else _lookups(weight)
+
+
+def _lookups(weight: tf.Tensor) -> list[tf.Operation]:
+    """The ops of a long table, if they all gather whole entries of it."""
+
+    def is_lookup(op: tf.Operation) -> bool:
+        if op.type != "GatherV2" or op.get_attr("batch_dims") or not op.inputs[1].shape.rank:
+            return False
+        return tf.get_static_value(op.inputs[2]) == 0 and op.inputs[1].shape[1:].is_fully_defined()
+
+    uses = [op for op in weight.consumers() if op.type != "Shape"]
+    is_table = weight.shape.rank == 2 and weight.shape[0] > _LONG_TABLE
+    return uses if is_table and all(map(is_lookup, uses)) else []
 
 
 def _only_op(weight: tf.Tensor) -> tf.Operation | None:
@@ -83,11 +108,13 @@ def _only_op(weight: tf.Tensor) -> tf.Operation | None:
     return op if is_bias else None
 
 
-def _from_uses(outputs: tf.Tensor, own: list[tf.Tensor], places: list[int]) -> dict[int, Piece]:
-    uses = {at: op for at in places if (op := _only_op(own[at]))}
+def _from_uses(
+    outputs: tf.Tensor, own: list[tf.Tensor], places: list[int], unrolled: bool
+) -> dict[int, Piece]:
+    uses = {at: ops for at in places if (ops := _uses(own[at]))}
     if not uses:
         return {}
-    sources = [op.outputs[0] for op in uses.values()]
+    sources = [op.outputs[0] for ops in uses.values() for op in ops]
 
     def slopes_of(unit: tf.Tensor) -> list[tf.Tensor]:
         direction = tf.broadcast_to(unit, tf.shape(outputs))
@@ -95,9 +122,33 @@ def _from_uses(outputs: tf.Tensor, own: list[tf.Tensor], places: list[int]) -> d
         return [tf.convert_to_tensor(each) for each in slopes]
 
     width = outputs.shape[1]
-    slopes = tf.vectorized_map(slopes_of, tf.eye(width, dtype=outputs.dtype), warn=False)
-    slopes = [tf.ensure_shape(k, [width, *y.shape]) for k, y in zip(slopes, sources, strict=True)]
-    return {at: _piece(op, k) for (at, op), k in zip(uses.items(), slopes, strict=True)}
+    units = tf.eye(width, dtype=outputs.dtype)
+    if unrolled:
+        slopes = [tf.stack(each) for each in zip(*map(slopes_of, tf.unstack(units)), strict=True)]
+    else:
+        slopes = tf.vectorized_map(slopes_of, units, warn=False)
+    by_op = {
+        y.op: tf.ensure_shape(k, [width, *y.shape]) for k, y in zip(slopes, sources, strict=True)
+    }
+    return {
+        at: _table_piece(ops, by_op) if ops[0].type == "GatherV2" else _piece(ops[0], by_op[ops[0]])
+        for at, ops in uses.items()
+    }
+
+
+def _table_piece(ops: list[tf.Operation], by_op: dict[tf.Operation, tf.Tensor]) -> Piece:
+    """An embedding's Jacobian, from the gradients at its lookups, [output, row, ..., unit]."""
+    (length, units), width = ops[0].inputs[0].shape, by_op[ops[0]].shape[0]
+    counts = {op: op.inputs[1].shape[1:].num_elements() for op in ops}
+    ids = [tf.reshape(tf.cast(op.inputs[1], tf.int32), [-1, k]) for op, k in counts.items()]
+    slopes = [tf.reshape(by_op[op], [width, -1, k, units]) for op, k in counts.items()]
+    ids, slopes = tf.concat(ids, 1), tf.transpose(tf.concat(slopes, 2), [1, 2, 0, 3])
+    # The slopes of an id that a row repeats are added up at its first place in sorted order.
+    ordered, count = tf.sort(ids, 1), sum(counts.values())
+    first = tf.searchsorted(ordered, ids) + count * tf.range(tf.shape(ids)[0])[:, None]
+    merged = tf.math.unsorted_segment_sum(slopes, first, tf.size(ids))
+    merged = tf.transpose(tf.reshape(merged, [-1, count, width, units]), [0, 2, 1, 3])
+    return tf.zeros([length, 0], merged.dtype), ordered, merged
 
 
 def _piece(op: tf.Operation, slopes: tf.Tensor) -> Piece:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Literal, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tfbayes.annotations import Nest
@@ -12,7 +13,11 @@ from tfbayes.ops.networks.keras_internals import logits_of, mask_of
 
 # The logit of a class that a head does not have, where other heads have more classes.
 _ABSENT = -1e4
+# The least rate or probability whose log is taken.
+_LEAST = 1e-20
 
+# How an output becomes a linear predictor: as it is, by the logits that Keras keeps, or by a link.
+Undo = bool | Literal["log", "logit"]
 Manner = Literal["side_by_side", "means_first", "by_class"]
 
 
@@ -21,19 +26,19 @@ class Joining(NamedTuple):
 
     Attributes:
         order: The outputs' places in `tf.nest.flatten`, in the order of the parts of `y`.
-        logits: For each of those, whether its final softmax or sigmoid is left out.
+        logits: For each of those, how its final activation is undone.
         manner: "side_by_side" joins the last axes. "means_first" splits each output into means and
             raw scales, and puts all the means first. "by_class" gives each output its own rows of
             classes. Outputs that differ in their other axes are flattened first.
     """
 
     order: Sequence[int]
-    logits: Sequence[bool]
+    logits: Sequence[Undo]
     manner: Manner = "side_by_side"
 
     def join(self, outputs: Nest) -> tf.Tensor:
         pairs = zip(self._ordered(outputs), self.logits, strict=True)
-        return self._join([logits_of(part) if undo else part for part, undo in pairs], _ABSENT)
+        return self._join([_undone(part, how) for part, how in pairs], _ABSENT)
 
     def counted(self, outputs: Nest) -> tf.Tensor:
         """Which entries of the joined outputs no Keras mask leaves out."""
@@ -65,3 +70,13 @@ class Joining(NamedTuple):
         if len({tuple(part.shape[1:-1]) for part in parts}) > 1:
             parts = [tf.reshape(part, [-1, math.prod(part.shape[1:])]) for part in parts]
         return tf.concat(parts, -1)
+
+
+def _undone(output: tf.Tensor, how: Undo) -> tf.Tensor:
+    if isinstance(how, bool):
+        return logits_of(output) if how else output
+    logs = tf.math.log(tf.maximum(output, _LEAST))
+    if how == "log":
+        return logs
+    # A probability that has rounded to 1 is taken for the number next below.
+    return logs - tf.math.log(tf.maximum(1 - output, np.finfo(output.dtype.name).epsneg))
