@@ -83,7 +83,10 @@ def compare(case, theirs):
         found = [(angle(np.hstack([columns, *effects]), theirs["x"]), SPACE_OF_A_SMOOTH)]
         estimates, tolerance = predictor(mean, x).numpy(), CURVE
     else:
-        spaces = [(columns, theirs["x"]), *([(np.hstack(effects), dense(theirs["z"]))] if effects else [])]
+        spaces = [
+            (columns, theirs["x"]),
+            *([(np.hstack(effects), dense(theirs["z"]))] if effects else []),
+        ]
         found = [(max(angle(*pair) for pair in spaces), SPACE)]
         # Our coefficients in R's coding of the same columns.
         sizes, line = (

@@ -18,8 +18,8 @@ from tfbayes.likelihoods.support import check_support
 from tfbayes.networks.reading.outputs import Output
 from tfbayes.networks.reading.targets import Pairing
 from tfbayes.ops.networks.gauss_newton import symmetric_root
-from tfbayes.runtime.compiled import randomness
 from tfbayes.ops.networks.joining import Joining, Manner, Undo
+from tfbayes.runtime.compiled import randomness
 
 NOISE = "noise_scale"
 # How to join several outputs, by the number of outputs that one value of `y` takes.

@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 
 from tfbayes import options
-from tfbayes.assessment.loo import NUM_DRAWS, LeaveOneOut, Scored, leave_one_out
 from tfbayes.annotations import Nest, Stored
+from tfbayes.assessment.loo import NUM_DRAWS, LeaveOneOut, Scored, leave_one_out
 from tfbayes.data.rows.nests import batch_of, row_weights
-from tfbayes.diagnostics.verdict import Diagnostics, combined
 from tfbayes.data.views import read_only, scalar_or_array, without_mathematics
+from tfbayes.diagnostics.verdict import Diagnostics, combined
 from tfbayes.errors import ModelError
 from tfbayes.models.problem import Problem
 from tfbayes.prediction.forecast import DrawsForecast

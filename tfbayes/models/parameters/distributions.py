@@ -16,8 +16,8 @@ from tfbayes.models.parameters.layout import Layout, float_dtype
 from tfbayes.models.parameters.schema import LONE_NAME, Schema
 from tfbayes.models.parameters.supports import fault, support
 from tfbayes.ops import random
-from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.compiled import randomness
+from tfbayes.runtime.compiled.program import ProgramCache
 
 tfb, tfd = tfp.bijectors, tfp.distributions
 Pinned = tfp.experimental.distributions.JointDistributionPinned
