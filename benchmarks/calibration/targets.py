@@ -102,6 +102,19 @@ def hidden_mode():
     return _two_modes([0, 60])
 
 
+def hidden_mode_of_a_model():
+    """The same posterior, from a prior that covers both modes."""
+    prior, centres = tfd.Normal(F(0), 50), F([0, 60])
+    shares = np.array([0.3, 0.7]) / prior.prob(centres).numpy()
+
+    def likelihood(location, x):
+        choice = tfd.Categorical(probs=shares / shares.sum())
+        return tfd.MixtureSameFamily(choice, tfd.Normal(location - centres, 1))
+
+    known = hidden_mode()
+    return Known(tb.Model(prior, likelihood, None, [0.0]), known.mean, known.sd)
+
+
 def bad_scaling():
     sd = np.logspace(-3, 5, 6)
     return _gaussian(30 * sd, sd, 0.999)
@@ -141,6 +154,7 @@ TARGETS = [
     heavy_tails,
     far_modes,
     hidden_mode,
+    hidden_mode_of_a_model,
     bad_scaling,
     boundary,
     undeclared_wall,

@@ -25,8 +25,8 @@ from tfbayes.models.target import as_problem
 SPACE, SPACE_OF_A_SMOOTH = 1e-6, 0.05
 # In R's standard errors, for coefficients and for a smooth's value at each row.
 COEFFICIENTS, CURVE = 0.25, 0.5
-# In posterior sds, for the sds of groups.
-SCALES = 0.5
+# In posterior sds, for the sds of groups. glmer has no REML, so its own are biased low.
+SCALES = {"lmer": 0.5, "glmer": 0.75}
 
 
 def table_of(case):
@@ -103,7 +103,7 @@ def compare(case, theirs):
         )
         order = np.argsort(modes)  # R orders the groups by their numbers of levels.
         gaps = (modes[order] - np.sort(theirs["scales"])) / np.sqrt(variances[order])
-        found.append((np.abs(gaps).max(), SCALES))
+        found.append((np.abs(gaps).max(), SCALES[case.fitter]))
     return found, fit.diagnostics
 
 

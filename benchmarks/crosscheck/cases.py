@@ -59,7 +59,7 @@ CASES = [
     Case("lmer", "lme4/cake", "angle ~ recipe * temp + (1 | recipe:replicate)"),
     Case("lmer", "nlme/Orthodont", "distance ~ age * Sex + (1 | Subject)"),
     Case("lmer", "nlme/Oats", "yield ~ nitro + (1 | Block/Variety)"),
-    Case("lmer", "gapminder/gapminder", "lifeExp ~ year + (year | country)"),
+    Case("lmer", "gapminder/gapminder", "lifeExp ~ year + (I(year - 1980) | country)"),
     binomial("glmer", "lme4/cbpp", "incidence", "size", "C(period) + (1 | herd)"),
     Case("glmer", "MASS/epil", "y ~ lbase * trt + V4 + (1 | subject)", "poisson"),
     Case("glmer", "lme4/VerbAgg", "r2 ~ Anger + btype + (1 | id) + (1 | item)", "bernoulli"),

@@ -6,12 +6,12 @@ import scipy.signal
 import scipy.stats
 import tensorflow as tf
 from arviz_stats.base import array_stats
-from tfbayes.diagnostics.regions import where_divergent
 
 import tfbayes as tb
 from tests.problems import worked_example
 from tests.results import handmade
 from tfbayes.diagnostics import checks, convergence, statistics
+from tfbayes.diagnostics.checks import where_divergent
 from tfbayes.legacy.results import code_of
 
 

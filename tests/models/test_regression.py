@@ -215,7 +215,7 @@ def test_harmless_differences_in_a_file_give_the_clean_result(text, options):
         (CSV, {"dtype": str}, "'dose'.*pd.to_numeric"),
         (CSV.replace("2.25", "?"), {}, r"'dose'.*'\?'.*row 2"),
         (CSV.replace(",3", ",$3").replace(",4", ",$4"), {}, "'age'"),
-        (CSV + CSV, {}, "'dose'.*row 6"),
+        (CSV + CSV, {}, "row 6.*repeat the header"),
     ],
 )
 def test_a_misread_file_is_refused_by_column(text, options, message):

@@ -116,7 +116,8 @@ def test_init_may_name_some_parameters_and_so_picks_a_mode():
         return tb.Model(prior, lambda p, x: tfd.Normal(p["root"] ** 2, 0.1), None, [4.0], init=init)
 
     for sign in (1, -1):
-        mode = tb.fit_laplace(model({"root": sign}), jit_compile=False, seed=0).info["mode"]
+        with pytest.warns(tb.InferenceWarning, match="misses one with about 50%"):
+            mode = tb.fit_laplace(model({"root": sign}), jit_compile=False, seed=0).info["mode"]
         assert mode == pytest.approx({"root": 2 * sign, "other": 1}, abs=0.01)
     with pytest.raises(tb.ModelError, match="init names 'rot'"):
         model({"rot": 1})

@@ -56,6 +56,8 @@ def is_missing(column: pd.Series) -> np.ndarray:
 def numbers(column: pd.Series) -> np.ndarray:
     """A numeric or boolean column, nullable or not, as a NumPy array."""
     column = column.infer_objects()
+    if column.empty:
+        return np.zeros(0)
     if not pd.api.types.is_numeric_dtype(column) or pd.api.types.is_complex_dtype(column):
         _reject_missing(column, column.isna())
         if pd.api.types.infer_dtype(column) not in ("decimal", "mixed-integer-float"):
@@ -125,6 +127,8 @@ def check_spelling(column: pd.Series) -> None:
         reject_rows(found, found == pair[1], "a second spelling of a category", remedy)
     remedy = "Read the file with it among na_values. If it is a category, use astype('category')."
     is_mark = found.isin(spelling.missing_marks(counts))
+    is_header = is_mark & (found == column.name)
+    reject_rows(found, is_header, "its own name", "Drop the rows that repeat the header.")
     reject_rows(found, is_mark, "what looks like a missing value", remedy)
 
 

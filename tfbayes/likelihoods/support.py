@@ -190,6 +190,7 @@ def is_probability(distribution: Distribution, y: np.ndarray) -> np.ndarray:
     distribution = unwrapped(distribution)
     if tails.is_discrete(distribution) or not has_point_mass(distribution):
         return np.full(y.shape, tails.is_discrete(distribution))
-    atoms = [each.loc for each in distribution.components if isinstance(each, tfd.Deterministic)]
+    parts = (each for each in distribution.components if isinstance(each, tfd.Deterministic))
+    atoms = [getattr(distribution, "inflated_loc", each.loc) for each in parts]
     known = [each for each in map(tf.get_static_value, atoms) if each is not None]
     return np.isin(y, np.concatenate([[], *map(np.ravel, known)]))

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import sys
 import weakref
 from typing import Any, NoReturn, TypeVar
 
@@ -23,7 +24,16 @@ class Picklable:
 
 
 class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        # The library tells its constants, such as families, by identity. So they go by name.
+        modules = [each for name, each in [*sys.modules.items()] if name.startswith("tfbayes.")]
+        named = ((k, name, v) for k in modules for name, v in vars(k).items() if name.isupper())
+        self._constants = {id(value): (module, name) for module, name, value in named}
+
     def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._constants:
+            return getattr, self._constants[id(value)]
         if isinstance(value, tf.data.Dataset):
             return _LostDataset, ()
         if isinstance(value, weakref.WeakKeyDictionary):  # The cache of a `singledispatch`.

@@ -16,7 +16,8 @@ from tfbayes.inference.mcmc.moves import MOVES
 def langevin(monkeypatch):
     page = (Path(__file__).parents[3] / "docs" / "contributing.md").read_text(encoding="utf-8")
     namespace = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], namespace)
+    section = page.partition("## Adding a gradient sampler")[2]
+    exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], namespace)
     monkeypatch.setitem(MOVES, "langevin", namespace["MOVE"])
 
 

@@ -103,7 +103,7 @@ def test_chains_in_different_modes_fail_the_verdict():
     def log_prob(x):
         return tfp.math.log_add_exp(-0.5 * (x - 30) ** 2, -0.5 * (x + 30) ** 2)
 
-    with pytest.warns(tb.InferenceWarning, match="R-hat|diverged"):
+    with pytest.warns(tb.InferenceWarning, match="several modes.*smc_sample"):
         tb.sample(log_prob, seed=0)
 
 

@@ -67,7 +67,7 @@ def without_gpu_kernel(concrete):
     kernels = {op: get_registered_kernels_for_op(op).kernel for op in graphs.op_types(concrete)}
     return {
         node.op
-        for node in graphs._nodes(concrete)
+        for node in graphs.nodes(concrete)
         if node.op != "Placeholder" and not any(serves(each, node) for each in kernels[node.op])
     }
 

@@ -71,7 +71,7 @@ def check_csv_files(
         count = len(defaults) + len(excluded)
         places = selected.tolist() or [k for k in range(count) if k not in excluded]
         by_place = dict(zip(places, defaults, strict=True))
-        reader = _Reader._make([*(each.item() for each in options), by_place])
+        reader = _Reader(*[each.item() for each in options] + [by_place])
         paths = files.names if names is None else names.ravel().tolist()
         if paths := paths[own(len(paths))]:
             _check(reader, paths, used)

@@ -72,7 +72,8 @@ def basis_scale(unit: float) -> Distribution:
 
 
 def correlation(size: int) -> Distribution:
-    return tfd.LKJ(size, np.float64(1))
+    """Less than uniform at 0, since orthogonalised terms are often strongly correlated."""
+    return tfd.LKJ(size, np.float64(0.5))
 
 
 def cutpoints() -> Distribution:
