@@ -38,7 +38,8 @@ def _worst(values: np.ndarray, largest: bool) -> tuple[int, float]:
 def chains(found: Convergence, label: Label, remedy: str) -> list[Doubt]:
     """Check that R-hat is low enough, and the bulk and tail ESS high enough."""
     # Split R-hat of short chains stays above 1.01 however many agree; nested R-hat does not.
-    limit = MAX_R_HAT if found.nested_r_hat is None else _MAX_SPLIT_R_HAT_IF_NESTED
+    usual = round(1 + (MAX_R_HAT - 1) * found.leeway, 3)
+    limit = usual if found.nested_r_hat is None else _MAX_SPLIT_R_HAT_IF_NESTED
     index, value = _worst(found.r_hat, largest=True)
     if not np.isfinite(value):
         message = (
@@ -48,7 +49,7 @@ def chains(found: Convergence, label: Label, remedy: str) -> list[Doubt]:
         return [Doubt("stuck", message)]
     name = "R-hat"
     if value <= limit and found.nested_r_hat is not None:
-        name, limit = "nested R-hat", MAX_R_HAT
+        name, limit = "nested R-hat", usual
         index, value = _worst(found.nested_r_hat, largest=True)
     message = (
         f"The chains have not converged: {name} is {value:.3f} for {label(index)}, above "

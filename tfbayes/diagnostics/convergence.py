@@ -19,6 +19,7 @@ NUM_SUPERCHAINS = 8
 _SHORT = 200
 # Few enough for the working arrays to stay in the processor's cache.
 _CHUNK_NUMBERS = 2**15
+_USUAL_COLUMNS = 100
 
 
 class Convergence(NamedTuple):
@@ -28,6 +29,17 @@ class Convergence(NamedTuple):
     ess_tail: np.ndarray
     r_hat: np.ndarray
     nested_r_hat: np.ndarray | None
+    # How many times as far above 1 the largest R-hat may be, for being the largest of so many.
+    leeway: float = 1.0
+
+
+def leeway_for(num_columns: int, num_chains: int) -> float:
+    """Among converged chains, R-hat's excess goes as a chi-squared on the number of half chains.
+
+    This is how much larger its largest is among `num_columns` than among a hundred.
+    """
+    counts = np.array([max(num_columns, _USUAL_COLUMNS), _USUAL_COLUMNS])
+    return float(np.divide(*scipy.special.chdtri(2 * num_chains - 1, 1 / counts)))
 
 
 def suits_superchains(num_chains: int) -> bool:

@@ -20,7 +20,7 @@ from tfbayes.formulas.parameters.priors import Priors
 from tfbayes.formulas.specification import Specification
 from tfbayes.formulas.terms.term import Arrays, Role
 from tfbayes.likelihoods.families.family import LINKS, Response
-from tfbayes.likelihoods.likelihood import observed_log_prob
+from tfbayes.likelihoods.likelihood import Likelihood, observed_log_prob
 from tfbayes.models.parameters.schema import Schema
 from tfbayes.ops import random
 from tfbayes.runtime.compiled.program import ProgramCache
@@ -139,14 +139,25 @@ class FormulaModel:
         pulls = (pull for each in self.components for pull in each.pulls(draws))
         return conflict.verdict(pulls, "give it a prior of your own in priors")
 
-    def distribution(self, values: Values, x: Arrays, constants: Nest) -> Distribution:
+    def likelihood(self) -> Likelihood:
+        def distribution(values: Values, x: Arrays, constants: Nest) -> Distribution:
+            eta, own = self._arguments_at(values, x)
+            return self.family.distribution(eta, **own)
+
+        def log_prob(values: Values, rows: Batch) -> tf.Tensor:
+            return self._log_prob(rows, *self._arguments_at(values, rows["x"]))
+
+        targets = self.encoder.targets
+        return Likelihood(distribution, (), (), targets, self.cache, closed_form=log_prob)
+
+    def _arguments_at(self, values: Values, x: Arrays) -> tuple[tf.Tensor, Values]:
         values = unstacked(self.stacks, values)
         own = {name: values.get(name) for name in self.auxiliary}
         for name, each in self.auxiliary.items():
             if isinstance(each, LinearPredictor):
                 own[name] = self.links[name].inverse(each(values, x))
         main = [each(values, x) for each in self.main]
-        return self._distribution(main, own, values.get("cutpoints"), x)
+        return self._arguments(main, own, values.get("cutpoints"), x)
 
     def channels(self, values: Values, x: Arrays) -> np.ndarray:
         """The channels' values at one point, as [channel, row]."""
@@ -165,17 +176,24 @@ class FormulaModel:
         def graph(channels: tf.Tensor, cutpoints: tf.Tensor, rows: Batch) -> tuple:
             main, others = (k := tf.unstack(channels))[: len(self.main)], k[len(self.main) :]
             own = {k: self.links[k].inverse(row) for k, row in zip(self.links, others, strict=True)}
-            distribution = self._distribution(main, own, cutpoints, rows["x"])
-            terms = observed_log_prob(distribution, rows, False)
+            terms = self._log_prob(rows, *self._arguments(main, own, cutpoints, rows["x"]))
             total = tf.reduce_sum(terms * rows.get("row_weights", 1))
             return total, tf.gradients(total, channels)[0]
 
-        total, slopes = self.cache.program("slopes", graph, False)(channels, cutpoints, rows)
+        total, slopes = self.cache.program("slopes", graph, "light")(channels, cutpoints, rows)
         return float(total), slopes.numpy()
 
-    def _distribution(self, main: list, own: Values, cutpoints: Nest, x: Arrays) -> Distribution:
+    def _arguments(
+        self, main: list, own: Values, cutpoints: Nest, x: Arrays
+    ) -> tuple[tf.Tensor, Values]:
+        """The family's predictor, and its other arguments by name."""
         if needs := self.family.needs:
             own = own | {needs: x["trials"] if needs == "trials" else cutpoints}
         if self.family.has_output_per_class:  # The first class is the baseline.
-            return self.family.distribution(tf.pad(tf.stack(main, -1), [[0, 0], [1, 0]]), **own)
-        return self.family.distribution(main[0], **own)
+            return tf.pad(tf.stack(main, -1), [[0, 0], [1, 0]]), own
+        return main[0], own
+
+    def _log_prob(self, rows: Batch, eta: tf.Tensor, own: Values) -> tf.Tensor:
+        if self.family.log_density and not {"above", "below"} & rows.keys():
+            return self.family.log_density(tf.cast(rows["y"], eta.dtype), eta, **own)
+        return observed_log_prob(self.family.distribution(eta, **own), rows, False)

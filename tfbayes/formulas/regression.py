@@ -20,7 +20,6 @@ from tfbayes.formulas.model import FormulaModel
 from tfbayes.formulas.parameters.component import Estimates
 from tfbayes.formulas.specification import Specification
 from tfbayes.likelihoods.families import FAMILIES, LOG_CONCAVE
-from tfbayes.likelihoods.likelihood import Likelihood
 from tfbayes.likelihoods.observations import Observations
 from tfbayes.models.model import Model
 from tfbayes.models.problem import Parameters, Problem, describe, model_problem
@@ -134,8 +133,7 @@ def _problem(
     """Build the problem. `estimates` from a file take the place of a new pilot fit."""
     estimates = estimates or pilot.fit(model)
     layout, encoder = model.layout(estimates), model.encoder
-    likelihood = Likelihood(model.distribution, (), (), encoder.targets, model.cache)
-    observations = Observations(encoder, model.given, model.rows, likelihood)
+    observations = Observations(encoder, model.given, model.rows, model.likelihood())
 
     def restore(learned: Stored) -> Problem[FormulaModel]:
         again = FormulaModel(model.spec, model.given, learned)

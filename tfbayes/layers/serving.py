@@ -10,7 +10,6 @@ import tensorflow as tf
 from tfbayes.annotations import Nest, Stored, Values
 from tfbayes.likelihoods.families import FAMILIES
 from tfbayes.likelihoods.families.normal import GAUSSIAN
-from tfbayes.ops import random
 from tfbayes.ops.networks import gauss_newton, keras_call, mixtures
 from tfbayes.ops.networks.jacobians import jacobian
 from tfbayes.ops.networks.joining import Joining
@@ -134,7 +133,10 @@ class PosteriorPredictive(keras.layers.Layer):
         def at_draw(index: tf.Tensor) -> tf.Tensor:
             sign, draw = tf.cast(1 - 2 * (index % 2), self.dtype), []  # In mirrored pairs.
             for place, mean in zip(self._settings["places"], own, strict=True):
-                noise = random.normal(mean.shape, tf.stack([index // 2, place]), self.dtype)
+                seed = tf.stack([index // 2, place])  # Saved models depend on this generator.
+                noise = tf.cast(
+                    tf.random.stateless_normal(mean.shape, seed, alg="philox"), self.dtype
+                )
                 draw.append(mean + sign * noise * arrays[f"sd_{place}"])
             return network(draw, x)
 

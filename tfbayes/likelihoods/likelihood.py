@@ -33,6 +33,7 @@ class Likelihood:
         is_observed: Maps `x` to a mask like `y`, if some values do not count, as padded steps do
             not. A `y` that has passed through `with_gaps` has NaN there.
         most_rows: The most rows to evaluate at once.
+        closed_form: Graph code for each row's unweighted log likelihood, if that is shorter.
     """
 
     function: Callable[[Values, Nest, Nest], Distribution]
@@ -42,6 +43,7 @@ class Likelihood:
     cache: ProgramCache
     is_observed: Callable[[Nest], np.ndarray] | None = None
     most_rows: int = 2**31
+    closed_form: Callable[[Values, Batch], tf.Tensor] | None = None
 
     @property
     def has_gaps(self) -> bool:
@@ -58,8 +60,11 @@ class Likelihood:
 
     def log_prob(self, values: Values, data: Nest) -> tf.Tensor:
         """The log likelihood of each row of `data`, which holds rows and `constants`."""
-        distribution = self.distribution(values, data["x"], data["constants"])
-        log_prob = observed_log_prob(distribution, data, self.has_gaps)
+        if self.closed_form:
+            log_prob = self.closed_form(values, data)
+        else:
+            distribution = self.distribution(values, data["x"], data["constants"])
+            log_prob = observed_log_prob(distribution, data, self.has_gaps)
         if "row_weights" not in data:
             return log_prob
         return log_prob * tf.cast(data["row_weights"], log_prob.dtype)

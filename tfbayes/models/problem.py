@@ -142,7 +142,8 @@ class Problem(Generic[Structure]):
 
     def density(self) -> Density:
         """The log density of flat points, checked once for each shape of data."""
-        make = partial(Density, self.log_prob, self.layout, self.start, self.data, self.is_batched)
+        arguments = self.log_prob, self.layout, self.start, self.data, self.is_batched
+        make = partial(Density, *arguments, is_network=self.kind == "network")
         return self.cache.get(("density", self.data_shapes), make)
 
     def checked(self) -> "Problem[Structure]":

@@ -5,9 +5,10 @@ float32, which is faster still and finer than any Monte Carlo error.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 
@@ -16,11 +17,24 @@ def split(seed: Any, count: int = 2) -> list[tf.Tensor]:
     seed = tf.cast(seed, tf.int32)
     if seed.shape.rank == 0:
         seed = tf.stack([0, seed])
-    return tf.unstack(tf.random.split(seed, count, alg="philox"), count)
+    return tf.unstack(many_seeds(seed, count), count)
+
+
+def many_seeds(seed: tf.Tensor, count: int) -> tf.Tensor:
+    return _philox(tf.raw_ops.StatelessRandomUniformFullIntV2, [count, 2], seed, tf.int32)
+
+
+def _philox(
+    op: Callable[..., tf.Tensor], shape: Any, seed: tf.Tensor, dtype: tf.DType
+) -> tf.Tensor:
+    """The seed is the key itself. `tf.random` would first scramble it, in dozens of ops."""
+    key = tf.bitcast(tf.reshape(tf.cast(seed, tf.int32), [1, 2]), tf.uint64)
+    shape, algorithm = tf.convert_to_tensor(shape, tf.int32), tf.random.Algorithm.PHILOX.value
+    return op(shape=shape, key=key, counter=np.zeros(2, np.uint64), alg=algorithm, dtype=dtype)
 
 
 def normal(shape: Sequence[int] | tf.Tensor, seed: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    return tf.cast(tf.random.stateless_normal(shape, seed, alg="philox"), dtype)
+    return tf.cast(_philox(tf.raw_ops.StatelessRandomNormalV2, shape, seed, tf.float32), dtype)
 
 
 def many_normals(shape: list[int], seed: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
@@ -34,7 +48,7 @@ def many_normals(shape: list[int], seed: tf.Tensor, dtype: tf.DType) -> tf.Tenso
 
 def uniform(shape: Sequence[int] | tf.Tensor, seed: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     """Uniform on (0, 1]: an exact 0 would accept a point of no density."""
-    return tf.cast(1.0 - tf.random.stateless_uniform(shape, seed, alg="philox"), dtype)
+    return tf.cast(1 - _philox(tf.raw_ops.StatelessRandomUniformV2, shape, seed, tf.float32), dtype)
 
 
 def log_uniform(shape: Sequence[int] | tf.Tensor, seed: tf.Tensor, dtype: tf.DType) -> tf.Tensor:

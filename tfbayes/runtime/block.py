@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfbayes.annotations import Nest
 from tfbayes.runtime.compiled import fused_loop
 from tfbayes.runtime.compiled.batching import one_at_a_time
-from tfbayes.runtime.compiled.program import Program, ProgramCache
+from tfbayes.runtime.compiled.program import SHARED_PROGRAMS, Mode, Program, ProgramCache
 
 State = dict[str, Nest]
 # The outputs of steps, such as draws and their statistics, by name.
@@ -35,6 +35,8 @@ class Stepper:
         replicas: The number of slices of the state that run in parallel.
         is_collective: Whether the step holds an all-reduce, so that all workers take it together.
             Its loop is then a plain graph around what the step itself compiles.
+        is_light: Whether to run it as a plain graph of small ops, and spare the compiling.
+        is_shared: Whether the key says all there is to it, so that other problems can reuse it.
     """
 
     key: tuple
@@ -44,6 +46,8 @@ class Stepper:
     cost: float
     replicas: int = 1
     is_collective: bool = False
+    is_light: bool = False
+    is_shared: bool = False
 
 
 def num_rows(records: Records) -> int:
@@ -67,7 +71,8 @@ def block_program(stepper: Stepper, cache: ProgramCache, jit_compile: bool | Non
 
     A block's noise depends on its seed alone, so running it in several parts changes no draw.
     """
-    jit_compile = False if stepper.is_collective else jit_compile
+    mode: Mode = "light" if stepper.is_light else False if stepper.is_collective else jit_compile
+    cache = SHARED_PROGRAMS if stepper.is_shared else cache
 
     def draw_noise(state: State, shared: Nest, control: tf.Tensor) -> tuple:
         return state, shared, stepper.noise(control[:2], shared, control[2]), control[3:]
@@ -79,6 +84,8 @@ def block_program(stepper: Stepper, cache: ProgramCache, jit_compile: bool | Non
         if stepper.capacity == 1:
             state, record = stepper.step(state, shared, row(0))
             return state, {name: value[None] for name, value in record.items()}
+        if mode == "light":
+            return _light_loop(stepper, state, shared, noise, span)
         step = tf.function(stepper.step, autograph=False)
         concrete = step.get_concrete_function(state, shared, row(0))
 
@@ -95,8 +102,34 @@ def block_program(stepper: Stepper, cache: ProgramCache, jit_compile: bool | Non
             _, last, filled = tf.while_loop(lambda index, *_: index < stop, advance, first)
             return last, {name: array.stack() for name, array in filled.items()}
 
-        is_plain = jit_compile is False or (jit_compile is None and cache.prefers_plain)
+        is_plain = mode is False or (mode is None and cache.prefers_plain)
         can_fuse = not is_plain and not one_at_a_time.get() and fused_loop.suits_a_block(concrete)
         return fused_loop.fuse(repeat) if can_fuse else repeat()
 
-    return cache.program((stepper.key, stepper.capacity), loop, jit_compile, draw_noise)
+    return cache.program((stepper.key, stepper.capacity), loop, mode, draw_noise)
+
+
+def _light_loop(
+    stepper: Stepper, state: State, shared: Nest, noise: Nest, span: tf.Tensor
+) -> tuple[State, Records]:
+    """The step is traced in the loop itself, so its records are packed into one array."""
+    specs: dict[str, tf.TensorSpec] = {}
+
+    def advance(index: tf.Tensor, state: State, rows: tf.TensorArray) -> tuple:
+        own = tf.nest.map_structure(
+            lambda part: tf.raw_ops.GatherV2(params=part, indices=index, axis=0), noise
+        )
+        state, record = stepper.step(state, shared, own)
+        specs.update({name: tf.TensorSpec.from_tensor(value) for name, value in record.items()})
+        parts = (tf.cast(value, tf.float64) for value in record.values())
+        flat = [each if each.shape.rank == 1 else tf.reshape(each, [-1]) for each in parts]
+        return index + 1, state, rows.write(index, tf.concat(flat, 0))
+
+    start, stop = tf.unstack(span)
+    first = start, state, tf.TensorArray(tf.float64, stepper.capacity, infer_shape=False)
+    _, last, rows = tf.while_loop(lambda index, *_: index < stop, advance, first)
+    sizes = [each.shape.num_elements() for each in specs.values()]
+    columns = zip(specs.items(), tf.split(rows.stack(), sizes, 1), strict=True)
+    return last, {
+        k: tf.cast(tf.reshape(part, [-1, *spec.shape]), spec.dtype) for (k, spec), part in columns
+    }

@@ -10,9 +10,11 @@ from tfbayes.annotations import Nest
 from tfbayes.models.densities.summed import SummedDensity
 from tfbayes.models.parameters.layout import constrain
 from tfbayes.models.problem import Problem, Structure
-from tfbayes.runtime.compiled.program import map_rows
+from tfbayes.runtime.compiled.program import Mode, map_rows
 
 _BATCH_COST = 2**24
+# Compiling takes about as long as this much work. Searches make about so many small calls.
+_WORTH_COMPILING, _USUAL_CALLS = 2**31, 16
 
 
 class Evaluator(Generic[Structure]):
@@ -75,7 +77,10 @@ class Evaluator(Generic[Structure]):
         size = 1 if len(points) < size and self.is_expensive and size <= 16 else size
         if self.sums:
             return self.sums.evaluate(name, self.cast(points), size)
-        program = self.cache.program(name, getattr(self.density, name), self.jit_compile)
+        flow = self.density.flow(self.data, with_gradient=name != "values")
+        is_quick = flow and max(len(points), _USUAL_CALLS * size) * flow.work < _WORTH_COMPILING
+        mode: Mode = "light" if is_quick and not self.jit_compile else self.jit_compile
+        program = self.cache.program(name, getattr(self.density, name), mode)
         return map_rows(program, self.cast(points), size, self.data)
 
     def constrain(self, flat: np.ndarray) -> dict[str, np.ndarray]:

@@ -130,11 +130,12 @@ def _diagnose(run: Run, records: Records, goal: Goal | None) -> Draws:
     found = None
     if goal and columns.shape[1] >= convergence.MIN_DRAWS:
         room = max(_MAX_DIAGNOSED_NUMBERS // columns[..., 0].size, _MIN_DIAGNOSED_COLUMNS)
+        leeway = 1.0 if goal.monitor else convergence.leeway_for(columns.shape[2], len(columns))
         if not goal.monitor and room < columns.shape[2] // 2:
             slowest, of_all = convergence.slowest_columns(columns, room), label
             columns, label = columns[..., slowest], lambda index: of_all(slowest[index])
         most = max(convergence.MAX_DRAWS, 8 * goal.target_ess)
-        found = convergence.measure(columns, most, goal.superchains)
+        found = convergence.measure(columns, most, goal.superchains)._replace(leeway=leeway)
     return Draws(records, values, columns, label, found)
 
 
@@ -158,7 +159,7 @@ def _shortfall(found: Convergence, goal: Goal) -> float:
     needs = (
         max(goal.target_ess, checks.MIN_ESS) * 1.01 / found.ess_bulk.min(),
         goal.tail_ess / found.ess_tail.min(),
-        (r_hat - 1) / (checks.MAX_R_HAT - 1.0005),
+        (r_hat - 1) / ((checks.MAX_R_HAT - 1) * found.leeway - 0.0005),
         (found.r_hat.max() - 1) / 0.19,
     )
     return float(np.nan_to_num(np.max(needs), nan=np.inf))

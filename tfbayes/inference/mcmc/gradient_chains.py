@@ -1,6 +1,7 @@
-"""Chains of HMC or NUTS. One compiled program serves both warm-up and sampling."""
+"""Chains of HMC or NUTS. One program serves both warm-up and sampling."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import tensorflow as tf
@@ -9,6 +10,7 @@ from tfbayes.annotations import Nest, Stored
 from tfbayes.errors import ModelError
 from tfbayes.inference.core.run import Run
 from tfbayes.inference.core.start import state_at
+from tfbayes.inference.mcmc import compiling
 from tfbayes.inference.mcmc.chains import Chains, count_events
 from tfbayes.inference.mcmc.geometry.metric_fit import MetricFit, MetricFitter
 from tfbayes.inference.mcmc.moves import MOVES
@@ -33,6 +35,7 @@ class GradientChains(Chains):
         scale: The sds of the diagonal inverse mass matrix, which the next fit falls back on.
         max_steps: The most gradients in a trajectory, whatever a window of warm-up allows.
         extra_warm_ups: How often signs of a funnel have sent the chains back to warm-up.
+        is_light: Whether the steps still run as a plain graph, as they do until compiling pays.
     """
 
     COUNTED = ("acceptance", "gradients", "divergences", "invalid", "cut_off")
@@ -47,13 +50,17 @@ class GradientChains(Chains):
         target_accept: float | None = None,
         replicas: int | None = None,
         density: ChainDensity | None = None,
+        num_draws: int = 0,
     ) -> None:
+        """`num_draws` is about how many steps each chain will take after its warm-up."""
         if run.split == "rows":
             density = _density_over_rows(run, num_chains)
         self._density = density or ChainDensity.plain(run.problem)
         replicas = replicas or run.num_replicas(num_chains, 4 * self._density.cost)
         super().__init__(run, num_chains, replicas)
-        self.shared |= {"data": self._density.data, "centre": run.start}
+        self.shared["centre"], self._num_draws = run.start, num_draws
+        can_wait = self._density.flow and (run.replicas.on_cpu or run.jit_compile is False)
+        self.is_light, self._light_seconds = bool(can_wait and not run.jit_compile), 0.0
         self.fitter, self.scale = fitter, np.ones(run.dim)
         self.max_steps = MAX_STEPS
         self.extra_warm_ups = 0
@@ -68,7 +75,33 @@ class GradientChains(Chains):
 
     def use(self, move: str) -> None:
         self.move = move
-        self.stepper = _stepper(self, self._density)
+        density, problem = self._density, self.run.problem
+        if density.flow:
+            form = self.num_chains // self.replicas, self.is_light
+            make = partial(density.hoisted, problem.cache, *form)
+            density = problem.memo.get((density.key, *form), make)
+        self.shared["data"], self._num_ops = density.data, density.num_ops
+        self.stepper = _stepper(self, density, is_shared=bool(self._density.flow))
+
+    def advance(
+        self, steps: int, thin: int = 1, omit: tuple[str, ...] = (), kept: bool = False
+    ) -> Records:
+        if self.is_light and self.run.jit_compile is None:
+            self._compile_if_worthwhile(steps, is_drawing=kept)
+        return super().advance(steps, thin, omit, kept)
+
+    def _compile_if_worthwhile(self, steps: int, is_drawing: bool) -> None:
+        """Go by the work that is ahead or, as that is unsure in warm-up, by what has been done."""
+        assert self._density.flow
+        sizes = self.run.dim, self.num_chains // self.replicas, self.reparameterisation is not None
+        each = compiling.seconds_a_gradient(self._density.flow.work, self._num_ops, *sizes)
+        most = AdaptationSettings(*self.shared["adaptation"]).max_steps
+        length = min(self.length / self.step_size + 0.5, float(most))
+        ahead = max(steps, self._num_draws) * length if is_drawing else self._num_draws * 2
+        self._light_seconds += steps * length * each
+        if compiling.is_repaid(max(ahead * each, self._light_seconds), self._num_ops):
+            self.is_light = False
+            self.use(self.move)
 
     def use_delayed_rejection(self) -> bool:
         """Under method="auto", redo unstable trajectories in smaller steps. True if that is new."""
@@ -97,9 +130,13 @@ class GradientChains(Chains):
             "max_steps": self.max_steps,
             "target_accept": self.target_accept,
             "extra_warm_ups": self.extra_warm_ups,
+            "is_light": self.is_light,
+            "light_seconds": self._light_seconds,
         }
 
     def set_tuning(self, tuning: dict[str, Stored]) -> None:
+        self.is_light &= tuning.get("is_light", True)
+        self._light_seconds = tuning.get("light_seconds", 0.0)
         self.use(tuning["move"])
         self.set_metric(metric_from(tuning["metric"]))
         parts = tuning.get("bends")
@@ -157,7 +194,7 @@ class GradientChains(Chains):
         }
 
 
-def _stepper(chains: GradientChains, density: ChainDensity) -> Stepper:
+def _stepper(chains: GradientChains, density: ChainDensity, is_shared: bool) -> Stepper:
     # The program outlives this run, so it must not close over the chains or the density's data.
     dim, dtype = chains.run.dim, chains.run.dtype
     width = chains.num_chains // chains.replicas
@@ -214,9 +251,9 @@ def _stepper(chains: GradientChains, density: ChainDensity) -> Stepper:
         state = {**point._asdict(), "log_step": log_step, "length": length, "counts": counts}
         return state, {**record, "log_length": length[:, 0]}
 
-    key = chains.move, width, chains.reparameterisation is not None, density.key
-    cost = 30 * width * density.cost
-    return Stepper(key, noise, step, capacity, cost, chains.replicas, is_summed)
+    key = chains.move, move, width, chains.reparameterisation is not None, density.key
+    kind = {"is_collective": is_summed, "is_light": chains.is_light, "is_shared": is_shared}
+    return Stepper(key, noise, step, capacity, 30 * width * density.cost, chains.replicas, **kind)
 
 
 def _tuned_log_step(

@@ -27,6 +27,7 @@ BERNOULLI = Family(
     support=Support(lambda y: (y == 0) | (y == 1), "0 or 1"),
     classes="two",
     information_root=lambda eta: diagonal_root(tf.sqrt(tf.sigmoid(eta) * tf.sigmoid(-eta))),
+    log_density=lambda y, eta: y * eta - tf.nn.softplus(eta),
 )
 ORDINAL = Family(
     lambda eta, cutpoints: tfd.OrderedLogistic(cutpoints, eta),

@@ -102,6 +102,8 @@ class Family:
         outputs_per_value: A network's outputs for each value of `y`. None is one for each class.
         is_normal: Whether `distribution` is a `Normal`, whose mixtures have closed forms.
         of_log_y: The family of log y, if that is simpler. A network then works on that scale.
+        log_density: Of `y`, and then the arguments of `distribution`: the same log density in a
+            few ops, whose slope is as short. Regressions use it, in float64.
     """
 
     distribution: Callable[..., Distribution]
@@ -114,6 +116,7 @@ class Family:
     outputs_per_value: int | None = 1
     is_normal: bool = False
     of_log_y: "Family | None" = None
+    log_density: Callable[..., tf.Tensor] | None = None
 
     @property
     def outcome(self) -> Outcome:

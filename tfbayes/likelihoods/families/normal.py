@@ -18,6 +18,11 @@ _NOISE = Auxiliary(lambda response: response.moments()[1], lambda sd: tfd.Expone
 _DF = Auxiliary(lambda response: 10.0, lambda typical: tfd.Gamma(2.0, 1 / typical))
 
 
+def _gaussian(y: tf.Tensor, eta: tf.Tensor, noise_scale: tf.Tensor) -> tf.Tensor:
+    constant = tf.math.log(noise_scale) + 0.5 * math.log(2 * math.pi)
+    return -0.5 * tf.square((y - eta) / noise_scale) - constant
+
+
 def _student_root(eta: tf.Tensor, noise_scale: tf.Tensor, df: tf.Tensor) -> tf.Tensor:
     return diagonal_root(tf.ones_like(eta) * tf.sqrt((df + 1) / (df + 3)) / noise_scale)
 
@@ -37,6 +42,7 @@ GAUSSIAN = Family(
     parameters={"noise_scale": _NOISE},
     information_root=lambda eta, noise_scale: diagonal_root(tf.ones_like(eta) / noise_scale),
     is_normal=True,
+    log_density=_gaussian,
 )
 STUDENT = Family(
     lambda eta, noise_scale, df: tfd.StudentT(df, eta, noise_scale),

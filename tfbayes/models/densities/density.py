@@ -1,5 +1,6 @@
 """A problem's log density on batches of flat, unconstrained points."""
 
+import contextlib
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -12,7 +13,11 @@ from tfbayes.data.rows.nests import length, take
 from tfbayes.errors import ModelError, PrivateAPIError
 from tfbayes.models.parameters.layout import Layout
 from tfbayes.runtime.compiled import graphs, randomness
-from tfbayes.runtime.compiled.batching import PointFunction, UserFunction
+from tfbayes.runtime.compiled.batching import MappedFunction, UserFunction
+from tfbayes.runtime.dataflow.algebra import apply, plus
+from tfbayes.runtime.dataflow.function import Dataflow, arguments_like, call
+from tfbayes.runtime.dataflow.node import Unsupported, argument
+from tfbayes.runtime.dataflow.shapes import reshape
 
 
 class Density:
@@ -20,6 +25,7 @@ class Density:
 
     `values` and `values_and_gradients` are graph code on `(points, data)`.
     With `is_term`, `log_prob` is one term of a sum, so gets no Jacobian and is float64.
+    A network is left to TensorFlow's maps, since its large products want the batch axis first.
     """
 
     def __init__(
@@ -30,6 +36,7 @@ class Density:
         data: Nest,
         batched: bool = False,
         is_term: bool = False,
+        is_network: bool = False,
     ) -> None:
         self._layout, self._is_term = layout, is_term
         self._start = self._params_at(start)
@@ -37,6 +44,8 @@ class Density:
         if self._user.draws_in_graph:
             raise randomness.refusal("The log density")
         self.is_batched = self._user.batched
+        self._may_flow = not (self.is_batched or is_network)
+        self._flows: dict[tuple[str, bool], Dataflow | None] = {}
         self.cost = self._user.cost + 4 * layout.size
         self.in_python, self.broadcast = self._user.in_python, self._user.broadcast
         if batched:
@@ -69,15 +78,37 @@ class Density:
         found = [function(schema.pack(point), data) for point in points]
         return np.ravel(found).astype(self._layout.dtype.name)
 
-    @cached_property
-    def values(self) -> Callable[[tf.Tensor, Nest], tf.Tensor]:
-        return self.value if self._user.batched else PointFunction(self.value)
+    def flow(self, data: Nest, with_gradient: bool = False) -> Dataflow | None:
+        """The density of one flat point on such data, or None if TensorFlow must map it."""
+        if (key := (graphs.structure(data), with_gradient)) not in self._flows:
+            self._flows[key] = None
+            with contextlib.suppress(Unsupported):
+                if with_gradient and (plain := self.flow(data)):
+                    self._flows[key] = plain.with_gradient()
+                elif self._may_flow and not with_gradient:
+                    self._flows[key] = self._read(data)
+        return self._flows[key]
+
+    def _read(self, data: Nest) -> Dataflow:
+        layout = self._layout
+        point = argument(tf.TensorSpec([layout.size], layout.dtype), varies=True)
+        values, log_det = call(layout.traced(), point)
+        shared = arguments_like(data, varies=False)
+        value = reshape(call(self._user.traced_for(data), layout.schema.pack(values), shared), ())
+        value = apply("Cast", value, dtype=tf.float64 if self._is_term else layout.dtype)
+        return Dataflow(point, (shared,), value if self._is_term else plus(value, log_det))
+
+    def values(self, points: tf.Tensor, data: Nest) -> tf.Tensor:
+        return (self.flow(data) or self._mapped[0])(points, data)
+
+    def values_and_gradients(self, points: tf.Tensor, data: Nest) -> tuple[tf.Tensor, tf.Tensor]:
+        return (self.flow(data, with_gradient=True) or self._mapped[1])(points, data)
 
     @cached_property
-    def values_and_gradients(self) -> Callable[[tf.Tensor, Nest], tuple[tf.Tensor, tf.Tensor]]:
+    def _mapped(self) -> list[Callable]:
         # The tape goes inside the map. Around it, XLA compiles again at every call.
-        both = with_gradient(self.value)
-        return both if self._user.batched else PointFunction(both)
+        both = [self.value, with_gradient(self.value)]
+        return both if self.is_batched else [*map(MappedFunction, both)]
 
     def value(self, flat: tf.Tensor, data: Nest) -> tf.Tensor:
         layout = self._layout

@@ -1,5 +1,6 @@
 """The cheapest form of a problem's density, for chains that take very many gradients of it."""
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -8,19 +9,19 @@ import tensorflow as tf
 
 from tfbayes.annotations import Nest
 from tfbayes.data.pooling import pool
-from tfbayes.models.densities.density import Density, with_gradient
+from tfbayes.models.densities.density import Density
 from tfbayes.models.problem import Problem
 from tfbayes.runtime.checkpoints.identity import is_close
-from tfbayes.runtime.compiled import graphs, row_sums
-from tfbayes.runtime.compiled.batching import PointFunction
-from tfbayes.runtime.compiled.program import ProgramCache
+from tfbayes.runtime.compiled.program import ProgramCache, to_numpy
+from tfbayes.runtime.dataflow import row_sums
+from tfbayes.runtime.dataflow.function import Dataflow, arguments_like, fixed_code, work_of
+from tfbayes.runtime.dataflow.writing import Code, bundle
 
 # A sum over fewer rows costs little beside the rest of a step.
 _LEAST_ROWS = 256
-# These take about this many times as long as a sum or a product.
-_SLOW_OPS, _SLOWER_BY = frozenset({"Lgamma", "Log", "Log1p", "Softplus", "Xlogy", "Xlog1py"}), 16
-# Leaving the value out compiles the density twice, so it must save this much, and this share.
-_LEAST_SAVED, _LEAST_SHARE_SAVED = 2**13, 0.3
+# Leaving the value out puts the density in the program twice, so it must save this much work, and
+# this share.
+_LEAST_SAVED, _LEAST_SHARE_SAVED = 2**10, 0.3
 
 
 class ChainDensity(NamedTuple):
@@ -32,88 +33,89 @@ class ChainDensity(NamedTuple):
     key: tuple = ()  # Identifies the code among the forms of one problem's density.
     gradient_only: Nest = None  # Code for steps that ignore the values, if that saves much.
     is_summed: bool = False  # Whether it is a float64 sum over parts, which XLA cannot compile.
+    num_ops: int = 0  # Known once it is `hoisted`.
 
     @classmethod
     def plain(cls, problem: Problem) -> "ChainDensity":
         density = problem.density()
-        return cls(density.values_and_gradients, problem.data, density.cost)
+        code = density.flow(problem.data, with_gradient=True) or density.values_and_gradients
+        return cls(code, problem.data, density.cost)
 
     @classmethod
     def cheapest(cls, problem: Problem, probe: dict[str, np.ndarray]) -> "ChainDensity":
-        density = problem.density()
-        if density.is_batched or density.cost < _LEAST_ROWS:
-            return cls.plain(problem)
-
         def pooled_if_possible() -> ChainDensity:
-            pooling = pooling_of(density, problem.cache, probe["points"][0], problem.data)
-            pooled = pooling.over([problem.data], probe["points"], probe["log_prob"])
-            found = pooled or cls.plain(problem)
-            is_expensive = pooling.value_is_expensive(found.cost)
-            gradient_only = found.values_and_gradients if is_expensive else None
-            return found._replace(key=(*found.key, is_expensive), gradient_only=gradient_only)
+            expected = probe["points"], probe["log_prob"]
+            found = pooled(problem.density(), problem.cache, [problem.data], *expected)
+            return found or cls.plain(problem)
 
         return problem.memo.get("chain density", pooled_if_possible)
 
+    @property
+    def flow(self) -> Dataflow | None:
+        code = self.values_and_gradients
+        return code if isinstance(code, Dataflow) else None
 
-class Pooling:
-    """Finds the sums over rows in a density's graph, and runs them on fewer, weighted rows."""
+    def hoisted(self, cache: ProgramCache, width: int, is_light: bool) -> "ChainDensity":
+        """For `width` chains, with all that no parameter changes worked out ahead, as the data.
 
-    def __init__(
-        self, density: Density, cache: ProgramCache, point: np.ndarray, data: Nest
-    ) -> None:
-        def columns(flat: tf.Tensor, data: Nest) -> list:
-            self._sums = row_sums.find(density.value(flat, data), flat, _LEAST_ROWS)
-            return [each.columns for each in self._sums]
-
-        def measure_value(flat: tf.Tensor, data: Nest) -> None:
-            value, gradient = with_gradient(density.value)(flat, data)
-            varying = graphs.downstream(graphs.in_order(value), [flat.op])
-            slow = (k for k in varying - set(graphs.upstream(gradient)) if k.type in _SLOW_OPS)
-            self._value_cost = _SLOWER_BY * sum(map(graphs.op_cost, slow))
-
-        self._density, self._cache = density, cache
-        self._columns = graphs.trace(columns, point, data)
-        graphs.trace(measure_value, point, data)
-
-    def value_is_expensive(self, cost: float) -> bool:
-        """Whether the gradient alone costs much less than `cost`, the cost with the value."""
-        # Pooling shrinks what the value takes about as much as the rest.
-        saved = self._value_cost * cost / self._density.cost
-        return saved > max(_LEAST_SAVED, _LEAST_SHARE_SAVED * cost)
-
-    def over(self, parts: list, points: np.ndarray, expected: np.ndarray) -> ChainDensity | None:
-        """The pooled sums of all `parts` of the data, if they give the `expected` values."""
-        density, pooled, cost = self._density, {}, self._density.cost
-        for at, found in enumerate(self._sums):
-            pieces = []
-            for part in parts:
-                columns = self._columns(tf.constant(points[0]), part)[at]
-                if not (rows := pool([each.numpy() for each in columns], found.degree)):
-                    break
-                pieces.append(rows)
-            else:
-                pooled[at] = tf.nest.map_structure(lambda *each: tf.concat(each, 0), *pieces)
-                share = 1 - len(pooled[at][1]) / len(columns[0])
-                cost -= int(share * sum(map(graphs.op_cost, found.steps)))
-        if not pooled:
-            return None
-        key, data = ("pooled", density, *pooled), (parts[0], list(pooled.values()))
-        value = partial(_pooled_value, density, tuple(pooled))
-        program = self._cache.program(key, value, False)
-        values = np.array([program(point, data) for point in points], points.dtype)
-        if not is_close(values, expected):
-            return None
-        code = self._cache.get(key, lambda: PointFunction(with_gradient(value)))
-        return ChainDensity(code, data, cost, key)
+        Its key then stands for the code alone, which problems of one form share.
+        """
+        assert self.flow
+        choices = ((0, 1), (1,))[: 1 + value_is_expensive(self.flow)]
+        ahead, codes = self.flow.hoisted(width, choices, is_bundled=is_light)
+        data = cache.program(ahead, ahead, "light")(*tf.nest.flatten(self.data))
+        data = [bundle(data)] if is_light and data else data
+        whole, *others = (partial(_run, each) for each in codes)
+        key, cheaper = tuple(each.digest for each in codes), next(iter(others), None)
+        return ChainDensity(whole, data, self.cost, key, cheaper, num_ops=codes[-1].num_ops)
 
 
-def pooling_of(density: Density, cache: ProgramCache, point: np.ndarray, data: Nest) -> Pooling:
-    return cache.get(("row sums", density), partial(Pooling, density, cache, point, data))
+def _run(code: Code, points: tf.Tensor, data: list) -> tuple[tf.Tensor, tf.Tensor]:
+    *values, gradients = code(points, *data)
+    return values[0] if values else tf.zeros(points.shape[:1], points.dtype), gradients
 
 
-def _pooled_value(density: Density, places: tuple, flat: tf.Tensor, data: Nest) -> tf.Tensor:
-    """The log density with the sums at `places` pooled. `data` is (own data, pooled rows)."""
-    # The ops on all rows are traced, but nothing uses them, so they never run.
-    total = density.value(flat, data[0])
-    sums, pairs = row_sums.find(total, flat, _LEAST_ROWS), zip(places, data[1], strict=True)
-    return row_sums.substituted(total, {sums[at].op: sums[at].over(*rows) for at, rows in pairs})
+def value_is_expensive(flow: Dataflow | None) -> bool:
+    """Whether the gradient of a density alone is much less work than both it and the value."""
+    if flow is None:
+        return False
+    saved = flow.work - work_of(flow.outputs[1:])
+    return saved > max(_LEAST_SAVED, _LEAST_SHARE_SAVED * flow.work)
+
+
+def pooled(
+    density: Density, cache: ProgramCache, parts: list, points: np.ndarray, expected: np.ndarray
+) -> ChainDensity | None:
+    """The density of all `parts` of the data, with its sums over rows on fewer, weighted rows.
+
+    None unless that is possible, and gives the `expected` values at the points.
+    """
+    flow, whole = density.flow(parts[0]), density.flow(parts[0], with_gradient=True)
+    if not (flow and whole):
+        return None
+    rows = {}
+    for found in cache.get(("row sums", flow), lambda: row_sums.find(flow.outputs, _LEAST_ROWS)):
+        code = cache.get(found, partial(fixed_code, flow.shared, found.columns))
+        program, pieces = cache.program(code, code, "light"), []
+        for part in parts:
+            if not (own := pool(to_numpy(program(*tf.nest.flatten(part))), found.degree)):
+                break
+            pieces.append(own)
+        else:
+            rows[found] = tf.nest.map_structure(lambda *each: np.concatenate(each), *pieces)
+    if not rows:
+        return None
+
+    def rebuilt() -> tuple[Dataflow, Dataflow]:
+        given = arguments_like([*rows.values()], varies=False)
+        sums = {each.total: each.over(*own) for each, own in zip(rows, given, strict=True)}
+        total = row_sums.substituted(flow.outputs, sums)
+        value = replace(flow, shared=((*flow.shared, given),), outputs=total)
+        return value, value.with_gradient()
+
+    key = "pooled", *rows, *(len(weights) for _, weights in rows.values())
+    value, code = cache.get(key, rebuilt)
+    data = parts[0], tf.nest.map_structure(tf.constant, [*rows.values()])
+    if not is_close(cache.program(value, value, "light")(points, data).numpy(), expected):
+        return None
+    return ChainDensity(code, data, max(density.cost * code.work // whole.work, 1), key)

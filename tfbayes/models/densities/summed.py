@@ -15,7 +15,7 @@ from tfbayes.annotations import Nest
 from tfbayes.data.rows import limits
 from tfbayes.data.rows.nests import Batch, batch_of, length, row_bytes, take
 from tfbayes.models.densities.density import Density
-from tfbayes.models.densities.for_chains import ChainDensity, pooling_of
+from tfbayes.models.densities.for_chains import ChainDensity, pooled, value_is_expensive
 from tfbayes.models.problem import Problem
 from tfbayes.runtime.compiled.program import map_rows
 from tfbayes.runtime.memory import require_memory
@@ -73,7 +73,9 @@ class SummedDensity:
         shapes = ((tuple(each.shape), each.dtype) for each in tf.nest.flatten(part))
         problem, key = self._problem, ("row terms", *sorted(part), *shapes)
         arguments = partial(_log_likelihood, problem), problem.layout, problem.start, part
-        return problem.cache.get(key, lambda: Density(*arguments, is_term=True))
+        return problem.cache.get(
+            key, partial(Density, *arguments, is_term=True, is_network=problem.kind == "network")
+        )
 
     def evaluate(self, name: str, points: np.ndarray, size: int) -> Nest:
         """Sum the "values" or "values_and_gradients" over all rows, `size` points at a time."""
@@ -121,15 +123,13 @@ class SummedDensity:
         if not (parts := list(self._parts())):
             return [], [], False
         terms, cache = [self._term(part) for part in parts], self._problem.cache
-        pooling = pooling_of(terms[0], cache, points[0], parts[0])
-        if len(set(terms)) == 1:
-            program = cache.program(("plain", terms[0]), terms[0].values, False)
+        if len(set(terms)) == 1 and (flow := terms[0].flow(parts[0])):
+            program = cache.program(flow, flow, "light")
             expected = np.sum([map_rows(program, points, 1, part) for part in parts], 0)
-            if pooled := pooling.over(parts, points, expected):
-                is_expensive = pooling.value_is_expensive(pooled.cost)
-                return [pooled.data], [pooled.values_and_gradients], is_expensive
+            if found := pooled(terms[0], cache, parts, points, expected):
+                return [found.data], [found.values_and_gradients], value_is_expensive(found.flow)
         codes = [term.values_and_gradients for term in terms]
-        return parts, codes, pooling.value_is_expensive(terms[0].cost)
+        return parts, codes, value_is_expensive(terms[0].flow(parts[0], with_gradient=True))
 
     def _compiled(self, code: Callable, data: Nest, points: np.ndarray, with_values: bool) -> Nest:
         def joined(points: tf.Tensor, data: Nest) -> tf.Tensor:

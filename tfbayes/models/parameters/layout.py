@@ -14,7 +14,10 @@ from tfbayes.errors import ModelError
 from tfbayes.models.parameters import stored_bijectors
 from tfbayes.models.parameters.schema import LONE_NAME, AxisLabels, Schema
 from tfbayes.models.parameters.supports import corrected
-from tfbayes.runtime.compiled.program import ProgramCache, map_rows
+from tfbayes.runtime.compiled import graphs
+from tfbayes.runtime.compiled.program import Program, ProgramCache, map_rows
+from tfbayes.runtime.dataflow.function import Dataflow
+from tfbayes.runtime.dataflow.node import Unsupported
 
 tfb = tfp.bijectors
 
@@ -39,6 +42,7 @@ class Layout:
         self.free = Schema(free_shapes, schema.lone, same, axes=axes)
         self._sizes = [math.prod(shape) for shape in free_shapes.values()]
         self.size = sum(self._sizes)
+        self._traces = ProgramCache()
         if not self.size:
             raise ModelError("The problem has no parameters. Give at least one in init or prior.")
 
@@ -112,6 +116,11 @@ class Layout:
     def constrain_with_log_det(self, flat: tf.Tensor) -> tuple[Values, tf.Tensor]:
         return self.constrain(flat), self.log_det(flat)
 
+    def traced(self) -> graphs.Traced:
+        """`constrain_with_log_det` of one point. The density and `constrain` both read it."""
+        point = tf.TensorSpec([self.size], self.dtype)
+        return self._traces.get("trace", lambda: graphs.trace(self.constrain_with_log_det, point))
+
     def bijector(self) -> Bijector:
         """One TFP bijector from the flat vector to the values as users see them."""
         each = {}
@@ -151,8 +160,18 @@ def constrain(layout: Layout, cache: ProgramCache, flat: np.ndarray) -> dict[str
         everything = layout.constrain(points)
         return {name: everything[name] for name in names}
 
-    program = cache.program("constrain", constrained_only, False)
-    size = int(np.clip(2**20 // layout.size, 1, 2**13))
+    def make_program() -> Program:
+        try:
+            flow = Dataflow.of(layout.traced(), tf.TensorSpec([layout.size], layout.dtype))
+        except Unsupported:
+            return Program(constrained_only, None, False, cache)
+        flow = replace(flow, outputs={name: flow.outputs[0][name] for name in names})
+        return Program(flow, None, "light", cache)
+
+    program, size = (
+        cache.get("constrain", make_program),
+        int(np.clip(2**16 // layout.size, 4, 2**12)),
+    )
     for name, value in map_rows(program, flat.reshape(-1, layout.size), size).items():
         values[name] = value.reshape(flat.shape[:-1] + value.shape[1:])
     return values

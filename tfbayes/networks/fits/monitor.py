@@ -9,7 +9,7 @@ from tfbayes.diagnostics import checks, convergence
 from tfbayes.diagnostics.verdict import Doubt
 from tfbayes.inference.mcmc.policy import Findings
 from tfbayes.networks.network import BayesianNetwork
-from tfbayes.runtime.compiled.batching import PointFunction
+from tfbayes.runtime.compiled.batching import MappedFunction
 from tfbayes.runtime.compiled.program import map_rows
 
 LEAST_DRAWS = 50
@@ -29,7 +29,7 @@ class PredictionMonitor:
 
         x = some_rows(network.data["x"], max(_MONITORED // network.head.width, 16))
         self._shared = x, network.constants
-        self._program = network.cache.program("monitor", PointFunction(outputs), False)
+        self._program = network.cache.program("monitor", MappedFunction(outputs), False)
         self._size = int(np.clip(2**18 // network.weights.row_cost, 1, 64))
 
     def __call__(self, values: dict[str, np.ndarray]) -> tuple[np.ndarray, checks.Label]:

@@ -20,6 +20,8 @@ from tfbayes.runtime.compiled import (
     randomness,
     rehearsal,
 )
+from tfbayes.runtime.dataflow.function import Dataflow
+from tfbayes.runtime.dataflow.node import Unsupported
 from tfbayes.runtime.memory import is_out_of_memory, out_of_memory
 
 # Set while a program is traced again because its vectorised or fused form failed.
@@ -35,6 +37,27 @@ _MOST_REPEATS, _REPEATED_OPS = 12, 200
 
 class PointFunction:
     """`fn(point, *shared)`, traced once and mapped over the leading axis of a nest of points."""
+
+    def __init__(self, fn: Callable[..., Nest]) -> None:
+        self._fn, self._mapped = fn, MappedFunction(fn)
+        self._flows: dict[str, Dataflow | None] = {}
+
+    def __call__(self, points: Nest, *shared: Nest) -> Nest:
+        if tf.nest.flatten(points)[0].shape[0] is None:
+            return self._mapped(points, *shared)
+        arguments = (
+            tf.nest.map_structure(lambda k: tf.TensorSpec(k.shape[1:], k.dtype), points),
+            *shared,
+        )
+        if (key := graphs.structure(arguments)) not in self._flows:
+            self._flows[key] = None
+            with contextlib.suppress(Unsupported):
+                self._flows[key] = Dataflow.of(graphs.trace(self._fn, *arguments), *arguments)
+        return (self._flows[key] or self._mapped)(points, *shared)
+
+
+class MappedFunction:
+    """As `PointFunction`, but by TensorFlow's own maps. They take any op, and trace slowly."""
 
     def __init__(self, fn: Callable[..., Nest]) -> None:
         self._one = tf.function(lambda *args: fn(*args), autograph=False)
@@ -118,6 +141,11 @@ class UserFunction:
     @property
     def _arguments(self) -> tuple:
         return _add_batch_axis(self._point) if self.batched else self._point, *self._shared
+
+    def traced_for(self, *shared: Nest) -> graphs.Traced:
+        if graphs.structure(shared) == graphs.structure(self._shared):
+            return self._traced
+        return graphs.trace(self.fn, self._arguments[0], *shared)
 
     def _trace(self) -> graphs.Traced:
         return graphs.trace(self.fn, *self._arguments)

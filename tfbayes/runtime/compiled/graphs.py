@@ -1,5 +1,6 @@
 """Reading traced graphs: which ops they hold, and roughly what they cost."""
 
+import gc
 import hashlib
 import math
 from collections.abc import Callable, Iterator
@@ -9,12 +10,14 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes.annotations import Nest
+from tfbayes.runtime.interrupts import keeping_interrupts
 
 Traced: TypeAlias = tf.types.experimental.ConcreteFunction
 
 PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 LOOP_OPS = frozenset({"While", "StatelessWhile"})
 BRANCH_OPS = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+CALL_OPS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 BINARY_OPS = frozenset(
     {"AddV2", "Add", "Sub", "Mul", "RealDiv", "DivNoNan", "MulNoNan", "Pow", "SquaredDifference"}
     | {"Maximum", "Minimum", "Xlogy", "Xlog1py", "Xdivy", "SelectV2"}
@@ -37,7 +40,23 @@ def trace(fn: Callable, *args: Nest) -> Traced:
     """Trace `fn` into a concrete function of tensors shaped like `args`."""
     specs = tf.nest.map_structure(lambda arg: tf.TensorSpec(arg.shape, arg.dtype), args)
     # The lambda hides `fn`'s signature, and lets any callable be traced.
-    return tf.function(lambda *inner: fn(*inner), autograph=False).get_concrete_function(*specs)
+    function = tf.function(lambda *inner: fn(*inner), autograph=False)
+    # Tracing makes so many objects that it would set off a walk of all that TensorFlow holds.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with keeping_interrupts():
+            return function.get_concrete_function(*specs)
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def structure(nest: Nest) -> str:
+    """The names, shapes and dtypes of a nest of arrays, which are all that a trace depends on."""
+    return repr(
+        tf.nest.map_structure(lambda k: f"{tuple(k.shape)}{tf.as_dtype(k.dtype).name}", nest)
+    )
 
 
 def nodes(concrete: Traced, add_shapes: bool = False) -> Iterator[tf.compat.v1.NodeDef]:
@@ -62,34 +81,19 @@ def upstream(tensor: tf.Tensor, follows: Callable = lambda op, each: True) -> li
     return list(seen)
 
 
-def in_order(total: tf.Tensor) -> list[tf.Operation]:
-    """The ops that `total` depends on, in topological order."""
-    needed = set(upstream(total))
-    return [op for op in total.graph.get_operations() if op in needed]
-
-
-def downstream(ops: list[tf.Operation], sources: list[tf.Operation]) -> set[tf.Operation]:
-    """`sources`, and those of the ordered `ops` that depend on them."""
-    reached = set(sources)
-    for op in ops:
-        if any(each.op in reached for each in op.inputs):
-            reached.add(op)
-    return reached
-
-
 def cost(concrete: Traced) -> int:
     """About how many numbers one call computes. Sizes are chosen from this, never from a clock."""
-    return max(sum(map(op_cost, concrete.graph.get_operations())), 1)
+    return max(sum(map(_op_cost, concrete.graph.get_operations())), 1)
 
 
-def op_cost(op: tf.Operation) -> int:
+def _op_cost(op: tf.Operation) -> int:
     sizes = [tensor.shape.num_elements() or 1 for tensor in op.outputs]
     if op.type in LOOP_OPS:
         return _ASSUMED_LOOP_COST
     if "MatMul" in op.type or "Conv" in op.type or op.type == "Einsum":
         left, right = (tensor.shape.num_elements() or 1 for tensor in op.inputs[-2:])
         return sizes[0] + int((left * right * sizes[0]) ** 0.5) // 4
-    if op.type.endswith("PartitionedCall"):
+    if op.type in CALL_OPS:
         return sum(tensor.shape.num_elements() or 1 for tensor in op.inputs) * 8 + sum(sizes)
     return 0 if op.type in _FREE_OPS else sum(sizes)
 

@@ -1,10 +1,12 @@
 """Compiled programs: tracing, the fallback from XLA, and the cache that holds them."""
 
+import contextlib
 import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import TypeVar, cast
+from functools import partial
+from typing import Literal, TypeVar, cast
 
 import numpy as np
 import tensorflow as tf
@@ -13,14 +15,19 @@ from tfbayes import errors
 from tfbayes.annotations import Nest
 from tfbayes.errors import InferenceError, ModelError
 from tfbayes.runtime.collectives import fault_of_workers
-from tfbayes.runtime.compiled import graphs
+from tfbayes.runtime.compiled import graphs, light
 from tfbayes.runtime.compiled.batching import one_at_a_time
+from tfbayes.runtime.interrupts import keeping_interrupts
 from tfbayes.runtime.memory import is_out_of_memory, out_of_memory
 from tfbayes.runtime.precision import without_tf32
 
 Value = TypeVar("Value")
 
+# How a program runs: as the option `jit_compile` says, or as a plain graph of a few small ops.
+Mode = bool | None | Literal["light"]
+
 _CACHE_SIZE = 64
+_MISSING, _CHANGING_A_CACHE = object(), threading.RLock()
 
 
 class ProgramCache:
@@ -41,18 +48,20 @@ class ProgramCache:
         return vars(self) | {"entries": OrderedDict()}
 
     def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
-        if key not in self.entries:
-            self.entries[key] = make()
+        found = self.entries.get(key, _MISSING)
+        found = make() if found is _MISSING else found
+        with _CHANGING_A_CACHE:
+            found = self.entries.setdefault(key, found)
+            self.entries.move_to_end(key)
             if len(self.entries) > self._size:
                 self.entries.popitem(last=False)
-        self.entries.move_to_end(key)
-        return cast(Value, self.entries[key])
+        return cast(Value, found)
 
     def program(
-        self, key: Hashable, fn: Callable, jit_compile: bool | None, prepare: Callable | None = None
+        self, key: Hashable, fn: Callable, mode: Mode, prepare: Callable | None = None
     ) -> "Program":
-        jit_compile = False if jit_compile is None and self.prefers_plain else jit_compile
-        return self.get((key, jit_compile), lambda: Program(fn, prepare, jit_compile, self))
+        mode = False if mode is None and self.prefers_plain else mode
+        return self.get((key, mode), lambda: Program(fn, prepare, mode, self))
 
     def announce_fallback(self, reason: str) -> None:
         if not self._announced_fallback:
@@ -64,18 +73,27 @@ class ProgramCache:
             )
 
 
+# For programs that hold nothing of any one problem, so that all problems of one form share them.
+SHARED_PROGRAMS = ProgramCache(size=24)
+
+
 class Trace:
     """A program for one set of argument shapes, with its arguments and results flattened."""
 
-    def __init__(self, concrete: graphs.Traced, compiled_part: graphs.Traced) -> None:
-        self.concrete, self.compiled_part = concrete, compiled_part
+    def __init__(self, concrete: graphs.Traced, compiled_part: graphs.Traced | None) -> None:
+        """A light program has no `compiled_part` of its own."""
+        self.concrete, self.compiled_part = concrete, compiled_part or concrete
+        self._context: Callable = contextlib.nullcontext
+        if compiled_part is None:
+            self._context = partial(light.lightly, light.suits_one_thread(concrete))
         self._outputs = concrete.structured_outputs
         # Calling the concrete function itself spends longer on binding than a small block runs.
         self._call = errors.private_member(concrete, "inference_fn.call_flat")
 
     def __call__(self, flat: list[Nest]) -> Nest:
         tensors = [part if isinstance(part, tf.Tensor) else tf.constant(part) for part in flat]
-        outputs = self._call(*tensors, *self.concrete.captured_inputs)
+        with self._context():
+            outputs = self._call(*tensors, *self.concrete.captured_inputs)
         return tf.nest.pack_sequence_as(self._outputs, outputs)
 
 
@@ -88,23 +106,24 @@ class Program:
     """
 
     def __init__(
-        self, fn: Callable, prepare: Callable | None, jit_compile: bool | None, cache: ProgramCache
+        self, fn: Callable, prepare: Callable | None, mode: Mode, cache: ProgramCache
     ) -> None:
-        self._fn, self._prepare, self._jit_compile, self._cache = fn, prepare, jit_compile, cache
+        self._fn, self._prepare, self._mode, self._cache = fn, prepare, mode, cache
+        self._jit_compile = False if mode == "light" else mode
         self.traces: OrderedDict[tuple, Trace] = OrderedDict()
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple:
-        return Program, (self._fn, self._prepare, self._jit_compile, ProgramCache())
+        return Program, (self._fn, self._prepare, self._mode, ProgramCache())
 
     @without_tf32
     def __call__(self, *args: Nest) -> Nest:
         flat = tf.nest.flatten(args)
         try:
             with self._lock:
-                trace = self.traces.get(_signature(flat))
-                if trace is None:
-                    return self._first_call(args, flat)
+                if (trace := self.traces.get(_signature(flat))) is None:
+                    with keeping_interrupts():
+                        return self._first_call(args, flat)
             return trace(flat)
         except tf.errors.OpError as error:
             if is_out_of_memory(error):
@@ -162,12 +181,16 @@ class Program:
         def outer(*tensors: tf.Tensor) -> Nest:
             parts = tf.nest.pack_sequence_as(args, tensors)
             parts = self._prepare(*parts) if self._prepare else parts
+            if self._mode == "light":
+                return self._fn(*parts)
             compiled.append(inner.get_concrete_function(*parts))
             return inner(*parts)
 
         token = one_at_a_time.set(sequential)
         try:
-            return Trace(graphs.trace(outer, *flat), compiled[-1])
+            with light.lightly() if self._mode == "light" else contextlib.nullcontext():
+                whole = graphs.trace(outer, *flat)
+            return Trace(whole, compiled[-1] if compiled else None)
         finally:
             one_at_a_time.reset(token)
 

@@ -5,11 +5,12 @@ import math
 import tensorflow as tf
 
 from tfbayes.inference.mcmc.moves.move import Inputs, Move, Outputs
+from tfbayes.ops import random
 from tfbayes.ops.mcmc import nuts
 
 
 def _seeds(seed: tf.Tensor, steps: int, chains: int, dtype: tf.DType) -> tf.Tensor:
-    return tf.random.split(seed, steps, alg="philox")
+    return random.many_seeds(seed, steps)
 
 
 def _transition(given: Inputs) -> Outputs:
