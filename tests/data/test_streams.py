@@ -74,6 +74,9 @@ def test_a_small_shuffled_dataset_is_held_in_one_order():
 
 
 COINS = ROWS.map(lambda x, y: (x[:1] > 0, y > 0))
+RARE, COMMON = COINS.filter(lambda x, y: y & ~x[0]), COINS.filter(lambda x, y: ~y | x[0])
+BALANCED = tf.data.Dataset.sample_from_datasets([RARE.repeat(), COMMON.repeat()], seed=1)
+TURNS = tf.data.Dataset.range(2).repeat(1500)
 
 
 @pytest.mark.parametrize(
@@ -82,6 +85,11 @@ COINS = ROWS.map(lambda x, y: (x[:1] > 0, y > 0))
         (ROWS.repeat(10), "repeats its rows.*num_rows"),
         (COINS.repeat(10).batch(50), "repeats its rows"),
         (COINS.concatenate(COINS), "repeats its rows"),
+        (COINS.concatenate(COINS.take(1500)).batch(50), "repeats its rows"),
+        (COINS.batch(7).concatenate(RARE.batch(7)).take(450), "repeats its rows"),
+        (ROWS.take(2000).concatenate(ROWS.skip(1990)), "repeats its rows"),
+        (tf.data.Dataset.sample_from_datasets([COINS, RARE], seed=1), "repeats its rows"),
+        (BALANCED.take(3000).batch(100), "Do not balance classes"),
         (COINS.filter(lambda x, y: True).repeat().batch(100).take(31), "repeats its rows"),
         (tf.data.Dataset.range(3).flat_map(lambda _: ROWS), "each about 3 times"),
         (ROWS.batch(9).repeat().unbatch().take(7500), "each about 2.5 times"),
@@ -102,6 +110,10 @@ def test_rows_that_repeat_or_change_are_refused(dataset, message):
     ("dataset", "count"),
     [
         (ROWS.repeat(1), 3000),
+        (RARE.concatenate(COMMON), 3000),
+        (COINS.skip(900).concatenate(COINS.take(900)), 3000),
+        (BALANCED.take(100), 100),
+        (tf.data.Dataset.choose_from_datasets([COINS.shard(2, 0), COINS.shard(2, 1)], TURNS), 3000),
         (ROWS.repeat().batch(100).take(30), 3000),
         (ROWS.shuffle(3000, 0, reshuffle_each_iteration=False).take(2000), 2000),
         (tf.data.Dataset.from_tensor_slices((np.tile(X[:50], (2, 1)), np.tile(Y[:50], 2))), 100),
@@ -115,6 +127,27 @@ def test_rows_that_repeat_or_change_are_refused(dataset, message):
 )
 def test_rows_that_only_seem_to_are_taken(dataset, count):
     assert opened(dataset).count == count
+
+
+@pytest.mark.parametrize(
+    "endless",
+    [
+        COINS.repeat(),
+        COINS.repeat().batch(64),
+        COINS.batch(64).repeat(),
+        tf.data.Dataset.range(1).repeat().flat_map(lambda _: ROWS.batch(500)),
+    ],
+)
+def test_num_rows_may_not_go_past_one_pass(endless):
+    assert opened(endless, num_rows=3000).count == 3000
+    with pytest.raises(tb.ModelError, match="repeat"):
+        opened(endless, num_rows=4500)
+
+
+@pytest.mark.parametrize("endless", [BALANCED.batch(100), COINS.repeat().shuffle(3000, 0, False)])
+def test_num_rows_is_no_cure_for_passes_that_are_mixed(endless):
+    with pytest.raises(tb.ModelError, match="repeats its rows"):
+        opened(endless, num_rows=3000)
 
 
 @pytest.mark.parametrize("columns", [lambda x: {"a": x[0], "b": x[1]}, lambda x: x[0]])

@@ -116,9 +116,25 @@ def test_empty_rows_are_left_out():
         ("Sales\n" + CSV, "title"),
         ("Sales,,\n,,\n" + CSV, "title"),
         (CSV + f"Total,{TABLE['x'].sum():.2f},{TABLE['y'].sum():.2f}\n", "row of totals"),
+        (CSV.replace("\n", "\n,cm,\n", 1), "'x' has text.*'cm'.*units"),
     ],
-    ids=["capitals", "semicolons", "tabs", "title", "wide title", "totals"],
+    ids=["capitals", "semicolons", "tabs", "title", "wide title", "totals", "units"],
 )
 def test_a_misread_file_is_refused_with_the_cause(text, cause):
     with pytest.raises(tb.ModelError, match=cause):
         tb.regression("y ~ x", read(text))
+
+
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [
+        (read(TABLE.to_csv()), "'Unnamed: 0'.*index_col=0"),
+        (TABLE.assign(shop=column("a", '"', "b", '"')), "ditto mark"),
+        (read(CSV.replace("\n", "\n,cm,kg\n", 1)), "'(cm|kg)'.*units"),
+    ],
+    ids=["index", "ditto", "units"],
+)
+def test_what_is_no_data_is_named(table, cause):
+    for build in (linear, lambda k: tb.regression("y ~ .", k)):
+        with pytest.raises(tb.ModelError, match=cause):
+            build(table)

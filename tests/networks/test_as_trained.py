@@ -279,3 +279,17 @@ def test_an_ensemble_keeps_its_constraints_and_its_loss():
     result = tb.ensemble(members, X, X[:, 0] > 0)
     assert result.info["likelihood"] == "bernoulli"
     np.testing.assert_allclose(result.predict(X).mean(), expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        losses.SparseCategoricalCrossentropy(ignore_class=0),
+        functools.partial(losses.sparse_categorical_crossentropy, ignore_class=0),
+    ],
+)
+def test_a_class_that_the_loss_ignores_is_refused(loss):
+    network = network_of(layers.Dense(3, "softmax"), loss=loss)
+    with pytest.raises(tb.ModelError, match="ignore_class=0"):
+        tb.neural_network(network, X, LABELS, likelihood="categorical")
+    tb.neural_network(network, X[LABELS != 0], LABELS[LABELS != 0], likelihood="categorical")

@@ -122,6 +122,8 @@ def check_spelling(column: pd.Series) -> None:
     if column.dtype.kind != "O" or isinstance(column.dtype, pd.CategoricalDtype):
         return
     counts = (found := labels(column)).value_counts(sort=False)
+    remedy = "Write the label out in each row. If it is a category, use astype('category')."
+    reject_rows(found, found.isin(spelling.ditto_marks(counts.index)), "a ditto mark", remedy)
     if pair := spelling.two_spellings(counts.index):
         remedy = f"Spell it one way. If it does differ from {pair[0]!r}, use astype('category')."
         reject_rows(found, found == pair[1], "a second spelling of a category", remedy)

@@ -1,4 +1,4 @@
-"""Tables as people keep them: in other libraries and dtypes, with empty rows or a row of totals."""
+"""Tables as people keep them: in other libraries and dtypes, with rows that are no data."""
 
 import contextlib
 from collections.abc import Mapping
@@ -8,12 +8,11 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
-from tfbayes.data.columns import is_missing
+from tfbayes.data import columns
+from tfbayes.data.totals import refuse_totals
 from tfbayes.errors import ModelError
 
 _Pandas = pd.DataFrame | pd.Series
-# A last row that equals the sum of the others, and is this many times the largest, is no chance.
-_TOTAL_OVER_LARGEST = 4
 
 
 def is_container(value: Any) -> bool:
@@ -72,7 +71,7 @@ def empty_rows(table: _Pandas) -> np.ndarray:
     for _, column in pd.DataFrame(table).items():
         if not is_empty.any():
             break
-        is_empty[is_empty] = is_missing(column[is_empty])
+        is_empty[is_empty] = columns.is_missing(column[is_empty])
     return is_empty
 
 
@@ -90,22 +89,29 @@ def without_empty_rows(x: Any, y: Any, *others: Any) -> tuple:
     return tuple(map(cut, (x, y, *others)))
 
 
-def refuse_totals(table: Any) -> None:
-    """Refuse a table whose last row holds the sum of the others, and so is no observation."""
-    if not isinstance(table, _Pandas) or len(frame := pd.DataFrame(table)) < 4:
+def refuse_units_row(table: pd.DataFrame) -> None:
+    """Blame a first row that has gaps on its text among numbers, and not on the gaps."""
+    texts = [each for _, each in table.items() if each.dtype.kind == "O"]
+    if len(table) < 3 or not texts or not columns.is_missing(table.iloc[0]).any():
         return
-    texts = [
-        each.casefold() for each in (frame.index[-1], *frame.iloc[-1]) if isinstance(each, str)
-    ]
-    is_labelled = any("total" in each or each.strip() == "sum" for each in texts)
-    for name, column in frame.items():
-        if column.dtype.kind not in "iuf":
-            continue
-        values = column.to_numpy(float, na_value=np.nan)
-        last, others = values[-1], values[:-1][np.isfinite(values[:-1])]
-        stands_out = is_labelled or abs(last) > _TOTAL_OVER_LARGEST * np.abs(others).max(initial=0)
-        if last and stands_out and np.isclose(last, others.sum(), 1e-9, 0):
-            raise ModelError(
-                f"The last row, {frame.index[-1]}, is a row of totals: in column '{name}' it holds "
-                f"{last:g}, the sum of the others. Leave it out, as with frame.iloc[:-1]."
-            )
+    for column in texts:
+        if column.dtype != "category" and all(map(_only_first_is_text, (column.iloc[:20], column))):
+            columns.numbers(column.dropna())
+
+
+def _only_first_is_text(column: pd.Series) -> bool:
+    is_number = pd.to_numeric(column, errors="coerce").notna().to_numpy()
+    is_text = ~is_number & ~columns.is_missing(column)
+    return is_number.any() and np.flatnonzero(is_text).tolist() == [0]
+
+
+def refuse_other_rows(x: Any, y: Any) -> None:
+    """Refuse rows of units or totals. Their label may be in `x`, and their numbers in `y`."""
+    tables = [pd.DataFrame(each) for each in (x, y) if isinstance(each, _Pandas)]
+    if len(tables) == 2 and tables[0].index.equals(tables[1].index):
+        tables = [pd.concat(tables, axis=1)]
+    elif len(tables) == 1 and isinstance(y, np.ndarray) and y.shape == (len(tables[0]),):
+        tables = [pd.concat([tables[0], pd.Series(y, tables[0].index, name="y")], axis=1)]
+    for table in tables:
+        refuse_units_row(table)
+        refuse_totals(table)

@@ -12,6 +12,7 @@ import pandas as pd
 MANY_ROWS = 5
 _MISSING = re.compile(r"\?+|#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)")
 _MAYBE_MISSING = re.compile(r"\.|-+|[Nn]/[Aa]|n\.a\.|NA|NULL|NaN|nan|<NA>")
+_DITTO = re.compile(r"""-? ?(["“”„〃″]{1,2}|''|,,) ?-?|ditto|do\.""", re.I)
 _NO_NUMBER = re.compile(r"[\W_]+|n\W?a\W?|nan|null|missing|unknown|\([\d.,]+\)|[\d.,]+-", re.I)
 _RANGE = re.compile(r"[<>≤≥]=? ?\d+|\d+ ?(\+|[-–] ?\d+|or \w+)")
 # Terminal colours, HTML tags, accents, and characters that do not print.
@@ -57,6 +58,13 @@ def missing_marks(counts: pd.Series) -> list[Any]:
         return bool(_MISSING.fullmatch(text) or (is_rare and _MAYBE_MISSING.fullmatch(text)))
 
     return [label for label, count in counts.items() if is_mark(str(label), count)]
+
+
+def ditto_marks(labels: pd.Index) -> list[Any]:
+    """The labels that stand for the one above, unless other labels are punctuation too."""
+    marks = [label for label in labels if _DITTO.fullmatch(str(label))]
+    is_of_words = all(re.search(r"\w", str(each)) for each in labels if each not in marks)
+    return marks if is_of_words else []
 
 
 def two_spellings(labels: pd.Index) -> tuple[Any, Any] | None:

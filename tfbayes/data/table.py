@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,6 +98,15 @@ def require_columns(frame: pd.DataFrame, names: Sequence[str]) -> None:
             )
         if present.count(name) > 1:
             raise ModelError(f"There are several columns named '{name}'. Rename or drop the rest.")
+
+
+def refuse_unnamed(predictors: Iterable[Any]) -> None:
+    for name in predictors:
+        if re.fullmatch(r"Unnamed: [\d.]+", str(name)):
+            raise ModelError(
+                f"Column '{name}' would be a predictor, but it has no header, like the index that "
+                "to_csv writes. Read the file with index_col=0, or drop or rename the column."
+            )
 
 
 def _why_missing(frame: pd.DataFrame, name: str) -> str:

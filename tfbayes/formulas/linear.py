@@ -10,12 +10,12 @@ import tensorflow_probability as tfp
 
 from tfbayes.annotations import Distribution, Nest, Stored, Values
 from tfbayes.data.encoder import Encoder, TargetReader
-from tfbayes.data.frames import as_pandas, without_empty_rows
+from tfbayes.data.frames import as_pandas, refuse_units_row, without_empty_rows
 from tfbayes.data.reader import Reader, as_frame, count_rows, to_array
 from tfbayes.data.rows.nests import as_arrays, unweighted
 from tfbayes.data.rows.opening import open_rows
 from tfbayes.data.rows.rows import Given, Rows
-from tfbayes.data.table import without_unused_levels
+from tfbayes.data.table import refuse_unnamed, without_unused_levels
 from tfbayes.diagnostics import remedies
 from tfbayes.diagnostics.verdict import Diagnostics
 from tfbayes.errors import ModelError
@@ -66,6 +66,9 @@ def linear_regression(
     x, y = without_empty_rows(as_pandas(x), as_pandas(y))
     x = x.to_frame(x.name or "x") if isinstance(x, pd.Series) else x
     x = as_frame(x, "x") if isinstance(x, dict) else x
+    if isinstance(x, pd.DataFrame):
+        refuse_unnamed(x.columns)
+        refuse_units_row(x)
     x = to_array(x, "x") if isinstance(x, list | tuple) else x
     x = np.zeros((len(np.atleast_1d(y)), 0)) if x is None else x
     # Coefficients are found by their labels, so a category without rows needs none.

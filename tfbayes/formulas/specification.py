@@ -8,10 +8,11 @@ import pandas as pd
 
 from tfbayes.data import columns
 from tfbayes.data.alignment import check_rows
-from tfbayes.data.frames import as_pandas, empty_rows, refuse_totals
+from tfbayes.data.frames import as_pandas, empty_rows, refuse_units_row
 from tfbayes.data.reader import as_frame
 from tfbayes.data.rows.streams import is_dataset
-from tfbayes.data.table import require_columns, tidy_names
+from tfbayes.data.table import refuse_unnamed, require_columns, tidy_names
+from tfbayes.data.totals import refuse_totals
 from tfbayes.errors import ModelError, warn_at_caller
 from tfbayes.formulas.expressions.syntax import Code, names_in, tidied, tree_of
 from tfbayes.formulas.expressions.variable import columns_of
@@ -92,8 +93,10 @@ class Specification(NamedTuple):
         for each in parsed:
             names += [name for terms in terms_of(each) for name in columns_used(terms, frame)]
             names += [name for group in each.groups for name in group.factor]
-        names += [value for value in self.extra_columns.values() if isinstance(value, str)]
-        require_columns(frame, names := list(dict.fromkeys(names)))
+        options = [value for value in self.extra_columns.values() if isinstance(value, str)]
+        require_columns(frame, names := list(dict.fromkeys(names + options)))
+        written = " ".join(self.formulas + options)
+        refuse_unnamed(name for name in names if name not in written)
         return names
 
 
@@ -140,13 +143,13 @@ def usable_rows(spec: Specification, data: Any) -> pd.DataFrame:
     is_missing = pd.DataFrame(
         {name: columns.is_missing(k) for name, k in frame.items()}, frame.index
     )
-    if not (spec.drops_missing and is_missing[-1:].any(axis=None)):
-        refuse_totals(table[has_values])
+    is_whole = ~is_missing.to_numpy().any(1)
+    refuse_units_row(frame)
+    refuse_totals(table[has_values], is_whole if spec.drops_missing else None)
     lacking = {name: int(count) for name, count in is_missing.sum().items() if count}
     for name in () if spec.drops_missing else lacking:
         remedy = MISSING_REMEDY + columns.units_hint(is_missing[name])
         columns.reject_rows(frame[name], is_missing[name], "a missing value", remedy)
-    is_whole = ~is_missing.to_numpy().any(1)
     if not is_whole.any():
         raise ModelError(f"Every row has a missing value: {lacking}. Leave out such columns.")
     if lacking:

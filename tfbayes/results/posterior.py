@@ -25,6 +25,7 @@ from tfbayes.results.report import Report
 from tfbayes.results.surrogates import Surrogate
 from tfbayes.runtime.compiled.batching import UserFunction
 from tfbayes.runtime.compiled.program import ProgramCache, map_rows
+from tfbayes.runtime.compiled.randomness import in_turn
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -95,6 +96,7 @@ class Posterior(Result):
             announce(derived.diagnostics)
         return derived
 
+    @in_turn
     def _mapped(self, fn: Callable[[Any], Any], seed: Any) -> Any:
         """Evaluate `fn` at every draw. The results have one leading axis."""
         points = self._report.schema.pack(self._draws.flat())

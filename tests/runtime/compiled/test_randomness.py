@@ -1,7 +1,9 @@
 """A user's function that draws random numbers gets new ones for each draw, or is refused."""
 
+import itertools
 import random
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -13,6 +15,7 @@ import tensorflow_probability as tfp
 import tfbayes as tb
 from tests.results import handmade
 from tfbayes.models.target import as_problem
+from tfbayes.runtime.compiled.batching import UserFunction
 
 tfd = tfp.distributions
 RNG, TF_RNG = np.random.default_rng(0), tf.random.Generator.from_seed(0)
@@ -119,3 +122,105 @@ def test_numbers_that_are_the_same_at_every_call_are_allowed():
         return -((x - fixed) ** 2)
 
     as_problem(log_prob)
+
+
+def events(chance):
+    """Functions that give 1 with this chance, in ways that leave no generator to watch."""
+
+    def endless():
+        while True:
+            yield float(np.random.default_rng().random() < chance)
+
+    drawn = (RNG.random(2 * COUNT) < chance).astype(float).tolist()
+    made, listed, nested = endless(), iter(drawn), (each for each in drawn)
+    return {
+        "made inside": lambda: float(np.random.default_rng().random() < chance),
+        "legacy": lambda: float(np.random.RandomState().rand() < chance),
+        "python": lambda: float(random.Random().random() < chance),
+        "yielded": lambda: next(made),
+        "listed": lambda: next(listed),
+        "nested": lambda: next(nested),
+        "popped": lambda: drawn.pop(),
+    }
+
+
+@pytest.mark.parametrize("kind", events(0))
+def test_a_rare_event_is_not_frozen(fit, kind):
+    event, never = events(0.05)[kind], events(0)[kind]
+    count = fit.derive(lambda p: 0 * p["mu"] + event()).draws.sum()
+    assert 0 < count < 0.15 * COUNT
+    with refused():
+        as_problem(lambda x: -((x - never()) ** 2))
+
+
+def test_a_rare_event_is_seen_through_autograph():
+    def log_prob(x):
+        return -(x**2) if x > 0 else x + np.random.default_rng().poisson(1e-9)
+
+    with refused():
+        as_problem(log_prob)
+
+
+def test_a_tf_function_does_not_freeze_a_draw(fit):
+    @tf.function
+    def noisy(p):
+        return 0 * p["mu"] + np.random.normal()
+
+    class Density:
+        @tf.function
+        def log_prob(self, x):
+            return -((x - np.random.default_rng().poisson(1e-9)) ** 2)
+
+    assert scipy.stats.kstest(fit.derive(noisy, seed=0).draws.ravel(), "norm").pvalue > 1e-6
+    with pytest.raises(tb.ModelError, match="calls noisy, a tf.function"):
+        fit.derive(lambda p: noisy(p) + 1)
+    density = Density()
+    for log_prob in (density.log_prob, lambda x: density.log_prob(x) + noisy({"mu": x})):
+        with refused():
+            as_problem(log_prob)
+
+
+def test_fixed_seeds_and_counted_calls_are_allowed():
+    calls = itertools.count()
+
+    @tf.function
+    def fixed(x):
+        return x - np.random.RandomState(0).rand() - np.random.default_rng(0).normal()
+
+    def log_prob(x):
+        next(calls)
+        shift = np.random.RandomState(0).rand() + scipy.stats.norm.rvs(random_state=1)
+        return -((fixed(x) - shift - random.Random(0).random()) ** 2)
+
+    as_problem(log_prob)
+
+
+def test_plain_code_is_not_traced_again(monkeypatch):
+    y, prior = np.ones(3, "f"), tfd.Normal(0.0, 1.0)
+
+    def log_prob(x):
+        return prior.log_prob(x) + tf.reduce_sum(tfd.Normal(x, 1.0).log_prob(np.log(y)))
+
+    function = UserFunction(log_prob, tf.constant(0.0), name="log_prob")
+    monkeypatch.delattr(UserFunction, "_trace")
+    assert not function.draws_in_python(log_prob)
+    with pytest.raises(AttributeError, match="_trace"):
+        function.draws_in_python(lambda x: log_prob(x) + RNG.normal())
+
+
+def test_a_seed_holds_across_threads(fit):
+    def derived(seed):
+        return fit.derive(lambda p: p["mu"] + np.random.normal(), seed=seed).draws
+
+    with ThreadPoolExecutor(3) as pool:
+        np.testing.assert_array_equal(list(pool.map(derived, range(3))), [*map(derived, range(3))])
+
+
+def test_a_random_function_may_itself_derive():
+    few = handmade.posterior(tb.Target(lambda x: -(x**2), 0.0), np.zeros((1, 4, 1)))
+
+    def outer(x):
+        shift = float(x)
+        return few.derive(lambda inner: inner + shift + np.random.normal()).mean()
+
+    assert len(np.unique(few.derive(outer, seed=0).draws)) == 4

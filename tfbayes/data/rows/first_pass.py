@@ -204,8 +204,13 @@ def _check_finite(chunk: tuple, offset: int) -> None:
 
 def _copies_of_each(counts: np.ndarray) -> float:
     """How often all rows repeat. `repeat()` gives equal counts, unlike duplicates by chance."""
-    if len(counts) < _LEAST_DISTINCT or counts.min() < 2:
+    if len(counts) < _LEAST_DISTINCT:
         return 1
+    if counts.min() < 2:  # Chance would not give so many pairs without a triple.
+        pairs = np.sum(counts == 2)
+        return (
+            counts.mean() if counts.max() == 2 and pairs**2 > _LEAST_DISTINCT * len(counts) else 1
+        )
     return counts.mean() if np.ptp(counts) <= 1 else np.gcd.reduce(counts.astype(np.int64))
 
 

@@ -10,13 +10,14 @@ import tensorflow as tf
 
 from tfbayes import options
 from tfbayes.annotations import Nest
-from tfbayes.data.frames import as_pandas, refuse_totals, without_empty_rows
+from tfbayes.data.frames import as_pandas, refuse_other_rows, without_empty_rows
 from tfbayes.data.rows import limits
 from tfbayes.data.rows.categories import as_labels, every_label
+from tfbayes.data.rows.copies import hides_a_repeat, repeats
 from tfbayes.data.rows.csv_files import check_csv_files
 from tfbayes.data.rows.first_pass import FirstPass, Require, digest
 from tfbayes.data.rows.nests import hashes, joined, length, row_bytes, take
-from tfbayes.data.rows.pipelines import has_stage, repeats, reshuffles
+from tfbayes.data.rows.pipelines import has_stage, reshuffles
 from tfbayes.data.rows.rows import Given, Rows, Source
 from tfbayes.data.rows.shards import own_files, survey_among
 from tfbayes.data.rows.streams import EMPTY, Stream, is_dataset, stream_of
@@ -28,7 +29,8 @@ _LEAST_RESAMPLED = 2**14
 _COPIES = (
     "Every copy would count as evidence, and make the posterior too sure. Leave out repeat(), give "
     "make_csv_dataset num_epochs=1, and list each file once. A Model or a network also takes "
-    "num_rows, the length of one pass. If the copies are observations, give one a weight instead."
+    "num_rows, the length of one pass. If the copies are observations, give one a weight instead. "
+    "Do not balance classes: a posterior needs them in their own proportions."
 )
 _REORDERED = (
     "The dataset's rows change or come in another order at each pass, so predictions would not "
@@ -58,8 +60,7 @@ def open_rows(
         if num_rows is not None:
             raise ModelError("num_rows is for a dataset that repeats. With arrays, leave it out.")
         given = Given(*without_empty_rows(*map(as_pandas, given)))
-        refuse_totals(given.x)
-        refuse_totals(given.y)
+        refuse_other_rows(given.x, given.y)
         return Rows(given)
     stream = stream_of(given.x, x_rank, num_rows)
     if any(each is not None for each in given[1:]) or len(stream.structure) not in (2, 3):
@@ -83,12 +84,15 @@ def open_stream(
     With `has_copies`, the sample repeats the rows that occur often, for code that takes no weights.
     """
     replicas = replicas or Replicas()
-    if stream.num_rows is None and repeats(stream.source):
+    if has_stage(stream.source, "Repeat", "Concat", "Directed") and repeats(
+        stream.source, stream.num_elements
+    ):
         raise ModelError(f"The dataset repeats its rows. {_COPIES}")
     _check_files(stream, replicas)
     found, shard = survey_among(stream, replicas, require)
     # Without such stages, equal rows are the data's own, as they would be in an array.
-    if found.copies > 1 and has_stage(stream.source, "Repeat", "Concat", "FlatMap", "Interleave"):
+    may_copy = has_stage(stream.source, "Repeat", "Concat", "FlatMap", "Interleave")
+    if (found.copies >= 2 and may_copy) or (found.copies > 1 and hides_a_repeat(stream.source)):
         raise ModelError(
             f"The dataset's rows repeat, each about {found.copies:.2g} times. {_COPIES}"
         )

@@ -7,7 +7,6 @@ the rows' order, and shards pipelines whose meaning that changes, such as those 
 import contextlib
 import functools
 import hashlib
-import math
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -120,7 +119,7 @@ class FileList:
 
 def _starts_from_names(dataset: tf.data.Dataset) -> bool:
     """Whether the source is a list of names. Copying a pipeline of arrays would copy them all."""
-    source = _stages_of(dataset)[-1]
+    source = stages_of(dataset)[-1]
     kinds = [part.dtype for part in tf.nest.flatten(source.element_spec)]
     is_list = kinds[0] == tf.string and kinds.count(tf.string) == 1
     return is_list or "Csv" in type(source).__name__
@@ -139,7 +138,7 @@ def _value(constant: tf.compat.v1.NodeDef) -> np.ndarray:
     return np.asarray(values.numpy(), values.dtype.as_numpy_dtype)
 
 
-def _stages_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+def stages_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     """The stages from the last back to the source. Only TensorFlow's private API shows them."""
     stages = [dataset]
     for stage in stages:
@@ -151,23 +150,23 @@ def _stages_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
 
 
 def has_stage(dataset: tf.data.Dataset, *kinds: str) -> bool:
-    return any(kind in type(each).__name__ for each in _stages_of(dataset) for kind in kinds)
+    return any(kind in type(each).__name__ for each in stages_of(dataset) for kind in kinds)
 
 
-def _kind_and_inputs(dataset: tf.data.Dataset) -> tuple[str, list[tf.data.Dataset]]:
+def kind_and_inputs(dataset: tf.data.Dataset) -> tuple[str, list[tf.data.Dataset]]:
     kind = re.sub(r"^_|Dataset(V\d)?$", "", type(dataset).__name__)
     return kind, private_member(dataset, "_inputs")()
 
 
 def ends_in_batches(dataset: tf.data.Dataset) -> bool:
     """Whether the pipeline batches its rows, and does not unbatch them after that."""
-    kinds = (_kind_and_inputs(each)[0].lower() for each in _stages_of(dataset))
+    kinds = (kind_and_inputs(each)[0].lower() for each in stages_of(dataset))
     return next((kind != "unbatch" for kind in kinds if kind.endswith("batch")), False)
 
 
 def reshuffles(dataset: tf.data.Dataset) -> bool:
     """Whether a stage gives every pass an order of its own."""
-    kind, inputs = _kind_and_inputs(dataset)
+    kind, inputs = kind_and_inputs(dataset)
     if kind == "Shuffle" and private_member(dataset, "_buffer_size") != 1:
         is_fixed = private_member(dataset, "_reshuffle_each_iteration") is False
         if not is_fixed and dataset.cardinality() != 1:
@@ -177,34 +176,8 @@ def reshuffles(dataset: tf.data.Dataset) -> bool:
 
 def takes_at_random(dataset: tf.data.Dataset) -> bool:
     """Whether the pipeline keeps only some of the rows that it has shuffled."""
-    stages = _stages_of(dataset)
-    return any(
-        _kind_and_inputs(k)[0] in ("Take", "Skip", "Shard") and reshuffles(k) for k in stages
-    )
-
-
-def repeats(dataset: tf.data.Dataset, wanted: float = math.inf) -> bool:
-    """Whether the stages show that the first `wanted` elements go over some rows twice."""
-    kind, inputs = _kind_and_inputs(dataset)
-    if kind == "Zip":  # One part may be a constant, such as a weight.
-        return all(repeats(each, wanted) for each in inputs)
-    if kind == "Concatenate" and inputs[0] is inputs[1] and wanted == math.inf:
-        return True
-    if kind == "Take" and (count := int(private_member(dataset, "_count"))) >= 0:
-        wanted = min(wanted, count)
-    elif kind.endswith("Batch"):
-        wanted *= int(private_member(dataset, "_batch_size"))
-    elif kind == "Repeat" and private_member(dataset, "_count") != 1:
-        if wanted == math.inf or _count(inputs[0].take(int(wanted))) < wanted:
-            return True
-    elif kind.endswith(("batch", "FlatMap", "Interleave")) and wanted < math.inf:
-        return False  # How many elements they take is not known. The first pass counts copies.
-    return any(repeats(each, wanted) for each in inputs)
-
-
-def _count(dataset: tf.data.Dataset) -> int:
-    known = int(dataset.cardinality())
-    return known if known >= 0 else sum(1 for _ in dataset)
+    stages = stages_of(dataset)
+    return any(kind_and_inputs(k)[0] in ("Take", "Skip", "Shard") and reshuffles(k) for k in stages)
 
 
 def is_endless(dataset: tf.data.Dataset) -> bool:

@@ -1,8 +1,10 @@
 """`Stream`: passes over a `tf.data.Dataset` or a `keras.utils.PyDataset`, as NumPy arrays."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
@@ -57,6 +59,13 @@ class Stream:
     def structure(self) -> tuple:
         """The nesting of the tuples that a pass gives."""
         return self._as_tuple(self._batched.element_spec)
+
+    @property
+    def num_elements(self) -> float | Fraction:
+        """How many of the source's rows or batches a pass takes, at the most."""
+        if self.num_rows is None or not _is_batched(self.source, self.x_rank):
+            return self.num_rows or math.inf
+        return Fraction(self.num_rows, max([1, *map(length, _read(self.source.take(2)))]))
 
     def where(self, keep: Callable[[tuple], np.ndarray]) -> "Stream":
         return replace(self, filters=(*self.filters, keep))

@@ -14,6 +14,7 @@ import pandas as pd
 
 from tfbayes.annotations import Stored
 from tfbayes.errors import ModelError
+from tfbayes.formulas.expressions import unlike_r
 from tfbayes.formulas.expressions.functions import CONSTANTS, FUNCTIONS, ON_LABELS
 from tfbayes.formulas.expressions.syntax import INFIX, identifier, name_of
 
@@ -38,6 +39,10 @@ class Expression:
         scope: The caller's variables and functions.
         state: What each stateful transform has learned, by its text. It is filled in if empty.
         term: The function of the outermost call, if that is one of `TERMS`.
+
+    Attributes:
+        is_opaque: Whether it has run code other than the formulas' own functions, or read a
+            variable that can change. Only then can it behave otherwise than it did in training.
     """
 
     def __init__(
@@ -45,13 +50,15 @@ class Expression:
     ) -> None:
         self._tree, self._scope, self._state, self._term = tree, scope, state, term
         self._summaries: dict[ast.expr, Any] = {}
-        self._is_learning = False
+        self._is_learning = self._is_checked = self.is_opaque = False
 
     def __call__(self, table: pd.DataFrame, keep_summaries: bool = False) -> Any:
         """With `keep_summaries`, parts such as x.mean() keep the value that they have here."""
         self._is_learning = keep_summaries
         with np.errstate(all="ignore"):
-            return self._value(self._tree, table)
+            value = self._value(self._tree, table)
+        self._is_checked = True
+        return value
 
     def _value(self, node: ast.expr, table: pd.DataFrame) -> Any:
         if node in self._summaries:
@@ -68,7 +75,10 @@ class Expression:
             case ast.Name(name):
                 return self._variable(name_of(name), table)
             case ast.BinOp(ast.BinOp(left, _, ast.Name(name)), _, right) if name in _OPERATORS:
-                return _OPERATORS[name](_floats(value(left)), _floats(value(right)))
+                sides = _floats(value(left)), _floats(value(right))
+                if name == INFIX["%in%"]:
+                    self._check_kinds(*sides)
+                return _OPERATORS[name](*sides)
             case ast.BinOp(left, symbol, right):
                 return _OPERATORS[type(symbol)](_floats(value(left)), _floats(value(right)))
             case ast.UnaryOp(symbol, operand):
@@ -76,12 +86,16 @@ class Expression:
             case ast.BoolOp(symbol, operands):
                 return functools.reduce(_OPERATORS[type(symbol)], map(value, operands))
             case ast.Compare(left, [symbol], [right]) if type(symbol) in _OPERATORS:
-                return _compared(symbol, value(left), value(right))
+                self._check_kinds(*(sides := (value(left), value(right))))
+                return _compared(symbol, *sides)
             case ast.Attribute(owner, name):
                 found = value(owner)
                 return getattr(found if name in _LABEL_METHODS else _argument(found), name)
             case ast.Subscript(owner, index):
-                return value(owner)[_as_index(value(index))]
+                whole, places, self.is_opaque = value(owner), _as_index(value(index)), True
+                if not self._is_checked and self._is_of_r(owner, table):
+                    unlike_r.refuse_positions(whole, places)
+                return whole[places]
             case ast.List(parts) | ast.Tuple(parts):
                 found = [_argument(value(part)) for part in parts]
                 return found if isinstance(node, ast.List) else tuple(found)
@@ -89,6 +103,7 @@ class Expression:
                 return slice(*(None if k is None else value(k) for k in (lower, upper, step)))
             case ast.Call():
                 return self._called(node, table)
+        self.is_opaque |= not isinstance(node, ast.Constant)
         own = {identifier(name): _argument(column) for name, column in table.items()}
         names = {**FUNCTIONS, **CONSTANTS, **self._scope, **own}
         return eval(compile(ast.Expression(node), "formula", "eval"), names)
@@ -100,7 +115,27 @@ class Expression:
                 f"'{name}' is unknown. Each name must be a column of the table, or be defined "
                 "where regression is called"
             )
-        return table[name] if name in table else known[name]
+        if name in table:
+            return table[name]
+        self.is_opaque |= name in self._scope and not pd.api.types.is_scalar(known[name])
+        return known[name]
+
+    def _check_kinds(self, one: Any, other: Any) -> None:
+        if not self._is_checked:  # Later rows may hold only some of a mixed column's kinds.
+            unlike_r.refuse_text_beside_numbers(one, other)
+
+    def _is_of_r(self, node: ast.expr, table: pd.DataFrame) -> bool:
+        """Whether a value is a column or is made by R's functions, and is no Python object."""
+        match node:
+            case ast.Name(name):
+                return name_of(name) in table
+            case ast.Call(ast.Name(name)):
+                return self._function(name_of(name)) in FUNCTIONS.values()
+            case ast.Subscript(inner) | ast.UnaryOp(_, inner):
+                return self._is_of_r(inner, table)
+            case ast.BinOp(left, _, right):
+                return self._is_of_r(left, table) or self._is_of_r(right, table)
+        return False
 
     def _function(self, name: str) -> Callable:
         """As in R, a variable does not hide a function of its name, but the caller's own does."""
@@ -131,8 +166,11 @@ class Expression:
             raise TypeError(
                 f"{function.__name__} got too many arguments"
             )  # It would overwrite one.
+        is_numeric = function in FUNCTIONS.values() or isinstance(function, np.ufunc)
+        self.is_opaque |= not (is_numeric or function is self._term)
+        if getattr(node.func, "attr", "") in ("isin", "eq", "ne") and len(arguments) == 1:
+            self._check_kinds(getattr(function, "__self__", None), *arguments)
         if function not in ON_LABELS.values():
-            is_numeric = function in FUNCTIONS.values() or isinstance(function, np.ufunc)
             arguments = [*map(_floats if is_numeric else _argument, arguments)]
         if getattr(function, "__is_stateful_transform__", False):
             keywords["_state"] = self._state.setdefault(ast.unparse(node), {})

@@ -16,7 +16,7 @@ from tfbayes.formulas.expressions.expression import Expression
 from tfbayes.formulas.expressions.functions import Categories, levels_of
 from tfbayes.formulas.expressions.syntax import Code, names_in, tree_of
 
-_ROWS_CHECKED = 1000
+_ROWS_CHECKED, _ROWS_KEPT = 1000, 200
 
 
 class Training(NamedTuple):
@@ -62,6 +62,7 @@ class Variable:
         self.names = columns_of(code, frame.columns)
         require_columns(frame, self.names)
         self._expression = None
+        self._kept: tuple[pd.DataFrame, np.ndarray] | None = None
         if code.is_name:
             self.levels = columns.find_levels(frame[code.text])
             value = frame[code.text] if self.levels else columns.numbers(frame[code.text])
@@ -94,6 +95,19 @@ class Variable:
 
     def read(self, frame: pd.DataFrame) -> np.ndarray:
         """The categories' codes, or else the numbers as [row, column]."""
+        if self._kept is None:
+            return self._read(frame)
+        if not self._gives(*self._kept):
+            raise ModelError(
+                f"{self.text} no longer gives what it gave at the training rows, so a variable or "
+                "a function that it uses has changed. Put that back, or make the model again."
+            )
+        values = self._read(frame)
+        if len(frame) > 1:
+            self._refuse_dependence(frame, values)
+        return values
+
+    def _read(self, frame: pd.DataFrame) -> np.ndarray:
         if self._expression:
             value = self._evaluate(frame)
             value = value.values if isinstance(value, Categories) else value
@@ -104,24 +118,43 @@ class Variable:
         return self._encoded(self._as_table(value, frame))
 
     def require_rows_stand_alone(self, frame: pd.DataFrame) -> None:
-        """Read some training rows in another order, and the extreme ones alone."""
+        """Check the training rows, and from now on check opaque code whenever it is read."""
         if not self._expression:
             return
-        whole = self.read(frame)
-        flat = np.nan_to_num(whole.reshape(len(frame), -1))
+        self._refuse_dependence(frame, values := self._read(frame))
+        if self._expression.is_opaque:
+            order = np.argsort(values.reshape(len(frame), -1)[:, 0], kind="stable")
+            spread = order[np.linspace(0, len(frame) - 1, _ROWS_KEPT).astype(int)]
+            places = np.union1d(spread, self._extremes(frame, values))
+            self._kept = frame[self.names].iloc[places].copy(), values[places]
+
+    def _refuse_dependence(self, frame: pd.DataFrame, values: np.ndarray) -> None:
+        """Read some of the rows in another order, and the extreme ones alone."""
         some = np.random.default_rng(0).permutation(len(frame))[: 2 * _ROWS_CHECKED : 2]
-        for places in (some, [flat[:, 0].argmin()], [flat[:, 0].argmax()]):
-            try:
-                part, noise = self.read(frame.iloc[places]), 1e-5 * np.abs(flat).mean(0)
-                if np.allclose(part, whole[places], 1e-5, noise, equal_nan=True):
-                    continue
-            except ModelError:
-                pass
-            raise ModelError(
-                f"The value of {self.text} at one row depends on other rows, or on the row's "
-                "position, so it would mean something else at new rows. Work it out as a column "
-                "of the table, or use center() or scale(), which remember their numbers."
-            )
+        size = np.abs(np.nan_to_num(values.reshape(len(frame), -1))).mean(0)
+        for places in (some, *self._extremes(frame, values)[:, None]):
+            if not self._gives(frame.iloc[places], values[places], size):
+                raise ModelError(
+                    f"The value of {self.text} at one row depends on other rows, or on the row's "
+                    "position, so it would mean something else at new rows. Work it out as a "
+                    "column of the table, or use center() or scale(), which remember their numbers."
+                )
+
+    def _extremes(self, frame: pd.DataFrame, values: np.ndarray) -> np.ndarray:
+        """The rows with the least and greatest value and, for opaque code, of each input too."""
+        found = [np.nan_to_num(values.reshape(len(frame), -1)[:, 0])]
+        if self._expression and self._expression.is_opaque:
+            found += [frame[name] for name in self.names if frame[name].dtype.kind in "iufM"]
+        return np.unique([place for each in found for place in (each.argmin(), each.argmax())])
+
+    def _gives(self, frame: pd.DataFrame, expected: np.ndarray, size: Any = None) -> bool:
+        size = np.abs(np.nan_to_num(expected)).mean(0) if size is None else size
+        try:
+            found = self._read(frame)
+        except ModelError:
+            return False
+        is_alike = found.shape == expected.shape
+        return is_alike and np.allclose(found, expected, 1e-5, 1e-5 * size, equal_nan=True)
 
     def _encoded(self, found: pd.DataFrame) -> np.ndarray:
         if self.is_logical:

@@ -23,6 +23,10 @@ class Smooth(BasisTerm):
         """`x` itself, then `k - 2` columns whose effects are the spline's second differences."""
         if np.asarray(x).dtype.kind not in "iuf":
             raise ModelError("s() needs a column of numbers. For categories, use (1 | group).")
+        if np.ndim(k):
+            raise ModelError(
+                "s() takes one column, and then k. Give each its own, as in s(x) + s(z)."
+            )
         x = np.asarray(x, float)
         if not state:
             if (distinct := len(np.unique(x))) < _LEAST_SIZE:

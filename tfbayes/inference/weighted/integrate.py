@@ -19,6 +19,7 @@ from tfbayes.runtime import seeds
 from tfbayes.runtime.block import Records, State, Stepper
 from tfbayes.runtime.compiled.batching import UserFunction
 from tfbayes.runtime.compiled.program import ProgramCache
+from tfbayes.runtime.compiled.randomness import in_turn
 from tfbayes.runtime.progress import Progress
 from tfbayes.runtime.replicas import Replicas
 from tfbayes.runtime.runner import Runner
@@ -28,6 +29,7 @@ _TAIL_DRAWS = 2**18
 _MIN_EFFECTIVE = 30
 
 
+@in_turn
 def estimate_mean(
     method: str,
     fn: Callable[[Any], Any],

@@ -11,6 +11,7 @@ from tfbayes.annotations import Nest
 from tfbayes.data.encoder import Encoder
 from tfbayes.data.rows.nests import Batch, as_arrays, length
 from tfbayes.data.rows.rows import Given
+from tfbayes.errors import ModelError
 from tfbayes.networks.heads import Head
 from tfbayes.networks.reading.inputs import InputReader, check_indices
 from tfbayes.networks.reading.targets import NetworkTargets
@@ -64,8 +65,21 @@ class NetworkEncoder(Encoder):
         self.head.check_shape_of_y(row_shape := tuple(rows["y"].shape[1:]))
         if self.head.is_masked:
             rows["y"] = tf.where(self.is_observed(row_shape, rows["x"]), rows["y"], math.nan)
+        self._refuse_ignored_class(rows["y"].numpy())
         self.head.check_y(rows["y"].numpy())
         return rows
+
+    def _refuse_ignored_class(self, y: np.ndarray) -> None:
+        outputs = self.head.outputs
+        is_one_each = y.shape[1:] == (len(outputs),)
+        for place, output in enumerate(outputs):
+            ignored = output.loss.ignored if output.loss else None
+            if ignored is not None and np.any((y[:, place] if is_one_each else y) == ignored):
+                raise ModelError(
+                    f"The network's loss has ignore_class={ignored}, but y holds that class, which "
+                    f"the posterior would count. Leave those rows out, as with x[y != {ignored}]. "
+                    "For steps within a row, have the network mask them."
+                )
 
     def is_observed(self, row_shape: tuple[int, ...], x: Nest) -> np.ndarray:
         """A mask like `y`, of the steps that the network does not mask."""

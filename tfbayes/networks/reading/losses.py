@@ -1,5 +1,6 @@
 """What the loss that a network was compiled with says of its likelihood and its outputs."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -25,7 +26,7 @@ _LIKELIHOODS = {
     "BernoulliNLL": "bernoulli",
     "CategoricalNLL": "categorical",
 }
-_PROBE_ROWS = 8
+_PROBE_ROWS, _MOST_CLASSES = 8, 256
 
 
 class Loss(NamedTuple):
@@ -34,11 +35,13 @@ class Loss(NamedTuple):
     Attributes:
         likelihood: The name of the family that it fits, or None if there is none.
         takes_means: Whether it takes probabilities or rates, and not their logits or logs.
+        ignored: The class whose rows it leaves out, if any.
     """
 
     name: str
     likelihood: str | None
     takes_means: bool = False
+    ignored: int | None = None
 
 
 def compiled_losses(network: Any, names: list, shapes: list[tuple[int, ...]]) -> list[Loss | None]:
@@ -82,17 +85,22 @@ def _read(loss: Any, shape: tuple[int, ...]) -> Loss:
     own = getattr(loss, "fn", loss) if is_keras_class else loss
     name = getattr(own, "__name__", type(own).__name__)
     package = str(getattr(own, "__module__", "")).partition(".")[0]
+    config = getattr(loss, "keywords", {})
     if package in ("keras", "tfbayes") and name in _LIKELIHOODS:
-        from_logits = is_keras_class and loss.get_config().get("from_logits")
-        return Loss(name, _LIKELIHOODS[name], package == "keras" and not from_logits)
-    return next(_by_values(name, loss, shape), Loss(name, None))
+        config = loss.get_config() if is_keras_class else {}
+        found = Loss(name, _LIKELIHOODS[name], package == "keras" and not config.get("from_logits"))
+    else:
+        found = next(_by_values(name, loss, shape), Loss(name, None))
+    return found._replace(ignored=config.get("ignore_class"))
 
 
 def _by_values(name: str, loss: Any, shape: tuple[int, ...]) -> Iterator[Loss]:
     """Recognise any other loss by its slopes in the outputs, at some made-up rows."""
     losses, rng = keras_for("A network").losses, np.random.default_rng(0)
-    means = rng.uniform(0.1, 0.9, (_PROBE_ROWS, *shape))
-    counts, labels = rng.poisson(2, means.shape), rng.integers(shape[-1], size=means.shape[:-1])
+    # Every class has a row, so that a loss which leaves one out or weights it is told apart.
+    rows = max(_PROBE_ROWS, math.ceil(min(shape[-1], _MOST_CLASSES) / math.prod(shape[:-1])))
+    means = rng.uniform(0.1, 0.9, (rows, *shape))
+    counts, labels = rng.poisson(2, means.shape), np.resize(range(shape[-1]), means.shape[:-1])
     # Absolute error, Huber's and the like aim at the centre of y, as squared error does.
     above, below = (_slopes(loss, counts + 2, counts + 2 + sign * means) for sign in (1, -1))
     if above.min() >= 0 < above.max() and np.allclose(above, -below, 1e-3, 1e-6 * above.max()):

@@ -175,6 +175,8 @@ class UserFunction:
 
     def draws_in_python(self, written: Any) -> bool:
         """Whether it draws random numbers in Python. `written` is the user's code within it."""
+        if (reach := randomness.Reach(written)).is_plain:
+            return False
 
         def observe(traced: graphs.Traced) -> bytes:
             with rehearsal.on_cpu(), contextlib.suppress(tf.errors.OpError):  # The run reports it.
@@ -185,7 +187,7 @@ class UserFunction:
         size = len(self._traced.graph.get_operations())
         repeats = int(np.clip(_REPEATED_OPS // size, 1, _MOST_REPEATS))
         return randomness.varies(
-            written, lambda: observe(self._trace()), observe(self._traced), repeats
+            reach, lambda: observe(self._trace()), observe(self._traced), repeats
         )
 
     def refuse_if_random(self, written: Any) -> None:
@@ -199,6 +201,8 @@ class UserFunction:
         """
         in_python = self.draws_in_python(self._given)
         self._is_random = in_python or self.draws_in_graph
+        if in_python:
+            self._given = randomness.thawed(self._name, self._given)
         if in_python and not self.batched:
             self._describe(self._call_back())
         if not self.draws_in_graph:

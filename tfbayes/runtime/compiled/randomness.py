@@ -1,32 +1,41 @@
 """Noticing that a user's function draws random numbers, which tracing would freeze."""
 
 import contextlib
+import dis
 import functools
 import hashlib
 import inspect
+import itertools
+import operator
+import os
 import pickle
 import random
 import re
+import sys
+import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
-from types import CodeType
-from typing import Any
+from types import FrameType, GeneratorType
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import tensorflow as tf
 
 from tfbayes.annotations import Nest
-from tfbayes.errors import ModelError
+from tfbayes.errors import ModelError, private_member
 from tfbayes.runtime.compiled import graphs
+from tfbayes.runtime.compiled.reach import Generator, Reach, TFFunction, is_library
 
-Generator = random.Random | np.random.RandomState | np.random.Generator | tf.random.Generator
+Function = TypeVar("Function", bound=Callable)
 
 _STATEFUL_OP = re.compile(r"Random(?!GammaGrad)|Rng|Multinomial|(Parameterized)?TruncatedNormal")
-# The search for generators stays out of these packages' objects, and out of long containers.
-_LIBRARIES = frozenset({"keras", "numpy", "pandas", "tensorflow", "tensorflow_probability"})
-_DEPTH, _MOST_ITEMS = 5, 100
+_GO_BETWEEN = re.compile(r"random$|secrets$|tensorflow\.python\.autograph")
+_BEFORE_ARGUMENTS = ("PRECALL", "PUSH_NULL")
 _CONFIRMATIONS = 8
 _REMEDY = "Draw them once outside it, or make them parameters with a prior."
+# NumPy's and Python's global generators serve every thread.
+_DRAWING = threading.RLock()
 
 
 def refusal(name: str, remedy: str = _REMEDY) -> ModelError:
@@ -38,7 +47,7 @@ def refusal(name: str, remedy: str = _REMEDY) -> ModelError:
 
 def refuse_if_random(name: str, fn: Any, call: Callable[[], Nest], remedy: str = _REMEDY) -> None:
     """Refuse the user's `fn`, which `call` runs eagerly at fixed arguments."""
-    if varies(fn, lambda: as_bytes(call()), as_bytes(call())):
+    if varies(Reach(fn), lambda: as_bytes(call()), as_bytes(call())):
         raise refusal(name, remedy)
 
 
@@ -48,26 +57,107 @@ def as_bytes(values: Nest) -> bytes:
         return b"".join(np.asarray(each, np.float32).tobytes() for each in tf.nest.flatten(values))
 
 
-def varies(fn: Any, observe: Callable[[], bytes], last: bytes, repeats: int = 1) -> bool:
-    """Whether `observe`, which calls `fn` and gave `last`, changes or advances a generator.
+def varies(reach: Reach, observe: Callable[[], bytes], last: bytes, repeats: int = 1) -> bool:
+    """Whether `observe`, which calls the user's code and gave `last`, changes or draws.
 
-    Watching the generators catches a draw that seldom changes the result, such as a rare event.
+    Watching the sources catches a draw that seldom changes the result, such as a rare event.
     """
-    generators = generators_of(fn)
+    return _varies(reach, observe, last, repeats) or bool(frozen_functions(reach))
 
-    def changes() -> bool:
+
+def _varies(reach: Reach, observe: Callable[[], bytes], last: bytes, repeats: int) -> bool:
+    sources = [*_generators(reach), *reach.iterators]
+
+    def changes(is_watched: bool) -> bool:
         nonlocal last
-        before, previous = list(map(_state, generators)), last
-        last = observe()
-        return last != previous or before != list(map(_state, generators))
+        before, previous = list(map(_state, sources)), last
+        with _watching(reach) if is_watched else contextlib.nullcontext([]) as draws:
+            last = observe()
+        return bool(draws) or last != previous or before != list(map(_state, sources))
 
-    if not any(changes() for _ in range(repeats)):
+    if not any(changes(reach.may_draw and not turn) for turn in range(repeats)):
         return False
     # A first call may only have filled a cache, and another thread may be using a generator.
-    before = list(map(_state, generators))
+    before = list(map(_state, sources))
     time.sleep(0.02)
-    generators = [each for each, old in zip(generators, before, strict=True) if _state(each) == old]
-    return any(changes() for _ in range(_CONFIRMATIONS))
+    sources = [each for each, old in zip(sources, before, strict=True) if _state(each) == old]
+    return any(changes(reach.may_draw and not turn) for turn in range(_CONFIRMATIONS))
+
+
+@contextlib.contextmanager
+def _watching(reach: Reach) -> Iterator[list[FrameType]]:
+    """List where this thread seeds a generator from the system, or resumes a Python generator."""
+    waiting = {each.gi_frame for each in reach.iterators if isinstance(each, GeneratorType)}
+    seeding, draws = random.Random.seed.__code__, []
+
+    def note(frame: FrameType, event: str, called: Any) -> None:
+        if event == "call" and frame in waiting:
+            draws.append(frame)
+        elif called is os.urandom or (frame.f_code is seeding and frame.f_locals["a"] is None):
+            callers = (each for each, _ in traceback.walk_stack(frame))
+            caller = next(k for k in callers if not _GO_BETWEEN.match(_module_of(k)))
+            if not (is_library(_module_of(caller)) or _seeds_again(caller)):
+                draws.append(caller)
+
+    if sys.getprofile() is not None:  # A profiler that is written in C could not be put back.
+        yield draws
+        return
+    sys.setprofile(note)
+    try:
+        yield draws
+    finally:
+        sys.setprofile(None)
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _seeds_again(frame: FrameType) -> bool:
+    """`RandomState(seed)` and `jumped()` take the system's entropy, and then overwrite it."""
+    known = {**frame.f_globals, **frame.f_locals}
+    names = ["RandomState", *(name for name, k in known.items() if k is np.random.RandomState)]
+    steps = (k for k in dis.get_instructions(frame.f_code) if k.opname not in _BEFORE_ARGUMENTS)
+    return any(
+        step.argval == "jumped" or (step.argval in names and after.argval not in (None, ()))
+        for step, after in itertools.pairwise(steps)
+        if step.argval == "jumped" or (after.opname, after.arg) != ("CALL", 0)
+    )
+
+
+def frozen_functions(reach: Reach) -> list[Any]:
+    """The user's `tf.function`s that drew numbers in Python when they were traced."""
+
+    def is_frozen(function: Any) -> bool:
+        if not (inner := Reach(function.python_function)).may_draw:
+            return False
+        for traced in private_member(function, "_list_all_concrete_functions")()[-1:]:
+
+            def observe(signature: Any = traced.structured_input_signature) -> bytes:
+                again = tf.function(function.python_function)
+                return frozen_numbers(again.get_concrete_function(*signature[0], **signature[1]))
+
+            with contextlib.suppress(TypeError, ValueError):  # Not every argument has a spec.
+                return _varies(inner, observe, observe(), 1)
+        return False
+
+    return [
+        each
+        for each in reach.tf_functions
+        if each.experimental_get_tracing_count() and is_frozen(each)
+    ]
+
+
+def thawed(name: str, fn: Any) -> Any:
+    """`fn`, which draws in Python, without a `tf.function` that would freeze its numbers."""
+    plain = fn.python_function if isinstance(fn, TFFunction) else fn
+    for each in frozen_functions(Reach(plain)):
+        raise ModelError(
+            f"{name} calls {getattr(each, '__name__', 'code')}, a tf.function that draws random "
+            "numbers in Python, so all points would share one draw. Leave out @tf.function, or "
+            "draw with tf.random."
+        )
+    return plain
 
 
 def draws_in_graph(traced: graphs.Traced) -> bool:
@@ -95,46 +185,16 @@ def frozen_numbers(traced: graphs.Traced) -> bytes:
     return b"".join(sorted(hashlib.sha256(part).digest() for part in parts))
 
 
-def generators_of(fn: Any) -> list[Generator]:
-    """The global generators of NumPy and Python, and those that `fn` can reach."""
-    seen: dict[int, Any] = {}
-    level = [fn, np.random.random, random.random]
-    for _ in range(_DEPTH):
-        new = {id(each): each for each in level if id(each) not in seen}
-        seen |= new
-        level = [inner for each in new.values() for inner in _referents(each)]
-    found = (each for each in seen.values() if isinstance(each, Generator))
-    return [each for each in found if not isinstance(each, random.SystemRandom)]
+def _generators(reach: Reach) -> list[Generator]:
+    """The global generators of NumPy and Python, and those within reach."""
+    everyones = [cast(Any, each).__self__ for each in (np.random.random, random.random)]
+    found = {id(each): each for each in (*everyones, *reach.generators)}
+    return [each for each in found.values() if not isinstance(each, random.SystemRandom)]
 
 
-def _referents(value: Any) -> list[Any]:
-    if isinstance(value, dict | list | tuple):
-        items = value.values() if isinstance(value, dict) else value
-        return list(items) if len(value) <= _MOST_ITEMS else []
-    if isinstance(value, functools.partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if inspect.isfunction(value):
-        found = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-        for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):  # The cell is empty.
-                found.append(cell.cell_contents)
-        names = _names(value.__code__)
-        found += [value.__globals__.get(name) for name in names]
-        modules = [vars(each) for each in found if inspect.ismodule(each)]
-        return found + [each[name] for each in modules for name in names if name in each]
-    if inspect.isroutine(value):
-        return [getattr(value, name, None) for name in ("__self__", "__func__")]
-    if inspect.ismodule(value) or type(value).__module__.partition(".")[0] in _LIBRARIES:
-        return []
-    return list(getattr(value, "__dict__", {}).values())[:_MOST_ITEMS]
-
-
-def _names(code: CodeType) -> list[str]:
-    inner = (each for each in code.co_consts if isinstance(each, CodeType))
-    return [*code.co_names, *(name for each in inner for name in _names(each))]
-
-
-def _state(generator: Generator) -> bytes:
+def _state(generator: Any) -> bytes | int:
+    if not isinstance(generator, Generator):
+        return operator.length_hint(generator)
     if isinstance(generator, tf.random.Generator):
         return np.asarray(generator.state).tobytes()
     if isinstance(generator, np.random.Generator):
@@ -144,11 +204,26 @@ def _state(generator: Generator) -> bytes:
     return pickle.dumps(generator.getstate())
 
 
+def in_turn(method: Function) -> Function:
+    """Have threads wait for one another in `method`, if its argument `fn` may draw in Python."""
+
+    @functools.wraps(method)
+    def waiting(*args: Any, **kwargs: Any) -> Any:
+        fn = inspect.signature(method).bind(*args, **kwargs).arguments["fn"]
+        # A graph calls back on a thread of its own, while the caller still has the turn.
+        modules = (_module_of(frame) for frame, _ in traceback.walk_stack(None))
+        is_free = not Reach(fn).may_draw or any(k.endswith(".script_ops") for k in modules)
+        with contextlib.nullcontext() if is_free else _DRAWING:
+            return method(*args, **kwargs)
+
+    return cast(Function, waiting)
+
+
 @contextlib.contextmanager
 def seeded(fn: Any, rng: np.random.Generator) -> Iterator[None]:
     """Seed the generators that `fn` can reach from `rng`, and put them back afterwards."""
     with contextlib.ExitStack() as undo:
-        for each in generators_of(fn):
+        for each in _generators(Reach(fn)):
             seed = int(rng.integers(2**31))
             if isinstance(each, tf.random.Generator):
                 undo.callback(each.reset, np.array(each.state))
