@@ -15,7 +15,7 @@ BIN := $(VENV)/bin
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 export TF_ENABLE_ONEDNN_OPTS ?= 0
 
-.PHONY: demo test test-slow examples lint notebooks install-check reference bench bench-networks bench-gpu stablehlo bench-stablehlo uci calibration crosscheck api-docs
+.PHONY: demo test test-slow laws examples lint notebooks install-check reference bench bench-networks bench-gpu stablehlo bench-stablehlo uci calibration crosscheck api-docs
 
 $(VENV)/.installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -37,6 +37,11 @@ test: $(VENV)/.installed
 
 test-slow: $(VENV)/.installed
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile -m slow
+
+laws: $(VENV)/.installed
+	for shift in 1 2 3; do \
+		SEED_SHIFT=$$shift $(BIN)/pytest -q --numprocesses 2 --dist loadfile tests/laws || exit; \
+	done
 
 examples: $(VENV)/.installed
 	$(BIN)/pytest -q --numprocesses 2 -m example

@@ -63,6 +63,7 @@ def test_a_summary_that_is_dropped_does_no_harm():
 def test_rows_that_only_seem_to_be_summaries_are_taken():
     refuse_totals(joined(TABLE, {**MEAN, "shop": "a"}))  # Filled in, or the centre of a design.
     refuse_totals(joined(TABLE, {"shop": "Total", "x": 2.0, "y": 1e4}))
+    refuse_totals(joined(TABLE, {**MEAN, "shop": "Total Whole Grain", "y": 12.0}))
     refuse_totals(TABLE.assign(sex="Total"))
     refuse_totals(pd.DataFrame({"y": [0, 1, 1, 0, 5, 1, 0, 1, 1, 0]}))
     for count in (8, 15, 40, 200) * 10:

@@ -8,6 +8,7 @@ import tensorflow_probability as tfp
 from scipy.special import expit, softmax
 
 import tfbayes as tb
+from tests import seed_shift
 from tfbayes.likelihoods.families import FAMILIES
 from tfbayes.likelihoods.likelihood import observed_log_prob
 from tfbayes.models.target import as_problem
@@ -199,7 +200,12 @@ def test_one_less_the_cdf_breaks_the_law():
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_weight_of_three_is_three_rows(name):
     values = np.array(IN_SCIPY[name][1], float)
-    y = of_family(name)(*tf.unstack(values)).sample(6, seed=(1, 2)).numpy().ravel()
+    y = (
+        of_family(name)(*tf.unstack(values))
+        .sample(6, seed=(1, 2 + seed_shift.shift))
+        .numpy()
+        .ravel()
+    )
     weights = np.array([3, 1, 0, 2, 3, 1])
     sides = np.array([0, 1, 0, -1, -1, 1]) * (y > 0) * (FAMILIES[name].classes is None)
 

@@ -23,6 +23,8 @@ _LONGEST_LABEL, _ROWS_TRIED, _COLUMNS_TRIED = 60, 8, 30
 _TOTAL_OVER_LARGEST = 4
 # Numbers show a summary if ordinary rows would come as close with less than this chance.
 _MOST_CHANCE = 0.02
+# A longer label, such as "Total Whole Grain", needs this much more evidence.
+_PHRASE_ODDS = 100
 
 
 def refuse_totals(table: pd.DataFrame, is_used: np.ndarray | None = None) -> None:
@@ -53,7 +55,7 @@ def _refuse_unlabelled(numbers: list[pd.Series], is_used: np.ndarray) -> None:
         if not is_used[row] or abs(total) <= _TOTAL_OVER_LARGEST * sizes.max():
             continue
         others = np.arange(len(values)) != row
-        if _chance(_floats(column), row, others, "sum") == 1:
+        if _chance(_floats(column), row, others, "sum") >= 1:
             continue
         is_exact_end = row == len(values) - 1 and np.isclose(2 * total, values.sum(), 1e-9, 0)
         chances = [_chance(_floats(each), row, others, "sum") for each in numbers]
@@ -74,11 +76,15 @@ def _refuse_labelled(table: pd.DataFrame, numbers: list[pd.Series], is_used: np.
 
     def best_reading(labels: Any, row: int, word: str) -> tuple[float, int, str]:
         groups = {k.tobytes(): k for k in _groups(row, is_plain, keys, labels) if k.sum() > 1}
-        readings = [(1.0, 0, "sum")]
+        readings, count = [(1.0, 0, "sum")], sum(np.isfinite(each[row]) for each in values)
+        is_phrase = len(re.findall(r"\w+", str(labels.array[row]))) > 2
         for group in groups.values():
             for name in _MEANINGS.get(word, ["sum", "mean"]):
                 chances = [_chance(each, row, group, name) for each in values]
-                readings.append((len(groups) * _together(chances), int(np.argmin(chances)), name))
+                # Some columns have no sum, such as rates. But a row of means has little else.
+                if name == "sum" or np.sum(np.isfinite(chances)) > count / 2:
+                    chance = len(groups) * _together(chances) * (_PHRASE_ODDS if is_phrase else 1)
+                    readings.append((chance, int(np.argmin(chances)), name))
         return min(readings)
 
     for labels, found in labelled:
@@ -120,9 +126,11 @@ def _groups(row: int, is_plain: np.ndarray, keys: list, labels: Any) -> Iterator
 
 
 def _chance(values: np.ndarray, row: int, group: np.ndarray, statistic: str) -> float:
-    """How likely an ordinary row is to come this close. It is 1 if rounding cannot be the gap."""
+    """The chance that an ordinary row comes this close, or inf if the gap is past rounding."""
     value, others = values[row], values[group & np.isfinite(values)]
-    if not np.isfinite(value) or len(others) < 2 or not others.any():
+    if not np.isfinite(value) or len(others) < 2:
+        return math.inf
+    if not (value or others.any()):
         return 1.0
     expected = _STATISTICS[statistic](others)
     own, theirs = _last_digit(values[[row]]), _last_digit(others[:100])
@@ -130,7 +138,7 @@ def _chance(values: np.ndarray, row: int, group: np.ndarray, statistic: str) -> 
     # Fractions may have been rounded after they were added up. Counts have not.
     slack = theirs * (theirs < 1) * len(others) ** (0.5 if statistic == "sum" else -0.5)
     if gap > own / 2 + slack + noise:
-        return 1.0
+        return math.inf
     reach = max(gap, min(own, theirs) / 2) + noise
     width = max(2.5 * others.std(), abs(value - others.mean()), 2 * reach)
     return float(max(2 * reach / width, np.mean(np.abs(others - expected) <= reach) - 0.02))
@@ -138,7 +146,7 @@ def _chance(values: np.ndarray, row: int, group: np.ndarray, statistic: str) -> 
 
 def _together(chances: list[float]) -> float:
     """The chance that as many of the columns come as close."""
-    ordered = np.sort(chances)[:_COLUMNS_TRIED]
+    ordered = np.sort(np.minimum(chances, 1))[:_COLUMNS_TRIED]
     ways = scipy.special.comb(len(chances), np.arange(len(ordered)) + 1)
     return float(np.min(np.cumprod(ordered) * ways))
 

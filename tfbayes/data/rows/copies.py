@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from fractions import Fraction
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -12,7 +13,7 @@ from tfbayes.data.rows.nests import hashes
 from tfbayes.data.rows.pipelines import ends_in_batches, is_endless, kind_and_inputs, stages_of
 from tfbayes.errors import private_member
 
-Dataset = tf.data.Dataset
+Dataset: TypeAlias = tf.data.Dataset
 Count = float | Fraction
 
 _JOINS = ("Concatenate", "DirectedInterleave")

@@ -18,7 +18,7 @@ class Smooth(BasisTerm):
     has_line = True
 
     def evaluate(  # type: ignore[override]
-        self, state: dict[str, Stored], x: Any, k: int | None = None
+        self, state: dict[str, Stored], x: Any, k: Any = None
     ) -> np.ndarray:
         """`x` itself, then `k - 2` columns whose effects are the spline's second differences."""
         if np.asarray(x).dtype.kind not in "iuf":

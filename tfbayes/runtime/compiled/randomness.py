@@ -33,6 +33,7 @@ _STATEFUL_OP = re.compile(r"Random(?!GammaGrad)|Rng|Multinomial|(Parameterized)?
 _GO_BETWEEN = re.compile(r"random$|secrets$|tensorflow\.python\.autograph")
 _BEFORE_ARGUMENTS = ("PRECALL", "PUSH_NULL")
 _CONFIRMATIONS = 8
+_COST_OF_WATCHING = 4  # In calls that are not watched.
 _REMEDY = "Draw them once outside it, or make them parameters with a prior."
 # NumPy's and Python's global generators serve every thread.
 _DRAWING = threading.RLock()
@@ -75,6 +76,7 @@ def _varies(reach: Reach, observe: Callable[[], bytes], last: bytes, repeats: in
             last = observe()
         return bool(draws) or last != previous or before != list(map(_state, sources))
 
+    repeats = max(repeats - _COST_OF_WATCHING * reach.may_draw, 1)
     if not any(changes(reach.may_draw and not turn) for turn in range(repeats)):
         return False
     # A first call may only have filled a cache, and another thread may be using a generator.

@@ -12,15 +12,17 @@ import re
 import sys
 from collections.abc import Iterator
 from types import CodeType, GeneratorType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-Generator = random.Random | np.random.RandomState | np.random.Generator | tf.random.Generator
-TFFunction = tf.types.experimental.PolymorphicFunction
+Generator: TypeAlias = (
+    random.Random | np.random.RandomState | np.random.Generator | tf.random.Generator
+)
+TFFunction: TypeAlias = tf.types.experimental.PolymorphicFunction
 
 # The search stays out of these packages' objects, and out of long containers.
 _CLOSED = frozenset({"keras", "numpy", "pandas", "tensorflow", "tensorflow_probability"})
@@ -29,7 +31,8 @@ _DEPTH, _MOST_ITEMS = 8, 100
 # These packages draw only by TensorFlow's ops, which a trace shows, or by the names below.
 _PLAIN_PACKAGES = frozenset({"math", "numpy", "tensorflow", "tensorflow_probability"})
 _RANDOM_NAME = re.compile(
-    r"rand|rng|rvs|secrets|sample|seed|shuffle|^Generator$|PCG64|MT19937|Philox|SFC64|^pop", re.I
+    r"rand|Random|rng|rvs|secrets|^sample$|[Ss]eed|shuffle|^Generator$|^pop(left)?$"
+    r"|PCG64|MT19937|Philox|SFC64"
 )
 _STATEFUL_NAME = re.compile(
     r"__\w+__|next|send|append|extend|insert|remove|reverse|clear|update|setdefault|fill|put|keras"
