@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -12,7 +12,7 @@ from tfbayes.data import columns
 from tfbayes.data.totals import refuse_totals
 from tfbayes.errors import ModelError
 
-_Pandas = pd.DataFrame | pd.Series
+_Pandas: TypeAlias = pd.DataFrame | pd.Series
 
 
 def is_container(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Making `Rows` of the user's arrays or dataset, to train on or to predict at."""
 
+import contextlib
 import hashlib
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -84,10 +85,7 @@ def open_stream(
     With `has_copies`, the sample repeats the rows that occur often, for code that takes no weights.
     """
     replicas = replicas or Replicas()
-    if has_stage(stream.source, "Repeat", "Concat", "Directed") and repeats(
-        stream.source, stream.num_elements
-    ):
-        raise ModelError(f"The dataset repeats its rows. {_COPIES}")
+    replicas.everywhere(lambda: _refuse_repeats(stream))
     _check_files(stream, replicas)
     found, shard = survey_among(stream, replicas, require)
     # Without such stages, equal rows are the data's own, as they would be in an array.
@@ -114,6 +112,13 @@ def open_stream(
         sample, counts = joined([sample, extra]), np.r_[counts, np.ones(length(extra))]
     facts = found.num_rows, found.fingerprint, counts, shard, row_bytes(sample), found.is_sorted
     return Rows(Given(*sample), Source(stream, *facts))
+
+
+def _refuse_repeats(stream: Stream) -> None:
+    if has_stage(stream.source, "Repeat", "Concat", "Directed"):
+        with contextlib.suppress(tf.errors.OpError):  # The first pass reports it.
+            if repeats(stream.source, stream.num_elements):
+                raise ModelError(f"The dataset repeats its rows. {_COPIES}")
 
 
 def _check_files(stream: Stream, replicas: Replicas) -> None:

@@ -90,7 +90,7 @@ def _curve(transform: Callable, size_name: str) -> Callable:
 
     @stateful_transform
     def checked(x: Any, *arguments: Any, _state: Stored = None, **keywords: Any) -> Any:
-        size = arguments[0] if arguments else keywords.get(size_name)
+        size: Any = arguments[0] if arguments else keywords.get(size_name)
         if np.asarray(x).dtype.kind != "f" or np.ndim(size):
             raise ModelError("A curve needs one column of numbers, and then its size.")
         require_small_basis(size or 0)

@@ -72,7 +72,7 @@ def _varies(reach: Reach, observe: Callable[[], bytes], last: bytes, repeats: in
     def changes(is_watched: bool) -> bool:
         nonlocal last
         before, previous = list(map(_state, sources)), last
-        with _watching(reach) if is_watched else contextlib.nullcontext([]) as draws:
+        with _watching(reach, is_watched) as draws:
             last = observe()
         return bool(draws) or last != previous or before != list(map(_state, sources))
 
@@ -87,7 +87,7 @@ def _varies(reach: Reach, observe: Callable[[], bytes], last: bytes, repeats: in
 
 
 @contextlib.contextmanager
-def _watching(reach: Reach) -> Iterator[list[FrameType]]:
+def _watching(reach: Reach, is_wanted: bool) -> Iterator[list[FrameType]]:
     """List where this thread seeds a generator from the system, or resumes a Python generator."""
     waiting = {each.gi_frame for each in reach.iterators if isinstance(each, GeneratorType)}
     seeding, draws = random.Random.seed.__code__, []
@@ -101,7 +101,7 @@ def _watching(reach: Reach) -> Iterator[list[FrameType]]:
             if not (is_library(_module_of(caller)) or _seeds_again(caller)):
                 draws.append(caller)
 
-    if sys.getprofile() is not None:  # A profiler that is written in C could not be put back.
+    if not is_wanted or sys.getprofile():  # A profiler that is written in C could not be put back.
         yield draws
         return
     sys.setprofile(note)

@@ -22,7 +22,7 @@ import tensorflow_probability as tfp
 Generator: TypeAlias = (
     random.Random | np.random.RandomState | np.random.Generator | tf.random.Generator
 )
-TFFunction: TypeAlias = tf.types.experimental.PolymorphicFunction
+TFFunction: Any = tf.types.experimental.PolymorphicFunction
 
 # The search stays out of these packages' objects, and out of long containers.
 _CLOSED = frozenset({"keras", "numpy", "pandas", "tensorflow", "tensorflow_probability"})
