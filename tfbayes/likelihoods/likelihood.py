@@ -33,6 +33,8 @@ class Likelihood:
         is_observed: Maps `x` to a mask like `y`, if some values do not count, as padded steps do
             not. A `y` that has passed through `with_gaps` has NaN there.
         most_rows: The most rows to evaluate at once.
+        own_rows: The number of training rows, if `function` may close over a value for each.
+        is_of_network: Whether it holds a Keras network, whose large products TensorFlow maps.
         closed_form: Graph code for each row's unweighted log likelihood, if that is shorter.
     """
 
@@ -43,6 +45,8 @@ class Likelihood:
     cache: ProgramCache
     is_observed: Callable[[Nest], np.ndarray] | None = None
     most_rows: int = 2**31
+    own_rows: int | None = None
+    is_of_network: bool = False
     closed_form: Callable[[Values, Batch], tf.Tensor] | None = None
 
     @property

@@ -69,7 +69,9 @@ class WrittenModel(Encoder):
         """This model's problem on `given`. Pass `rows` too if they are already encoded."""
         rows = rows or given.encoded(self.encode)
         row_shape = tuple(rows.sample["y"].shape[1:])
-        likelihood = Likelihood(self.distribution, row_shape, (), self.targets, self.cache)
+        likelihood = Likelihood(
+            self.distribution, row_shape, (), self.targets, self.cache, own_rows=rows.count
+        )
         observations = Observations(self, given, rows, likelihood)
         problem: Problem = model_problem(
             replace(self.parameters, explain_start=partial(self._explain_start, observations)),

@@ -91,4 +91,11 @@ def _likelihood(network: Any, states: list[Any], inputs: Nest) -> Likelihood:
     def read_y(y: Any) -> tf.Tensor:
         return class_numbers(TargetReader(dtype).read(y), classes and (classes,))
 
-    return Likelihood(distribution, () if shape == (1,) else shape, weights, read_y, ProgramCache())
+    return Likelihood(
+        distribution,
+        () if shape == (1,) else shape,
+        weights,
+        read_y,
+        ProgramCache(),
+        is_of_network=True,
+    )

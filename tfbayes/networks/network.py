@@ -74,7 +74,7 @@ class BayesianNetwork:
         mask_of = partial(self.encoder.is_observed, self.row_shape)
         is_observed = mask_of if self.head.is_masked else None
         parts = self.distribution, self.row_shape, self.constants, self.encoder.targets, self.cache
-        likelihood = Likelihood(*parts, is_observed, self.weights.rows_a_pass)
+        likelihood = Likelihood(*parts, is_observed, self.weights.rows_a_pass, is_of_network=True)
         return Observations(self.encoder, self.given, self.rows, likelihood)
 
     @property

@@ -24,6 +24,7 @@ tfd = tfp.distributions
 
 _INTERVAL_DRAWS = 4000
 _SIMULATIONS = 20_000
+_QUICK_STEPS, _SCORE_TOLERANCE = 3, 3e-5
 
 
 class Moments(NamedTuple):
@@ -279,10 +280,20 @@ def _normal_mixture_quantiles(
         return scipy.special.ndtri(shares.clip(1e-300, 1 - 1e-16)) - score
 
     found, rows = [], np.arange(len(means))
+    centre = means @ weights
+    spread = np.sqrt((np.square(means - centre[:, None]) + np.square(sds)) @ weights)
     for score in scipy.special.ndtri(levels):
-        # A mixture's quantile lies between those of its components.
-        low = np.min(means + sds * (score - 0.01), 1)
-        high = np.max(means + sds * (score + 0.01), 1)
-        root = find_root(excess, (low, high), args=(rows, score), tolerances={"fatol": 3e-5})
-        found.append(root.x)
+        # Most mixtures are so nearly normal that a few steps along its slope suffice.
+        x, left = centre + spread * score, rows
+        for _ in range(_QUICK_STEPS):
+            errors = excess(x[left], left, score)
+            is_off = ~(np.abs(errors) < _SCORE_TOLERANCE)
+            left = left[is_off]
+            x[left] -= spread[left] * errors[is_off]
+        if left.size:  # A mixture's quantile lies between those of its components.
+            low = np.min(means[left] + sds[left] * (score - 0.01), 1)
+            high = np.max(means[left] + sds[left] * (score + 0.01), 1)
+            limit = {"fatol": _SCORE_TOLERANCE}
+            x[left] = find_root(excess, (low, high), args=(left, score), tolerances=limit).x
+        found.append(x)
     return np.stack(found, -1).reshape(*mean.shape[:-1], -1)

@@ -11,10 +11,10 @@ from tfbayes.data.reader import count_rows
 from tfbayes.likelihoods.likelihood import Likelihood
 from tfbayes.likelihoods.support import unwrapped
 from tfbayes.runtime.compiled import graphs
-from tfbayes.runtime.compiled.batching import PointFunction
-from tfbayes.runtime.compiled.program import to_numpy
+from tfbayes.runtime.compiled.batching import MappedFunction, PointFunction
+from tfbayes.runtime.compiled.program import Mode, to_numpy
 
-_MAX_ROWS = 2048
+_FEW_ROWS, _MAX_ROWS = 16, 2048
 # A chunk that stays in the processor's cache runs about four times as fast as a large one.
 _CHUNK_COST = 2**21
 # Below this, compiling would take longer than the work.
@@ -31,21 +31,42 @@ class Sweep:
         self._likelihood, self._draws, self._x = likelihood, draws, to_numpy(inputs)
         self._weights = np.full(count, 1 / count) if weights is None else weights
         self.num_rows = count_rows(inputs, "x")
-        self._rows = min(self.num_rows, _MAX_ROWS, likelihood.most_rows)
+        self._rows = self._chunk_rows()
+
+    def _chunk_rows(self) -> int:
+        """Rows go in chunks of few sizes, so that a new number of them traces nothing."""
+        likelihood, count = self._likelihood, self.num_rows
+        if count == likelihood.own_rows:
+            return min(count, _MAX_ROWS)
+        if likelihood.is_of_network:  # Its rows cost too much to pad far.
+            return min(_power_of_two(count), _MAX_ROWS, likelihood.most_rows)
+        # Each chunk of rows reads all the parameters again.
+        width = sum(np.size(each[0]) for each in self._draws.values())
+        few = int(np.clip(_power_of_two(width) // _FEW_ROWS, _FEW_ROWS, _MAX_ROWS))
+        return few if count <= _MAX_ROWS // 2 else _MAX_ROWS
+
+    def _chunk(self, nest: Nest, start: int, size: int) -> Nest:
+        """Some rows from `start`. Past the end, the last one is repeated."""
+        places = np.minimum(np.arange(start, start + size), self.num_rows - 1)
+        return tf.nest.map_structure(lambda part: part[places], nest)
 
     @cached_property
     def _example(self) -> tuple[Distribution, int]:
         """The likelihood as traced, good for its type and shapes, and its cost for one chunk."""
-        seen = []
+        likelihood, first = self._likelihood, {k: value[0] for k, value in self._draws.items()}
+        arguments, seen = (first, self._chunk(self._x, 0, self._rows), likelihood.constants), []
 
         def look(draw: Nest, x: Nest, constants: Nest) -> tuple:
-            seen.append(self._likelihood.distribution(draw, x, constants))
+            seen.append(likelihood.distribution(draw, x, constants))
             return ()
 
-        first = {name: value[0] for name, value in self._draws.items()}
-        x = tf.nest.map_structure(lambda part: part[: self._rows], self._x)
-        cost = graphs.cost(graphs.trace(look, first, x, self._likelihood.constants))
-        return unwrapped(seen[0]), cost + 4 * self._rows * int(np.prod(self._likelihood.row_shape))
+        def trace() -> tuple[Distribution, int]:
+            cost = graphs.cost(graphs.trace(look, *arguments))
+            return unwrapped(seen[0]), cost + 4 * self._rows * int(np.prod(likelihood.row_shape))
+
+        return likelihood.cache.get(
+            ("example", likelihood.row_shape, graphs.structure(arguments)), trace
+        )
 
     def _sweep(
         self,
@@ -64,39 +85,48 @@ class Sweep:
         chosen = np.arange(len(self._weights)) if chosen is None else chosen
         likelihood, cost, rows = self._likelihood, self._example[1], self._rows
         if reduce is None:  # All draws of a row are then held at once.
-            rows = max(1, min(rows, 2**22 // len(chosen)))
+            most = _power_of_two(max(2**22 // len(chosen), 1) + 1) // 2
+            rows = min(rows, most)
         size = int(np.clip(_CHUNK_COST * self._rows // (cost * rows), 1, 4096))
-        size = min(size, 1 << (len(chosen) - 1).bit_length())
+        size = min(size, _power_of_two(len(chosen)))
 
         def one(point: tuple, x: Nest, y: Nest, constants: Nest) -> tuple:
             return describe(likelihood.distribution(point[0], x, constants), y, point[1])
 
         def many(points: tuple, weights: tf.Tensor, *shared: Nest) -> tuple:
-            values = PointFunction(one)(points, *shared)
+            values = (MappedFunction if likelihood.is_of_network else PointFunction)(one)(
+                points, *shared
+            )
             return reduce(values, weights) if reduce else values
 
         large = cost * len(chosen) * self.num_rows / self._rows > _WORTH_COMPILING
-        jit_compile = None if large and rng is None else False
+        mode: Mode = False if likelihood.is_of_network or rng else "light"
         key = "predict", name, likelihood.row_shape
-        program = likelihood.cache.program(key, many, jit_compile)
+        program = likelihood.cache.program(key, many, None if large and rng is None else mode)
 
-        def chunks(shared: tuple) -> Iterator[Nest]:
+        def chunks(shared: tuple, num_rows: int) -> Iterator[Nest]:
             for start in range(0, len(chosen), size):
                 places = start + np.arange(size)
                 indices, real = chosen[np.minimum(places, len(chosen) - 1)], places < len(chosen)
-                draws = {key: value[indices] for key, value in self._draws.items()}
+                draws = {key: value.take(indices, 0) for key, value in self._draws.items()}
                 weights = self._weights[indices] * real
                 pairs = rng.integers(2**31, size=(size, 2), dtype=np.int32) if rng else ()
                 values = to_numpy(program((draws, pairs), weights, *shared))
-                yield (values, weights.sum()) if reduce else [value[real] for value in values]
+                yield (
+                    (values, weights.sum())
+                    if reduce
+                    else [k[: real.sum(), :num_rows] for k in values]
+                )
 
         outputs: list[np.ndarray] = []
         for start in range(0, self.num_rows, rows):
-            # The last chunk overlaps its neighbour, so that every chunk has the same shape.
-            span = slice(min(start, self.num_rows - rows), start + rows)
-            x, y_part = tf.nest.map_structure(lambda p, s=span: tf.constant(p[s]), (self._x, y))
-            parts = combine(chunks((x, y_part, likelihood.constants)))
+            own = tf.nest.map_structure(tf.constant, self._chunk((self._x, y), start, rows))
+            parts = combine(chunks((*own, likelihood.constants), min(rows, self.num_rows - start)))
             outputs = outputs or [np.empty((self.num_rows, *p.shape[1:]), p.dtype) for p in parts]
             for output, part in zip(outputs, parts, strict=True):
-                output[span] = part
+                output[start : start + rows] = part[: self.num_rows - start]
         return outputs
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

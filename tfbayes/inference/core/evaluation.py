@@ -7,14 +7,19 @@ from typing import Generic
 import numpy as np
 
 from tfbayes.annotations import Nest
+from tfbayes.models.densities.for_chains import ChainDensity
 from tfbayes.models.densities.summed import SummedDensity
 from tfbayes.models.parameters.layout import constrain
+from tfbayes.models.probe import Probe
 from tfbayes.models.problem import Problem, Structure
 from tfbayes.runtime.compiled.program import Mode, map_rows
+from tfbayes.runtime.dataflow.function import Dataflow
 
 _BATCH_COST = 2**24
 # Compiling takes about as long as this much work. Searches make about so many small calls.
 _WORTH_COMPILING, _USUAL_CALLS = 2**31, 16
+# With more work than these in a point, it is not padded to a batch, and its rows are pooled.
+_WORTH_A_CALL, _WORTH_POOLING = 2**17, 2**13
 
 
 class Evaluator(Generic[Structure]):
@@ -34,6 +39,7 @@ class Evaluator(Generic[Structure]):
         self.density = problem.density()
         self.sums: SummedDensity | None = None
         self.num_gradients = 0
+        self._pooled: ChainDensity | None = None
 
     @property
     def _call_cost(self) -> int:
@@ -74,14 +80,29 @@ class Evaluator(Generic[Structure]):
     def _evaluate(self, name: str, points: np.ndarray) -> Nest:
         # Only a few sizes, since each is compiled.
         size = self.batch_size(1024 if len(points) > 256 else 16)
-        size = 1 if len(points) < size and self.is_expensive and size <= 16 else size
+        flow = None if self.sums else self._flow(with_gradient=name != "values")
+        is_expensive = flow.work > _WORTH_A_CALL if flow else self.is_expensive
+        size = 1 if len(points) < size <= 16 and is_expensive else size
         if self.sums:
             return self.sums.evaluate(name, self.cast(points), size)
-        flow = self.density.flow(self.data, with_gradient=name != "values")
         is_quick = flow and max(len(points), _USUAL_CALLS * size) * flow.work < _WORTH_COMPILING
         mode: Mode = "light" if is_quick and not self.jit_compile else self.jit_compile
+        if self._pooled:
+            program = self.cache.program(flow, self._pooled.values_and_gradients, mode)
+            found = map_rows(program, self.cast(points), size, self._pooled.data)
+            return found[0] if name == "values" else found
         program = self.cache.program(name, getattr(self.density, name), mode)
         return map_rows(program, self.cast(points), size, self.data)
+
+    def _flow(self, with_gradient: bool) -> Dataflow | None:
+        return self._pooled.flow if self._pooled else self.density.flow(self.data, with_gradient)
+
+    def pool_rows(self, probe: Probe) -> None:
+        """From now on evaluate on pooled rows, if that is possible and saves much."""
+        flow = self.density.flow(self.data) if self.has_gradient else None
+        if flow and flow.work > _WORTH_POOLING and self.data is self.problem.data:
+            cheapest = ChainDensity.cheapest(self.problem, probe)
+            self._pooled = cheapest if cheapest.key else None
 
     def constrain(self, flat: np.ndarray) -> dict[str, np.ndarray]:
         return constrain(self.layout, self.cache, flat)

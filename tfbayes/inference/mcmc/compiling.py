@@ -7,11 +7,11 @@ from tfbayes.runtime.dataflow.function import Dataflow
 
 _SMALL_WORK = 2**14
 # A plain graph's time for an op, and for each number that it computes.
-_AN_OP, _A_NUMBER = 7e-7, 5e-10
+_AN_OP, _A_NUMBER = 7e-7, 1e-9
 # The ops on all coordinates in a leapfrog step, and those that a reparameterisation adds.
 _LEAPFROG_OPS, _CURVE_OPS = 40, 80
 # XLA's time for the sampler and for each op of the density, and the share of a run that it saves.
-_COMPILING, _COMPILING_AN_OP, _SHARE_SAVED = 1.2, 3e-3, 0.6
+_COMPILING, _COMPILING_AN_OP, _SHARE_SAVED = 1.0, 2e-3, 0.8
 
 
 def seconds_a_gradient(work: int, num_ops: int, dim: int, width: int, is_curved: bool) -> float:

@@ -138,7 +138,9 @@ class LinearisedForecast:
         # Masked steps are already NaN in `y`, so nothing more is masked.
         is_observed = (lambda x: np.ones((length(x), *shape), bool)) if head.is_masked else None
         cache, constants = self._network.cache.get(name, ProgramCache), (self._own, self._spread)
-        likelihood = Likelihood(distribution, shape, constants, tf.constant, cache, is_observed)
+        likelihood = Likelihood(
+            distribution, shape, constants, tf.constant, cache, is_observed, is_of_network=True
+        )
         return DrawsForecast(likelihood, draws, None, tf.nest.map_structure(tf.constant, inputs))
 
 

@@ -131,6 +131,8 @@ def _lowered(node: Node, inputs: list[Node], batch: Shape) -> Node:
     if batch:
         inputs = [_beside_batch(*each) for each in zip(inputs, node.inputs, strict=True)]
     own = np.broadcast_shapes(*(each.shape for each in inputs))
+    if node.op.endswith("Grad"):  # These do not broadcast.
+        inputs = [_broadcast(each, own) for each in inputs]
     types = {} if node.op in _WITHOUT_TYPE else {"T": last.dtype}
     return _reshape(_op(node.op, inputs, own, dtype, **types), shape)
 

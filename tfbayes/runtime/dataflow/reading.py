@@ -84,9 +84,10 @@ class _Reader:
         if kind in CALL_OPS:
             inner = private_member(self._graph, "_get_function")(op.get_attr("f").name)
             graph = private_member(inner, "_cached_graph")
-            if graph is None or len(graph.outputs) != len(op.outputs):
+            if graph is None or len(graph.outputs) < len(op.outputs):
                 raise Unsupported("a function that was not traced here")
-            return read(graph, inputs, graph.outputs)
+            # A gradient tape adds outputs of its own after the function's.
+            return read(graph, inputs, graph.outputs[: len(op.outputs)])
         if kind == "IdentityN":  # As `tf.custom_gradient` leaves it: results, and then arguments.
             return [self._with_own_gradient(op, at, each) for at, each in enumerate(inputs)]
         if kind in _OF_SHAPE:
