@@ -1,0 +1,41 @@
+"""stanli, from a program's text to a given ESS, under each of its settings."""
+
+import math
+from functools import partial
+
+import stanli
+
+from benchmarks import posteriordb
+from benchmarks.formula_cases import CASES
+from benchmarks.harness import timed
+from benchmarks.jobs import stan_programs
+
+WARM_UP, TRIAL_DRAWS = 300, 250
+# A longer run is not made, and its time is scaled up from the trial's.
+PATIENCE = 10
+MOST_FOR_DENSE = 200
+
+
+def _settings(code, data, target_ess, form=""):
+    """stanli compiles nothing, so a trial run can size the timed one."""
+    setup, model = timed(lambda: stanli.Model(stan_code=code, data=data, fast_math=True))
+    for metric in ("diag_e", "dense_e")[: 1 + (model.n_unconstrained <= MOST_FOR_DENSE)]:
+        sample = partial(model.sample, warmup=WARM_UP, metric=metric, refresh=0)
+        seconds, fit = timed(partial(sample, samples=TRIAL_DRAWS))
+        draws = math.ceil(TRIAL_DRAWS * target_ess / min(fit.summary().ess_bulk))
+        seconds *= (WARM_UP + draws) / (WARM_UP + TRIAL_DRAWS)
+        if is_timed := seconds < PATIENCE:
+            seconds = timed(partial(sample, samples=draws, seed=2))[0]
+        yield {"setting": f"{metric} {form}", "seconds": setup + seconds, "is_timed": is_timed}
+
+
+def posterior(folder, name, target_ess):
+    data = posteriordb.load_data(folder, name)
+    yield from _settings(*stan_programs.posterior(name, data), target_ess)
+
+
+def formula(name, target_ess):
+    case = CASES[name]
+    for form in ("centred", "non-centred")[: 1 + bool(case.groups)]:
+        program = stan_programs.formula(case, case.data(), form == "centred")
+        yield from _settings(*program, target_ess, form)
