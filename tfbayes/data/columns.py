@@ -76,6 +76,8 @@ def labels(column: pd.Series) -> pd.Series:
         return unicodedata.normalize("NFC", label.strip()) if isinstance(label, str) else label
 
     _reject_missing(column, column.isna())
+    if isinstance(column.dtype, np.dtype) and column.dtype in (np.int64, np.float64):
+        return column
     tidied = column.astype(object).map(tidy)
     _reject_missing(column, tidied == "")
     return tidied

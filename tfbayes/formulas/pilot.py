@@ -1,172 +1,186 @@
 """The pilot fit: penalised likelihood by backfitting, which gives a regression its coordinates.
 
 A rough fit will do, since the reparameterisation is exact whatever it finds. Files store the fit.
+The scales of groups and smooths can have several modes, so they start both small and large.
 """
 
-from collections.abc import Callable
-from functools import partial
+import contextlib
+import copy
+from collections.abc import Sequence
 
 import numpy as np
-import scipy.linalg
-import scipy.sparse
 
-from tfbayes.annotations import Nest, Stored
-from tfbayes.data.rows.nests import as_arrays, length
+from tfbayes.annotations import Stored
+from tfbayes.data.rows.nests import as_arrays, row_weights
+from tfbayes.formulas.backfitting import Channel, Ridge
 from tfbayes.formulas.linear_predictor import LinearPredictor
 from tfbayes.formulas.model import FormulaModel
 from tfbayes.formulas.parameters.component import Estimates, Positive
 from tfbayes.formulas.parameters.effects import BasisEffects, Effects
-from tfbayes.formulas.terms.term import Arrays
+from tfbayes.formulas.slopes import curvature, slopes_at
 
-# From the values of all channels, [channel, row], to the log likelihood and its gradient in them.
-Slopes = Callable[[np.ndarray], tuple[float, np.ndarray]]
-
-_SWEEPS, _HALVINGS = 12, 12
+_SWEEPS = 30
 _NOISE = "noise_scale"
-# In units of the predictor: the step of a finite difference, the longest move, and the least sd.
-_DIFFERENCE, _LONGEST_MOVE, _LEAST_SD = 1e-4, 3.0, 1e-3
+# In nats: the gain of a last sweep, and of the last before the scales are let go.
+_NEGLIGIBLE_GAIN, _SMALL_GAIN = 0.01, 2.0
+# Fits whose log scales all lie within so many sds have found one mode.
+_SAME_END = 2.0
+# In rough scales: a group's scale that hardly shrinks its effects, and one that removes them.
+_LARGE, _SMALL = 5.0, 1e-6
+# On its link's scale: an auxiliary parameter that varies more over the rows is not believed.
+_WIDEST_RANGE = 20.0
+
+Terms = list[Effects]
 
 
-def curvature(slopes: Slopes, channels: np.ndarray, place: int, unit: float) -> np.ndarray:
-    """Minus the derivative of the slopes in one channel, as [channel, row]."""
-    step = _DIFFERENCE * unit * (np.arange(len(channels)) == place)[:, None]
-    behind, ahead = slopes(channels - step)[1], slopes(channels + step)[1]
-    found = (behind - ahead) / (2 * _DIFFERENCE * unit)
-    if np.median(np.abs(found[place])) == 0:  # A kinked density has only Fisher information.
-        found[place] = np.square(ahead[place])
-    return found
+class _Fit:
+    """The fit of all the channels, from one start."""
 
+    last_gain = np.inf
 
-def _jittered(precision: np.ndarray) -> np.ndarray:
-    """Keep a precision positive definite, where rounding has lost the prior's part of it."""
-    return precision * (1 + 1e-12 * np.eye(precision.shape[-1]))
-
-
-class _Ridge:
-    """Coefficients of shape [block, entry] under a normal prior. Each row uses one block."""
-
-    def __init__(self, matrix: Nest, penalty: np.ndarray, scale: Nest, mean: Nest = 0.0) -> None:
-        self.matrix, self.penalty, self.scale, self.mean = matrix, penalty, scale, mean
-        num_blocks = matrix.shape[1] // len(penalty) if len(penalty) else 1
-        self.value = np.zeros((num_blocks, len(penalty))) + mean
-        self._least_scale = _LEAST_SD * scale
-        self._own_columns = matrix @ np.tile(np.eye(len(penalty)), (len(self.value), 1))
+    def __init__(self, model: FormulaModel) -> None:
+        rows, self.model = model.rows.weighted_sample(), model
+        self.x, self.cutpoints = as_arrays(rows["x"]), model.typical.get("cutpoints", np.zeros(0))
+        self.slopes = slopes_at(model, rows, self.cutpoints)
+        self.row_weights = row_weights(rows)
+        self.sources = [*model.main, *model.auxiliary.values()]
+        self.channels = [Channel(source, self.x, model) for source in self.sources]
+        self.refresh()
+        # Coefficients that can fit every row would drive the noise to 0, so it is held.
+        self.is_saturated = self.channels[0].fixed.value.size >= len(self.row_weights)
+        self.is_held = [self.is_saturated and isinstance(each, Positive) for each in self.sources]
 
     @property
-    def precision(self) -> np.ndarray:
-        return self.penalty / np.outer(self.scale, self.scale)
+    def effects(self) -> dict[Effects, Ridge]:
+        return {k: v for each in self.channels for k, v in each.effects.items()}
 
-    def at_rows(self, value: np.ndarray) -> np.ndarray:
-        return self.matrix @ value.reshape(self.matrix.shape[1], *value.shape[2:])
+    @property
+    def has_run_away(self) -> bool:
+        """Free effects can fit a few rows exactly, with no noise there and any amount elsewhere."""
+        auxiliary = self.values[len(self.model.main) :]
+        is_finite = np.isfinite(self.log_likelihood + self.last_gain)
+        return not (is_finite and (np.ptp(auxiliary, axis=1) < _WIDEST_RANGE).all())
 
-    def by_block(self, rows: np.ndarray) -> np.ndarray:
-        return (self.matrix.T @ rows).reshape(*self.value.shape, *rows.shape[1:])
+    def refresh(self) -> None:
+        self.values = np.array([each.at_rows() for each in self.channels])
+        self.log_likelihood, self.gradient = self.slopes(self.values)
 
-    def information(self, weights: np.ndarray) -> np.ndarray:
-        return self.by_block(weights[:, None] * self._own_columns)
+    def copy(self) -> "_Fit":
+        twin = copy.copy(self)
+        twin.channels = [copy.copy(each) for each in self.channels]
+        return twin
 
-    def newton_step(self, slopes: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        self.covariance = np.linalg.inv(_jittered(self.information(weights) + self.precision))
-        pull = self.by_block(slopes) - (self.value - self.mean) @ self.precision
-        return np.einsum("jkl,jl->jk", self.covariance, pull)
+    def _working(self, place: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The slopes and weights of reweighted least squares, and the weights across channels."""
+        across = _finite(curvature(self.slopes, self.values, place, self.channels[place].unit))
+        return _finite(self.gradient[place]), np.maximum(across[place], 0), across
 
-    def cost(self, value: np.ndarray) -> float:
-        return 0.5 * float(np.sum((value - self.mean) @ self.precision * (value - self.mean)))
+    def _tilt(self, place: int, across: np.ndarray) -> np.ndarray:
+        """The slope in an auxiliary channel of the volume of the main one's effects, as in REML."""
+        main, total = _finite(self.gradient[0]), self.row_weights.sum()
+        if place < len(self.model.main) or not self.channels[0].effects or not main.any():
+            return np.zeros(len(main))
+        # The main channel's weights change at about the same rate as its slopes.
+        rate = np.clip(main @ across[0] / (main @ main + 1e-300), -2, 2)
+        return 0.5 * rate * min(self.channels[0].determined / total, 0.9) * self.row_weights
 
-    def update_scale(self) -> None:
-        """MacKay's fixed-point update, damped by one pseudo-effect at the present scale."""
-        determined = 1 - np.einsum("kl,jlk->jk", self.precision, self.covariance)
-        determined = determined.reshape(-1, len(self.scale)).sum(0)
-        squares = (self.value @ self.penalty * self.value).reshape(-1, len(self.scale)).sum(0)
-        variance = (squares + self.scale**2) / (determined + 1)
-        self.scale = np.maximum(np.sqrt(variance), self._least_scale)
+    def _improve(self, place: int) -> float:
+        slopes, weights, across = self._working(place)
+        tilt, values, before = self._tilt(place, across), self.values, self.log_likelihood
 
+        def rise(move: np.ndarray) -> float:
+            self.values = values.copy()
+            self.values[place] += move
+            self.log_likelihood, self.gradient = self.slopes(self.values)
+            return self.log_likelihood - before + tilt @ move
 
-class _Channel:
-    """The fit of a linear predictor, or of an auxiliary parameter that is a constant.
+        return self.channels[place].improve(slopes + tilt, weights, rise)
 
-    It works on orthogonalised columns, so it does not depend on their origins, and stays accurate.
-    """
+    def sweep(self, learns_scales: bool) -> float:
+        gain = 0.0
+        for place, channel in enumerate(self.channels):
+            if not self.is_held[place]:
+                gain += self._improve(place)
+                for ridge, shares in channel.shares().items():
+                    gain += ridge.update_scale(shares) if learns_scales else 0
+        return gain
 
-    def __init__(self, source: LinearPredictor | Positive, x: Arrays, model: FormulaModel) -> None:
-        self.effects: dict[Effects, _Ridge] = {}
-        self.offset: Nest
-        if isinstance(source, LinearPredictor):
-            self.unit, self.offset = source.role.unit, source.offset(x)
-            means, self.root = (
-                source.fixed.rough_prior if source.fixed else (np.zeros(0), np.eye(0))
+    def started(self, large: Terms, small: Terms) -> "_Fit":
+        """A copy with these terms' scales large or small, in which all else has settled."""
+        fit = self.copy()
+        ridges = fit.effects
+        for each in large:
+            # A basis needs a far larger scale before its fastest waves are free.
+            factor = len(each.penalty) ** 1.5 if isinstance(each, BasisEffects) else _LARGE
+            ridges[each].scale = factor * each.rough_scale
+        for each in small:
+            ridges[each].scale, ridges[each].value = (
+                _SMALL * each.rough_scale,
+                0 * ridges[each].value,
             )
-            white = np.linalg.solve(self.root.T, source.fixed_matrix(x).T).T
-            self.fixed = _Ridge(white, np.eye(len(means)), 1.0, self.root @ means)
-            for term, each in source.effects.items():
-                matrix = term.matrix(source.own(term, x))
-                if each.covariance:
-                    levels = scipy.sparse.eye_array(each.shapes[each.name][0])
-                    unmixing = np.linalg.inv(each.covariance.mixing)
-                    matrix = matrix @ scipy.sparse.kron(levels, unmixing, "csr")
-                self.effects[each] = _Ridge(matrix, each.penalty, each.rough_scale)
-        else:
-            self.unit, self.offset = 1.0, 0.0
-            level = model.links[source.name].forward(model.typical[source.name])
-            self.fixed = _Ridge(np.ones((length(x), 1)), np.eye(1), 2.0, level)
-        self.ridges = [self.fixed, *self.effects.values()]
+        fit.refresh()
+        for _ in range(1 + _SWEEPS // 3):
+            if fit.sweep(False) < _SMALL_GAIN:
+                break
+        for each in small:
+            ridges[each].shrink()
+        return fit
 
-    def at_rows(self) -> np.ndarray:
-        return self.offset + sum(each.at_rows(each.value) for each in self.ridges)
+    def finished(self, known: Sequence["_Fit"] = ()) -> list["_Fit"]:
+        """A converged copy, or nothing if it comes to a `known` end."""
+        fit = self.copy()
+        for _ in range(_SWEEPS):
+            fit.last_gain = fit.sweep(True)
+            if any(not fit.apart_from(each) for each in known):
+                return []
+            if fit.last_gain < _NEGLIGIBLE_GAIN:
+                break
+        return [fit]
 
-    def improve(self, slopes: np.ndarray, weights: np.ndarray, log_likelihood: Callable) -> None:
-        """Take a Newton step for each term in turn, and halve them until the objective improves."""
-        before, steps, move = self.at_rows(), {}, np.zeros(len(slopes))
-        for ridge in self.ridges:
-            steps[ridge] = ridge.newton_step(slopes - weights * move, weights)
-            move += ridge.at_rows(steps[ridge])
-
-        def objective(share: float) -> float:
-            costs = (ridge.cost(ridge.value + share * step) for ridge, step in steps.items())
-            return log_likelihood(before + share * move) - sum(costs)
-
-        share = min(1.0, _LONGEST_MOVE * self.unit / (np.sqrt(np.mean(np.square(move))) + 1e-300))
-        floor = (start := objective(0.0)) - 1e-6 * (1 + abs(start))
-        share = next((k for k in share * 0.5 ** np.arange(_HALVINGS) if objective(k) >= floor), 0.0)
-        for ridge, step in steps.items():
-            ridge.value = ridge.value + share * step
-        for ridge in self.effects.values():
-            ridge.update_scale()
-
-    def estimates(self, name: str, slopes: np.ndarray, weights: np.ndarray) -> Estimates:
-        """Each term's quadratic log likelihood and, under `name`, the coefficients' marginal."""
-        # The design matrix of the coefficients, after the effects so far are regressed out.
-        left, precision = self.fixed.matrix, self.fixed.precision
-        found: Estimates = {}
-        # Eliminate the effects with the weakest total prior precision first.
-        order = sorted(self.effects.items(), key=lambda k: len(k[1].value) / k[1].scale[0] ** 2)
-        for effects, ridge in order:
-            information = ridge.information(weights)
-            pull = ridge.by_block(slopes + weights * ridge.at_rows(ridge.value))
-            slope = -ridge.by_block(weights[:, None] * left)
-            follows = np.linalg.solve(information + ridge.precision, slope)
-            left = left + ridge.at_rows(follows)
-            prior_pull = ridge.precision @ follows
-            precision = precision + np.tensordot(follows, prior_pull, ([0, 1], [0, 1]))
-            slope = slope @ self.root
-            if effects.covariance:
-                mixing = effects.covariance.mixing
-                information, pull = mixing.T @ information @ mixing, pull @ mixing
-                slope = mixing.T @ slope
-            own = found[effects.name] = {"precision": information, "pull": pull, "slope": slope}
-            if isinstance(effects, BasisEffects):
-                # In the generalised eigenvectors, the prior and the rows both separate.
-                values, vectors = scipy.linalg.eigh(information[0], effects.penalty)
-                vectors *= np.sign(np.cos(np.arange(len(values))) @ vectors)
-                own |= {key: (vectors.T @ own[key][0])[:, None] for key in ("pull", "slope")}
-                own |= {"precision": np.maximum(values, 0)[:, None, None], "rotation": vectors}
-            unit = min(0.5, len(own["pull"]) ** -0.5)
-            found[effects.scale.name] = {"value": ridge.scale, "unit": unit}
-        lower = np.linalg.cholesky(_jittered(precision + left.T @ (weights[:, None] * left)))
-        root = np.linalg.inv(lower.T @ self.root)
-        return found | {
-            name: {"mean": np.linalg.solve(self.root, self.fixed.value[0]), "root": root}
+    def apart_from(self, other: "_Fit") -> set[Effects]:
+        """The terms whose scales are not those of another fit."""
+        pairs = zip(self.effects.items(), other.effects.values(), strict=True)
+        return {
+            effects
+            for (effects, own), its in pairs
+            if (np.abs(np.log(own.scale / its.scale)) > _SAME_END * its.log_scale_sd).any()
         }
+
+    def log_mass(self) -> float:
+        """Roughly, the log of the posterior mass around the fit, up to a constant."""
+        total = self.log_likelihood
+        for place, channel in enumerate(self.channels):
+            total += channel.log_volume(self._working(place)[1])
+        for effects, ridge in self.effects.items():
+            prior = float(effects.scale.log_prior({effects.scale.name: ridge.scale}))
+            total += np.fmax(prior, -1e12) + np.log(ridge.scale * ridge.log_scale_sd).sum()
+        return total
+
+    def estimates(self) -> Estimates:
+        model = self.model
+        found: Estimates = {}
+        for place, (source, channel) in enumerate(zip(self.sources, self.channels, strict=True)):
+            if isinstance(source, LinearPredictor):
+                name = source.fixed.name if source.fixed else ""
+                found |= channel.estimates(name, *self._working(place)[:2])
+            else:
+                value = model.links[source.name].inverse(channel.fixed.value[0, 0]).numpy()
+                sd = 1 if self.is_held[place] else channel.covariance.item() ** 0.5
+                found[source.name] = {"value": value, "unit": min(sd, 1)}
+        main = model.main[0]
+        if self.is_saturated and _NOISE in found and main.fixed and not main.effects:
+            own = found[main.fixed.name]
+            noise = {"scale": _NOISE, "typical": found[_NOISE]["value"]}
+            matrix = main.fixed_matrix(self.x) @ own["root"]
+            own["saturated"] = noise | _saturation(matrix, *self._working(0)[:2])
+        if len(self.cutpoints):
+            unit = min(2 / model.encoder.training.weights.sum() ** 0.5, 1.0)
+            found["cutpoints"] = {"value": self.cutpoints, "unit": unit}
+        return found
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return values if np.isfinite(values).all() else np.nan_to_num(values, posinf=0, neginf=0)
 
 
 def _saturation(matrix: np.ndarray, slopes: np.ndarray, weights: np.ndarray) -> Stored:
@@ -176,43 +190,42 @@ def _saturation(matrix: np.ndarray, slopes: np.ndarray, weights: np.ndarray) -> 
     return {"directions": axes.T, "shares": shares, "pulls": axes @ (slopes @ matrix)}
 
 
-def fit(model: FormulaModel) -> Estimates:
-    rows, cutpoints = model.rows.weighted_sample(), model.typical.get("cutpoints", np.zeros(0))
-    x, slopes = as_arrays(rows["x"]), partial(model.slopes, cutpoints=cutpoints, rows=rows)
-    sources = [*model.main, *model.auxiliary.values()]
-    channels = [_Channel(source, x, model) for source in sources]
-    values = np.array([each.at_rows() for each in channels])
+def _other_end(start: _Fit, large: Terms, small: Terms, known: list[_Fit]) -> list[_Fit]:
+    """A new end, if this start leads to one."""
+    with contextlib.suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
+        ends = start.started(large, small).finished(known)
+        return [each for each in ends if not each.has_run_away]
+    return []
 
-    def working(place: int) -> tuple[np.ndarray, np.ndarray]:
-        """The slopes and weights of iteratively reweighted least squares."""
-        both = slopes(values)[1], curvature(slopes, values, place, channels[place].unit)
-        first, second = (np.nan_to_num(each[place], posinf=0, neginf=0) for each in both)
-        return first, np.maximum(second, 0)
 
-    def log_likelihood(place: int, own: np.ndarray) -> float:
-        return slopes(np.where(np.arange(len(values))[:, None] == place, own, values))[0]
+def _ends(blank: _Fit) -> list[_Fit]:
+    """The different fits that large and small scales lead to, from the heaviest down."""
+    main = [k for each in blank.channels[: len(blank.model.main)] for k in each.effects]
+    auxiliary = [k for k in blank.effects if k not in main]
+    ends = _other_end(blank, main, auxiliary, [])
+    if main:
+        ends += _other_end(blank, [], main + auxiliary, ends)
+    ends = _by_mass(ends) or blank.finished()
+    # One term at a time then leaves the best end for its other extreme.
+    best, torn = ends[0], ends[0].apart_from(ends[-1])
+    for each in main if len(main) > 1 and torn else ():
+        ends += _other_end(best, [each], [], ends)
+        ends += _other_end(best, [], [each], ends)
+    for each in auxiliary:
+        ends += _other_end(best, [each], [], ends)
+    return _by_mass(ends)
 
-    # Coefficients that can fit every row would drive the noise to 0, so it keeps its first value.
-    is_saturated = channels[0].fixed.value.size >= values.shape[1]
-    is_held = [is_saturated and isinstance(each, Positive) for each in sources]
-    for _ in range(_SWEEPS):
-        for place, channel in enumerate(channels):
-            if is_held[place]:
-                continue
-            channel.improve(*working(place), partial(log_likelihood, place))
-            values[place] = channel.at_rows()
-    found: Estimates = {}
-    for place, (source, channel) in enumerate(zip(sources, channels, strict=True)):
-        if isinstance(source, LinearPredictor):
-            found |= channel.estimates(source.fixed.name if source.fixed else "", *working(place))
-        else:
-            value = model.links[source.name].inverse(channel.fixed.value[0, 0]).numpy()
-            sd = 1 if is_held[place] else channel.fixed.covariance.item() ** 0.5
-            found[source.name] = {"value": value, "unit": min(sd, 1)}
-    if is_saturated and _NOISE in found and (main := model.main[0]).fixed and not main.effects:
-        own, noise = found[main.fixed.name], {"scale": _NOISE, "typical": found[_NOISE]["value"]}
-        own["saturated"] = noise | _saturation(main.fixed_matrix(x) @ own["root"], *working(0))
-    if len(cutpoints):
-        unit = min(2 / model.encoder.training.weights.sum() ** 0.5, 1.0)
-        found["cutpoints"] = {"value": cutpoints, "unit": unit}
-    return found
+
+def _by_mass(ends: list[_Fit]) -> list[_Fit]:
+    return sorted(ends, key=lambda each: -each.log_mass()) if len(ends) > 1 else ends
+
+
+def fit(model: FormulaModel) -> list[Estimates]:
+    """The best fit, and then any others that may lie near another mode of the scales."""
+    blank = _Fit(model)
+    ends = _ends(blank) if blank.effects else blank.finished()
+    # The sweeps do not know the user's priors, which may hold a scale where the data would not.
+    if blank.effects and any(name.endswith("_scale") for name in model.spec.priors or ()):
+        small = blank.started([], [*blank.effects])
+        ends += [small] if all(map(small.apart_from, ends)) else []
+    return [each.estimates() for each in ends]

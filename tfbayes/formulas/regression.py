@@ -16,6 +16,7 @@ from tfbayes.diagnostics import remedies
 from tfbayes.errors import ModelError
 from tfbayes.formulas import pilot
 from tfbayes.formulas.dataset import open_table
+from tfbayes.formulas.laplace.modes import modes_of_scales
 from tfbayes.formulas.model import FormulaModel
 from tfbayes.formulas.parameters.component import Estimates
 from tfbayes.formulas.specification import Specification
@@ -128,28 +129,30 @@ class Regression(Model):
 
 
 def _problem(
-    model: FormulaModel, is_of_dataset: bool, estimates: Estimates | None = None
+    model: FormulaModel, is_of_dataset: bool, fits: list[Estimates] | None = None
 ) -> Problem[FormulaModel]:
-    """Build the problem. `estimates` from a file take the place of a new pilot fit."""
-    estimates = estimates or pilot.fit(model)
+    """Build the problem. The pilot `fits` of a file take the place of new ones."""
+    estimates, *rivals = fits or pilot.fit(model)
     layout, encoder = model.layout(estimates), model.encoder
     observations = Observations(encoder, model.given, model.rows, model.likelihood())
 
     def restore(learned: Stored) -> Problem[FormulaModel]:
         again = FormulaModel(model.spec, model.given, learned)
-        return _problem(again, is_of_dataset, learned["pilot"])
+        return _problem(again, is_of_dataset, [learned["pilot"], *learned.get("rivals", ())])
 
     has_effects = any(each.effects for each in model.predictors)
     encodings, priors = encoder.training.encodings, model.priors.defaults
+    learned = {"encodings": encodings, "priors": priors, "pilot": estimates}
     return model_problem(
         Parameters(layout, np.zeros(layout.size), model.log_prior, model.sample_prior),
         RegressionPredictor(observations, model, is_of_dataset),
         kind="regression with effects" if has_effects else "model",
         structure=model,
         description=describe("Regression", layout),
-        learned={"encodings": encodings, "priors": priors, "pilot": estimates},
+        learned=learned | ({"rivals": rivals} if rivals else {}),
         restore=restore,
         seeks_modes=bool(model.spec.priors) or model.spec.family_name not in LOG_CONCAVE,
+        own_modes=modes_of_scales if rivals else None,
         check_priors=model.check_priors,
         remedies=remedies.REGRESSION,
     )

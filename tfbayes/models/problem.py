@@ -72,6 +72,7 @@ class Problem(Generic[Structure]):
         learned: Numbers that the builder chose from the data, such as prior scales, for files.
         restore: Builds the problem again with such numbers from a file.
         seeks_modes: Whether methods look for other modes. Not if it is known to have one.
+        own_modes: Finds the modes that the builder knows where to look for, as a list of `Mode`.
         check: Makes the checks that wait for the first method, and gives the checked problem.
         check_priors: Judges any default priors, from posterior draws with one leading axis.
         remedies: The advice that errors and verdicts give for this kind of problem.
@@ -96,6 +97,7 @@ class Problem(Generic[Structure]):
     restore: "Callable[[Stored], Problem[Structure]] | None" = None
     check: "Callable[[Problem[Structure]], Problem[Structure]] | None" = None
     seeks_modes: bool = True
+    own_modes: "Callable[[Problem[Structure]], list] | None" = None
     check_priors: Callable[[Values], Diagnostics] | None = None
     remedies: Remedies
     doubts: tuple[Doubt, ...] = ()

@@ -1,26 +1,27 @@
 """The density of a regression's scales, with its coefficients and effects integrated out.
 
 As in lme4 (Bates, Maechler, Bolker and Walker, 2015), these latent values are moved to their mode
-for each value of the scales, and the Hessian there is factored as a sparse matrix.
+for each value of the scales, and the Hessian there is factored.
 """
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
-import scipy.sparse.linalg
+import tensorflow as tf
 
-from tfbayes.annotations import Nest
-from tfbayes.data.rows.nests import as_arrays, batch_of, row_bytes
-from tfbayes.errors import ModelError
-from tfbayes.formulas import pilot
-from tfbayes.formulas.coordinates.layout import unstacked
+from tfbayes.annotations import Nest, Values
+from tfbayes.data.rows.nests import Batch, as_arrays, batch_of, row_bytes, row_weights
+from tfbayes.formulas.coordinates.layout import RegressionLayout, unstacked
+from tfbayes.formulas.laplace.factors import Factors, Partition, Split
 from tfbayes.formulas.linear_predictor import LinearPredictor
 from tfbayes.formulas.model import FormulaModel
-from tfbayes.models.densities.density import Density, with_gradient
+from tfbayes.formulas.parameters.effects import Effects
+from tfbayes.formulas.parameters.fixed import Coefficients, Cutpoints
+from tfbayes.formulas.slopes import Slopes, curvature, is_normal, slopes_at
 from tfbayes.models.problem import Problem
 from tfbayes.runtime.compiled.program import to_numpy
 from tfbayes.runtime.memory import require_memory
@@ -29,6 +30,8 @@ from tfbayes.runtime.replicas import Replicas
 _MAX_STEPS, _HALVINGS = 50, 20
 # In nats: a Newton step that promises less is the last.
 _NEGLIGIBLE_GAIN = 1e-9
+# The parameters that change with the latent values.
+_LINEAR = (Coefficients, Cutpoints, Effects)
 
 
 class ConditionalMode(NamedTuple):
@@ -39,127 +42,212 @@ class ConditionalMode(NamedTuple):
     log_prob: float
 
 
+class _Joint(NamedTuple):
+    """A point, with the log density, its gradient in the latent values, and the parameters."""
+
+    point: np.ndarray
+    log_prob: float
+    gradient: np.ndarray
+    values: Values
+
+
 class Marginal:
     """The marginal density of the scales. In its `layout`, the predictors are linear.
 
     Attributes:
         latent: Where a point has its coefficients and effects. `outer` is where it has the rest.
         is_shared: For each latent value, whether all rows share it, as they do a coefficient.
+        is_quadratic: Whether the log likelihood is exactly so in the latent values.
+        parts: This worker's rows, each part with the sparse matrix from the latent values to them.
+        starts: The point of each of the pilot's fits.
     """
 
-    def __init__(self, problem: Problem[FormulaModel], replicas: Replicas) -> None:
-        """Each of the `replicas`' workers holds its own rows, and all make the same calls."""
-        self._problem, self.model, self._replicas = problem, problem.structure, replicas
-        self.layout = layout = self.model.layout(problem.learned["pilot"], is_natural=True)
-        if any(each.fixed and each.fixed.bounds for each in self.model.predictors):
-            raise ModelError(
-                "fit_laplace integrates the coefficients out with the effects, so their priors "
-                "must allow every value. Use such priors, or use sample."
-            )
-        places = unstacked(self.model.stacks, layout.free.from_columns(np.arange(layout.size)))
+    def __init__(self, problem: Problem[FormulaModel], replicas: Replicas | None) -> None:
+        """Each of the `replicas`' workers holds its own rows, and all make the same calls.
+
+        Without them, a stream's weighted sample stands in for it.
+        """
+        self.problem, self.model = problem, problem.structure
+        model, self._replicas = self.model, replicas or Replicas()
+        self.layout = layout = model.layout(problem.learned["pilot"], is_natural=True)
+        places = unstacked(model.stacks, layout.free.from_columns(np.arange(layout.size)))
         shared: dict[str, bool] = {}
-        for each in self.model.predictors:
+        for each in model.predictors:
             shared |= dict.fromkeys(each.fixed.shapes if each.fixed else (), True)
             shared |= {effects.name: term.is_shared for term, effects in each.effects.items()}
+        sizes = [np.size(places[name]) for name in shared]
         self.latent = np.concatenate([np.ravel(places[name]) for name in shared])
-        self.is_shared = np.repeat([*shared.values()], [np.size(places[name]) for name in shared])
+        self.is_shared = np.repeat([*shared.values()], sizes)
+        by_name = zip(shared, np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1]), strict=True)
+        groups = [own.reshape(places[name].shape) for name, own in by_name if not shared[name]]
+        self._partition = Partition(groups, self.is_shared)
         self.outer = np.setdiff1d(np.arange(layout.size), self.latent)
-        self.parts = replicas.everywhere(self._read_parts)
-        self.start = layout.unconstrain(problem.layout.constrain(problem.start)).numpy()
-        density = Density(problem.log_prob, layout, self.start, problem.data)
-        self._density = problem.cache.program("natural", with_gradient(density.value), False)
-        self.constrain = problem.cache.program("natural values", layout.constrain, False)
+        self.is_quadratic = is_normal(model) and len(model.predictors) == 1
+        if replicas:
+            self.parts = replicas.everywhere(self._read_parts)
+        else:
+            self.parts = [self._with_matrix(model.rows.weighted_sample())]
+        layouts = [problem.layout, *map(model.layout, problem.learned.get("rivals", ()))]
+        self.starts = [layout.unconstrain(k.constrain(problem.start)).numpy() for k in layouts]
+        graph = partial(_prior_and_values, model, layout)
+        self._prior = problem.cache.program("natural prior", graph, False)
+        self._constant = self._plain_products() if self.is_quadratic else None
         self.num_evaluations = 0
 
-    def _read_parts(self) -> list[tuple[Nest, scipy.sparse.sparray]]:
-        """This worker's rows, each part with the sparse matrix from the latent values to them."""
-        observed, replicas = self._problem.observed, self._replicas
+    def _with_matrix(self, rows: Batch) -> tuple[Batch, scipy.sparse.sparray]:
+        blocks = [_matrix(each, as_arrays(rows["x"])) for each in self.model.predictors]
+        return rows, scipy.sparse.block_diag(blocks, "csr")
+
+    def _read_parts(self) -> list[tuple[Batch, scipy.sparse.sparray]]:
+        observed, replicas = self.problem.observed, self._replicas
         size = 3.0 * row_bytes(batch_of(observed.data)) * observed.rows.own_count(replicas)
         work = "Integrating out the effects, on this worker's rows,"
         require_memory(size, work, "Add workers, or use fit_vi.")
-        parts = []
-        for rows in observed.rows.parts(replicas):
-            blocks = [_matrix(each, as_arrays(rows["x"])) for each in self.model.predictors]
-            parts.append((observed.standing_for_all(rows), scipy.sparse.block_diag(blocks, "csr")))
-        return parts
+        return [*map(self._with_matrix, observed.rows.parts(replicas))]
 
-    def _joint(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    @cached_property
+    def _units(self) -> dict[int, float]:
+        """The units of the channels that are linear predictors, by place."""
+        sources = enumerate([*self.model.main, *self.model.auxiliary.values()])
+        return {at: each.role.unit for at, each in sources if isinstance(each, LinearPredictor)}
+
+    def constrain(self, point: np.ndarray) -> Values:
+        return self._prior(point)[2]
+
+    def flat(self, points: np.ndarray) -> np.ndarray:
+        """The same points in the problem's own coordinates."""
+        return self.problem.layout.unconstrain(self.layout.constrain(tf.constant(points))).numpy()
+
+    def _channels(self, point: np.ndarray, values: Values, rows: Batch, matrix: Nest) -> np.ndarray:
+        """As `FormulaModel.channels`, but by one sparse product."""
+        model, linear = self.model, (matrix @ point[self.latent]).reshape(len(self._units), -1)
+        channels = np.empty((len(model.main) + len(model.auxiliary), linear.shape[1]))
+        for place, each, own in zip(self._units, model.predictors, linear, strict=True):
+            channels[place] = own + np.asarray(each.offset(rows["x"]))
+        for place, name in enumerate(model.auxiliary, len(model.main)):
+            if place not in self._units:
+                channels[place] = model.links[name].forward(values[name])
+        if "cutpoints" in values and (fixed := model.main[0].fixed):  # They hold the mean row.
+            channels[0] += fixed.centre @ values[fixed.name]
+        return channels
+
+    def _joint(self, point: np.ndarray) -> _Joint:
+        prior, pull, values = to_numpy(self._prior(point))
+
         def own_sum() -> tuple[np.ndarray, np.ndarray]:
-            value, gradient = np.zeros(()), np.zeros(len(point))
-            for rows, _ in self.parts:  # Each stands for all, so the density is their average.
-                found, weight = to_numpy(self._density(point, rows)), float(rows["weight"])
-                value, gradient = value + found[0] / weight, gradient + found[1] / weight
-            return value, gradient
+            value, gradient = np.zeros(()), np.zeros(len(self.latent))
+            for rows, matrix in self.parts:
+                total, slopes = self.slopes(values, rows)(
+                    self._channels(point, values, rows, matrix)
+                )
+                value, gradient = value + total, gradient + slopes[[*self._units]].ravel() @ matrix
+            return np.asarray(value), gradient
 
-        return self.sum(own_sum)
+        value, gradient = self.sum(own_sum)
+        return _Joint(point, float(value + prior), gradient + pull[self.latent], values)
 
     def sum(self, own: Callable[[], Nest]) -> Nest:
         """The sum over the workers of what each finds on its own `parts` of the rows."""
         return self._replicas.sum(self._replicas.everywhere(own))
 
-    def slopes(self, point: Nest, rows: Nest) -> pilot.Slopes:
-        return partial(self.model.slopes, cutpoints=point.get("cutpoints", np.zeros(0)), rows=rows)
+    def slopes(self, values: Values, rows: Batch) -> Slopes:
+        return slopes_at(self.model, rows, values.get("cutpoints", np.zeros(0)))
 
-    def _information(self, point: Nest, rows: Nest, matrix: Nest) -> scipy.sparse.sparray:
-        """The curvature of the log likelihood in the latent values, at a constrained point."""
-        model, channels = self.model, self.model.channels(point, rows["x"])
-        slopes = self.slopes(point, rows)
-        sources = enumerate([*model.main, *model.auxiliary.values()])
-        units = {at: each.role.unit for at, each in sources if isinstance(each, LinearPredictor)}
-        hessians = [pilot.curvature(slopes, channels, *k)[[*units]] for k in units.items()]
-        # Only the positive part of each row's curvature, so that the whole can be factored.
-        values, vectors = np.linalg.eigh(np.nan_to_num(np.array(hessians).T))
-        positive = np.einsum("nik,nk,njk->ijn", vectors, np.maximum(values, 0), vectors)
-        by_row = scipy.sparse.block_array([[*map(scipy.sparse.diags_array, k)] for k in positive])
-        return matrix.T @ (by_row @ matrix)
+    def _row_curvature(self, here: _Joint, rows: Batch, matrix: Nest) -> scipy.sparse.sparray:
+        """The positive part of each row's curvature, so that the whole can be factored."""
+        channels = self._channels(here.point, here.values, rows, matrix)
+        slopes = self.slopes(here.values, rows)
+        hessians = [curvature(slopes, channels, *k)[[*self._units]] for k in self._units.items()]
+        if len(hessians) == 1:
+            return scipy.sparse.diags_array(np.maximum(np.nan_to_num(hessians[0][0]), 0))
+        sizes, vectors = np.linalg.eigh(np.nan_to_num(np.array(hessians).T))
+        positive = np.einsum("nik,nk,njk->ijn", vectors, np.maximum(sizes, 0), vectors)
+        return scipy.sparse.block_array([[*map(scipy.sparse.diags_array, k)] for k in positive])
 
-    def _factor(self, point: np.ndarray) -> scipy.sparse.linalg.SuperLU:
-        shape, values = (len(self.latent),) * 2, self.constrain(point)
+    def _products(self, by_row: Callable[[Batch, Nest], Nest]) -> scipy.sparse.csr_array:
+        """The design's weighted cross-products, over the rows of all workers."""
+        none = scipy.sparse.csr_array((len(self.latent),) * 2)
 
         def own_entries() -> list[np.ndarray]:
-            terms = (self._information(values, *each) for each in self.parts)
-            own = scipy.sparse.csr_array(sum(terms, scipy.sparse.csr_array(shape)))
+            terms = (matrix.T @ (by_row(rows, matrix) @ matrix) for rows, matrix in self.parts)
+            own = scipy.sparse.csr_array(sum(terms, none))
             return [own.data, own.indices, own.indptr]
 
         entries = self._replicas.all_gather(own_entries)
-        priors = []
+        return sum((scipy.sparse.csr_array(tuple(each), none.shape) for each in entries), none)
+
+    def _plain_products(self) -> Split:
+        def weights(rows: Batch, _: Nest) -> scipy.sparse.sparray:
+            return scipy.sparse.diags_array(row_weights(rows))
+
+        return self._partition.split(self._products(weights), is_reused=True)
+
+    def _factor(self, here: _Joint) -> Factors:
+        priors, values = [], here.values
         for each in self.model.predictors:
             roots = [each.fixed.rough_prior[1]] if each.fixed else []
             priors += [root.T @ root for root in roots]
-            priors += [effects.precision(to_numpy(values)) for effects in each.effects.values()]
-        by_worker = (scipy.sparse.csr_array(tuple(each), shape) for each in entries)
-        whole = sum(by_worker, scipy.sparse.block_diag(priors))
-        symmetric = {"diag_pivot_thresh": 0, "options": {"SymmetricMode": True}}
-        return scipy.sparse.linalg.splu(scipy.sparse.csc_array(whole), "MMD_AT_PLUS_A", **symmetric)
+            priors += [effects.precision(values) for effects in each.effects.values()]
+        prior = scipy.sparse.csr_array(scipy.sparse.block_diag(priors))
+        if self._constant:
+            return self._partition.factor(self._constant, values["noise_scale"] ** -2, prior)
+        products = self._products(partial(self._row_curvature, here))
+        return self._partition.factor(self._partition.split(products), 1.0, prior)
 
-    def given(self, outer: np.ndarray, near: ConditionalMode | None = None) -> ConditionalMode:
-        """Newton's method from `near`, reusing its Hessian for as long as convergence is fast."""
+    def given(self, outer: np.ndarray, near: ConditionalMode) -> ConditionalMode:
+        """The mode at these scales, from `near`. Its density is -inf where they are absurd."""
         self.num_evaluations += 1
-        point = (self.start if near is None else near.point).copy()
+        point = near.point.copy()
         point[self.outer] = outer
-        value, gradient = self._joint(point)
-        if not np.isfinite(value):
+        try:
+            with np.errstate(all="ignore"):
+                found = self._newton(point, near.factors)
+        except np.linalg.LinAlgError:
+            found = None
+        if found is None or not np.isfinite(found.log_prob):
             return ConditionalMode(point, None, -np.inf)
-        factors, promised = near.factors if near else self._factor(point), np.inf
+        return found
+
+    def _newton(self, point: np.ndarray, factors: Factors | None) -> ConditionalMode | None:
+        """Newton's method, which reuses a Hessian for as long as convergence is fast."""
+        here, promised = self._joint(point), np.inf
+        if not np.isfinite(here.log_prob):
+            return None
+        if self.is_quadratic or factors is None:
+            factors = self._factor(here)
         for _ in range(_MAX_STEPS):
-            step = factors.solve(gradient[self.latent])
-            if (gain := step @ gradient[self.latent]) > 0.3 * promised:
-                factors = self._factor(point)
-                step = factors.solve(gradient[self.latent])
+            gain = (step := factors.solve(here.gradient)) @ here.gradient
+            if self.is_quadratic and gain < _NEGLIGIBLE_GAIN:
+                break
+            if not self.is_quadratic and gain > 0.3 * promised:
+                factors = self._factor(here)
+                step = factors.solve(here.gradient)
             promised = gain
             for share in 0.5 ** np.arange(_HALVINGS):
-                trial = point.copy()
+                trial = here.point.copy()
                 trial[self.latent] += share * step
                 found = self._joint(trial)
-                if found[0] >= value - 1e-12 * abs(value):
-                    point, (value, gradient) = trial, found
+                if found.log_prob >= here.log_prob - 1e-12 * abs(here.log_prob):
+                    here = found
+                    break
+            else:
+                if self.is_quadratic:  # No other Hessian would do better.
                     break
             if gain < _NEGLIGIBLE_GAIN:
                 break
-        factors = self._factor(point)
-        log_det = np.log(np.abs(factors.U.diagonal())).sum()
-        log_volume = 0.5 * (len(self.latent) * math.log(2 * math.pi) - log_det)
-        return ConditionalMode(point, factors, float(value + log_volume))
+        factors = factors if self.is_quadratic else self._factor(here)
+        log_volume = 0.5 * (len(self.latent) * math.log(2 * math.pi) - factors.log_det)
+        return ConditionalMode(here.point, factors, float(here.log_prob + log_volume))
+
+
+def _prior_and_values(model: FormulaModel, layout: RegressionLayout, point: tf.Tensor) -> tuple:
+    """Graph code for the log prior density of a point, its gradient, and the parameters."""
+    values, log_det = layout.constrain_with_log_det(point)
+    total = model.log_prior(values, ())
+    # The gradient is of use only in the latent values, so the scales' part is not built.
+    scales = [k for each in model.components for k in each.shapes if not isinstance(each, _LINEAR)]
+    gradient = tf.gradients(total, point, stop_gradients=[values[name] for name in scales])[0]
+    return total + log_det, tf.convert_to_tensor(gradient), values
 
 
 def _matrix(predictor: LinearPredictor, x: dict[str, np.ndarray]) -> scipy.sparse.sparray:

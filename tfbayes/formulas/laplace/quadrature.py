@@ -13,9 +13,9 @@ import scipy.special
 
 from tfbayes.annotations import Nest
 from tfbayes.data.rows.nests import as_arrays
-from tfbayes.formulas import pilot
 from tfbayes.formulas.laplace.marginal import ConditionalMode, Marginal
 from tfbayes.formulas.linear_predictor import LinearPredictor
+from tfbayes.formulas.slopes import Slopes, curvature
 from tfbayes.runtime.compiled.program import to_numpy
 
 # In sds of Laplace's normal.
@@ -25,7 +25,7 @@ _NODES, _NUDGE = np.linspace(-5, 5, 21), 1e-3
 class _Rows(NamedTuple):
     """A part of the rows at a mode. `matrix` takes one term's effects to the channel at `place`."""
 
-    slopes: pilot.Slopes
+    slopes: Slopes
     channels: np.ndarray
     place: int
     matrix: scipy.sparse.sparray
@@ -89,7 +89,10 @@ def _lines(marginal: Marginal, mode: ConditionalMode) -> Iterator[_Line]:
             continue
         for term, effects in each.effects.items():
             if not term.is_shared:
-                parts = [_Rows(*k, place, term.matrix(each.own(term, x))) for *k, x in at_mode]
+                parts = [
+                    _Rows(slopes, channels, place, term.matrix(each.own(term, x)))
+                    for slopes, channels, x in at_mode
+                ]
                 shape = effects.shapes[effects.name]
                 prior = scipy.sparse.csr_array(effects.precision(to_numpy(values)))
                 prior = prior[: shape[1], : shape[1]].toarray()
@@ -104,7 +107,7 @@ def _lines_of(
     def own_information() -> np.ndarray:
         total = np.zeros((*shape, shape[1]))
         for rows in parts:
-            weights = pilot.curvature(rows.slopes, rows.channels, rows.place, unit)[rows.place]
+            weights = curvature(rows.slopes, rows.channels, rows.place, unit)[rows.place]
             terms = rows.matrix @ np.tile(np.eye(shape[1]), (shape[0], 1))
             weighted = np.maximum(np.nan_to_num(weights), 0)[:, None] * terms
             total += (rows.matrix.T @ weighted).reshape(total.shape)

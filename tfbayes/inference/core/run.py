@@ -17,7 +17,7 @@ from tfbayes.errors import ModelError, warn_at_caller
 from tfbayes.inference.core import splitting
 from tfbayes.inference.core.evaluation import Evaluator
 from tfbayes.inference.core.modes.coverage import check_coverage
-from tfbayes.inference.core.modes.search import Mode, find_modes
+from tfbayes.inference.core.modes.search import Mode, find_modes, joined
 from tfbayes.inference.core.start import check_start
 from tfbayes.models.densities.summed import SummedDensity
 from tfbayes.models.probe import data_digest
@@ -138,11 +138,14 @@ class Run(Evaluator[Structure]):
     def modes(self) -> list[Mode]:
         """From the heaviest down, if the posterior is found to have several."""
         problem = self.problem
-        if not problem.seeks_modes:
-            return []
         # Each worker searches by itself, on the rows that the start was checked on.
+        find = problem.own_modes
+        known = problem.memo.get("own modes", lambda: find(problem)) if find else []
+        if not problem.seeks_modes:
+            return known
         own = Evaluator(problem, problem.probe_data, self.jit_compile, self.has_gradient)
-        return problem.memo.get(("modes", self.has_gradient), lambda: find_modes(own, self.start))
+        found = problem.memo.get(("modes", self.has_gradient), lambda: find_modes(own, self.start))
+        return joined(known, found)
 
     @property
     def best_mode(self) -> Gaussian | None:

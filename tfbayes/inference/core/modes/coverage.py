@@ -88,7 +88,8 @@ def _reach(draws: np.ndarray, mode: Mode) -> tuple[float, float]:
         covariance = white.T @ white / len(white) + 1e-9 * np.eye(len(mean))
         direction = np.linalg.solve(covariance, offset)
     along, place = white @ direction, offset @ direction
-    width = np.linalg.norm(mode.gaussian.stretch(np.eye(len(mean))) @ (direction / sds))
+    scale = mode.gaussian.scale
+    width = np.linalg.norm(direction / sds * scale if scale.ndim == 1 else direction / sds @ scale)
     return place / (along.std() + 1e-30), np.mean(np.abs(along - place) < width)
 
 

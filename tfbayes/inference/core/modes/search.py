@@ -18,6 +18,8 @@ _CANDIDATES_A_CLIMBER = 16
 _MAX_MODES, _MAX_DENSE, _DRAWS_A_MODE = 8, 200, 64
 # A summit whose ELBO is lower than the best by this, and by a nat a dimension, holds no mass.
 _HOPELESS_GAP = 200.0
+# Two fits are of one mode if no coordinate differs by more sds than this.
+_SAME_MODE = 3.0
 # The fractions of the way between two summits at which a valley is looked for.
 _WAYPOINTS = np.array([0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0])
 
@@ -76,6 +78,16 @@ def find_modes(run: Evaluator, start: np.ndarray) -> list[Mode]:
     return modes if len(modes) > 1 else []
 
 
+def joined(known: list[Mode], found: list[Mode]) -> list[Mode]:
+    """The modes of two searches, from the heaviest down. One that both have is taken as `known`."""
+
+    def is_new(mode: Mode) -> bool:
+        gaps = (np.abs(mode.gaussian.loc - k.gaussian.loc) / k.gaussian.sd for k in known)
+        return all(each.max() > _SAME_MODE for each in gaps)
+
+    return sorted([*known, *filter(is_new, found)], key=lambda each: -each.log_mass)
+
+
 def _starts(
     terrain: _Terrain, start: np.ndarray, count: int, rng: np.random.Generator
 ) -> np.ndarray:
@@ -107,7 +119,8 @@ def _local_peaks(points: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 def _separate(terrain: _Terrain, summits: Summits) -> list[int]:
     """The highest summit of each group that straight paths join without a valley."""
-    centres, heights, places = summits.centres, summits.heights, []
+    centres, heights = summits.centres, summits.heights
+    places: list[int] = []
     left = np.flatnonzero(heights > heights[:1].sum() - _HOPELESS_GAP - terrain.run.dim)
     while left.size and len(places) < _MAX_MODES:
         places.append(top := left[0])
@@ -129,7 +142,7 @@ def _weighed(
         if np.isfinite(hessian := (behind - ahead) * sds / 0.6).all():
             curvatures, axes = np.linalg.eigh(hessian + hessian.T)
             curvatures = np.maximum(np.abs(curvatures / 2), 1e-4)
-            root = np.linalg.qr((axes / np.sqrt(curvatures)).T, mode="r")
+            root = np.linalg.qr((axes / np.sqrt(curvatures)).T).R
             fits = [Gaussian(centre, sds[:, None] * root.T * np.sign(np.diag(root)))]
             fits.append(Gaussian(centre, sds / np.sqrt(np.abs(np.diag(hessian)).clip(1e-4))))
 
