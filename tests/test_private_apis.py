@@ -17,7 +17,7 @@ from tfbayes.ops.networks import keras_internals
 from tfbayes.ops.vi.optimizer import PureOptimizer
 from tfbayes.runtime.collectives import Collectives
 from tfbayes.runtime.compiled import batch_last, fused_loop, graphs
-from tfbayes.runtime.compiled.batching import PointFunction, UserFunction
+from tfbayes.runtime.compiled.batching import MappedFunction, UserFunction
 from tfbayes.runtime.compiled.program import ProgramCache
 
 POINTS = np.linspace(1, 2, 80).reshape(4, 20)
@@ -36,7 +36,7 @@ def scan(x):
 
 
 def run(fn):
-    return ProgramCache().program("test", PointFunction(fn), None)(POINTS)
+    return ProgramCache().program("test", MappedFunction(fn), None)(POINTS)
 
 
 @pytest.mark.parametrize(

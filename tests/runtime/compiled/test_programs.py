@@ -40,7 +40,8 @@ def compiled(unbroken):
             proposal=lambda p: {name: tfd.Normal(value, 0.1) for name, value in p.items()},
             **short,
         )
-        jobs.call("sample", method="nuts", **short)
+        for move in ("nuts", "chees", "delayed"):
+            jobs.call("sample", method=move, jit_compile=True, **short)
         for family in ("mean_field", "mixture", "flow"):
             jobs.call("fit_vi", family=family, num_steps=8, batch_size=10)
         for method in (tb.importance_sample, tb.rejection_sample, tb.smc_sample):

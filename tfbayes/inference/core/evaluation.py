@@ -47,8 +47,13 @@ class Evaluator(Generic[Structure]):
 
     @property
     def is_expensive(self) -> bool:
-        """Whether a few points are better evaluated one by one than padded to a batch."""
         return self._call_cost > 2**15
+
+    @property
+    def takes_batches(self) -> bool:
+        """Whether a few points are better padded to a batch than evaluated one by one."""
+        flow = None if self.sums else self._flow(self.has_gradient)
+        return flow.work <= _WORTH_A_CALL if flow else not self.is_expensive
 
     @contextlib.contextmanager
     def on_sample(self) -> Iterator[None]:
@@ -81,8 +86,7 @@ class Evaluator(Generic[Structure]):
         # Only a few sizes, since each is compiled.
         size = self.batch_size(1024 if len(points) > 256 else 16)
         flow = None if self.sums else self._flow(with_gradient=name != "values")
-        is_expensive = flow.work > _WORTH_A_CALL if flow else self.is_expensive
-        size = 1 if len(points) < size <= 16 and is_expensive else size
+        size = 1 if len(points) < size <= 16 and not self.takes_batches else size
         if self.sums:
             return self.sums.evaluate(name, self.cast(points), size)
         is_quick = flow and max(len(points), _USUAL_CALLS * size) * flow.work < _WORTH_COMPILING

@@ -143,8 +143,13 @@ class Run(Evaluator[Structure]):
         known = problem.memo.get("own modes", lambda: find(problem)) if find else []
         if not problem.seeks_modes:
             return known
-        own = Evaluator(problem, problem.probe_data, self.jit_compile, self.has_gradient)
-        found = problem.memo.get(("modes", self.has_gradient), lambda: find_modes(own, self.start))
+
+        def search() -> list[Mode]:
+            own = Evaluator(problem, problem.probe_data, self.jit_compile, self.has_gradient)
+            own.pool_rows(self.probe)
+            return find_modes(own, self.start)
+
+        found = problem.memo.get(("modes", self.has_gradient), search)
         return joined(known, found)
 
     @property

@@ -26,7 +26,8 @@ class Code:
     def __init__(
         self, arguments: Sequence[Node], outputs: Sequence[Node], bundled: Sequence[Node] = ()
     ) -> None:
-        self._graph = tf.compat.v1.GraphDef()
+        # Without a version, importing it would turn the whole graph's shape inference back.
+        self._graph = tf.compat.v1.GraphDef(versions={"producer": tf.version.GRAPH_DEF_VERSION})
         self._constants: dict[str, tf.Tensor] = {}
         self._shapes = [each.shape for each in outputs]
         self._names: dict[Node, str] = {}

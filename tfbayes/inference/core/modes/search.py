@@ -49,7 +49,7 @@ class _Terrain:
         return values[:, 0], (values[:, 1:] - values[:, :1]) / steps
 
     def _evaluate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        run, size = self.run, 1 if self.run.is_expensive else 256
+        run, size = self.run, 256 if self.run.takes_batches else 1
         values, gradients = np.full(len(points), -np.inf), np.zeros(points.shape)
         for rows in (slice(at, at + size) for at in range(0, len(points), size)):
             try:
