@@ -95,8 +95,8 @@ def pooled(
         return None
     rows = {}
     for found in cache.get(("row sums", flow), lambda: row_sums.find(flow.outputs, _LEAST_ROWS)):
-        code = cache.get(found, partial(fixed_code, flow.shared, found.columns))
-        program, pieces = cache.program(code, code, "light"), []
+        columns = cache.get(found, partial(fixed_code, flow.shared, found.columns))
+        program, pieces = cache.program(columns, columns, "light"), []
         for part in parts:
             if not (own := pool(to_numpy(program(*tf.nest.flatten(part))), found.degree)):
                 break

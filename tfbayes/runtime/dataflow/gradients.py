@@ -154,7 +154,8 @@ def _summed_to(g: Node, x: Node) -> Node:
 
 def _scattered(vector: Node, pieces: list[tuple[np.ndarray, Node]]) -> list[Node]:
     """Terms of a vector's gradient, from the gradients in its entries at some places."""
-    terms, layers = [], []
+    terms = []
+    layers: list[tuple[list[Node], np.ndarray]] = []
     for places, g in pieces:
         if len(np.unique(places)) < len(places):
             terms.append(segment_sum(g, constant(places, tf.int32), vector.size))

@@ -5,7 +5,7 @@ import inspect
 import itertools
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -29,7 +29,7 @@ _ELEMENTWISE = frozenset(
     | {"IsFinite", "IsInf", "IsNan", "LogicalAnd", "LogicalNot", "LogicalOr"}
 )
 _RESHAPES = frozenset({"Identity", "Reshape", "ExpandDims", "Squeeze", "EnsureShape", "Snapshot"})
-_OF_SHAPE = {"Shape": tuple, "Size": math.prod, "Rank": len}
+_OF_SHAPE: dict[str, Callable] = {"Shape": tuple, "Size": math.prod, "Rank": len}
 # Ops that only move the entries of the inputs at these places, and perhaps add zeros.
 _MOVES = {
     **dict.fromkeys(("StridedSlice", "Slice", "SplitV", "Unpack", "Transpose", "Tile"), (0,)),
@@ -100,7 +100,8 @@ class _Reader:
             return [broadcast(inputs[kind == "Fill"], _shape_of(op, inputs))]
         if kind == "Select" and inputs[0].shape in ((), inputs[1].shape):
             kind = "SelectV2"
-        if kind in RULES or kind in _ELEMENTWISE:
+        is_index = all(k.value is not None and not k.dtype.is_floating for k in inputs)
+        if (kind in RULES or kind in _ELEMENTWISE) and not is_index:
             found = apply(kind, *inputs, dtype=dtype)
             is_ours = kind in RULES or kind == "SquaredDifference" or not dtype.is_floating
             is_ours |= kind == "Pow" and (inputs[1].equals(1) or inputs[1].equals(2))
@@ -109,9 +110,7 @@ class _Reader:
             return _as_given(op, inputs)
         if kind == "SparseSoftmaxCrossEntropyWithLogits":
             return _cross_entropy(*inputs)
-        if found := _computed(op, inputs):
-            return [found]
-        return _moved(op, inputs)
+        return [computed] if (computed := _computed(op, inputs)) else _moved(op, inputs)
 
     def _constant(self, tensor: tf.Tensor) -> Node:
         if tensor.op.type == "Const":

@@ -57,7 +57,8 @@ class RowSum:
 
 def find(total: Node, least_rows: int) -> list[RowSum]:
     """The row sums that `total` is made from."""
-    nodes, sums = varying([total]), []
+    nodes = varying([total])
+    sums: list[RowSum] = []
     for node in nodes:
         if node.op == "Sum" and 0 in node.detail and node.inputs[0].shape[0] >= least_rows:
             sums += filter(None, [_as_row_sum(node, nodes)])
@@ -79,7 +80,8 @@ def substituted(total: Node, replacements: dict[Node, Node]) -> Node:
 
 
 def _as_row_sum(total: Node, nodes: list[Node]) -> RowSum | None:
-    wanted, steps, columns = {total.inputs[0]}, {}, {}
+    wanted, steps = {total.inputs[0]}, {}
+    columns: dict[Node, None] = {}
     for node in reversed(nodes):
         if node not in wanted:
             continue
