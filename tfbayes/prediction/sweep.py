@@ -33,8 +33,8 @@ class Sweep:
         self.num_rows = count_rows(inputs, "x")
         self._rows = self._chunk_rows()
 
-    def _chunk_rows(self) -> int:
-        """Rows go in chunks of few sizes, so that a new number of them traces nothing."""
+    def _chunk_rows(self, most_chunks: int = 64) -> int:
+        """Rows go in chunks of two sizes, so that a new number of them traces nothing."""
         likelihood, count = self._likelihood, self.num_rows
         if count == likelihood.own_rows:
             return min(count, _MAX_ROWS)
@@ -43,7 +43,7 @@ class Sweep:
         # Each chunk of rows reads all the parameters again.
         width = sum(np.size(each[0]) for each in self._draws.values())
         few = int(np.clip(_power_of_two(width) // _FEW_ROWS, _FEW_ROWS, _MAX_ROWS))
-        return few if count <= _MAX_ROWS // 2 else _MAX_ROWS
+        return few if count <= min(most_chunks * few, _MAX_ROWS) else _MAX_ROWS
 
     def _chunk(self, nest: Nest, start: int, size: int) -> Nest:
         """Some rows from `start`. Past the end, the last one is repeated."""
@@ -83,7 +83,9 @@ class Sweep:
         `reduce` shrinks a chunk of draws in the graph, and `combine` joins those on the host.
         """
         chosen = np.arange(len(self._weights)) if chosen is None else chosen
-        likelihood, cost, rows = self._likelihood, self._example[1], self._rows
+        likelihood, cost = self._likelihood, self._example[1]
+        # Many samplers run for one draw at a time, so they need many rows in a call.
+        rows = self._chunk_rows(most_chunks=1) if rng else self._rows
         if reduce is None:  # All draws of a row are then held at once.
             most = _power_of_two(max(2**22 // len(chosen), 1) + 1) // 2
             rows = min(rows, most)
