@@ -43,8 +43,8 @@ def test_probabilities_are_ranked_only_against_probabilities():
         tb.compare({"measured": measured, "other": fitted(normal, censored=Y == 2)})
 
 
-@pytest.mark.filterwarnings("ignore:.*too much to be left out")
-def test_responses_that_differ_by_little_beside_their_mean_are_told_apart():
+def test_responses_that_differ_by_little_are_told_apart_before_any_long_work(monkeypatch):
+    monkeypatch.setattr(tb.Posterior, "loo", None)
     results = {k: fitted(lambda m: normal(m + 2e4), 2e4 + k * Y / 2) for k in (1, 2)}
     with pytest.raises(tb.ModelError, match="different rows or responses"):
         tb.compare(results)

@@ -4,6 +4,7 @@ Vehtari, Gelman and Gabry (2017), "Practical Bayesian model evaluation using lea
 cross-validation and WAIC".
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +13,8 @@ import numpy as np
 import pandas as pd
 import scipy.special
 
-from tfbayes.diagnostics import checks, statistics
+from tfbayes.assessment import psis
+from tfbayes.diagnostics import checks
 from tfbayes.diagnostics.verdict import Diagnostics, Doubt, announce, extended
 from tfbayes.errors import ModelError
 
@@ -29,6 +31,16 @@ class Scored(NamedTuple):
     sides: np.ndarray  # 1 or -1 for a censored row, and otherwise 0.
     is_probability: np.ndarray  # For each value of `y`, or else it has a density.
     soft_labels: np.ndarray
+
+
+class Assessable(ABC):
+    """What `compare` takes. `_scored` is quick, so that a mismatch is found before `loo` runs."""
+
+    @abstractmethod
+    def loo(self) -> "LeaveOneOut": ...
+
+    @abstractmethod
+    def _scored(self) -> Scored: ...
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -70,11 +82,7 @@ def leave_one_out(
     for part in pointwise:
         terms, done = part.T, done + part.shape[1]
         # A row that stands for several loses one copy.
-        removed = np.minimum(weights[done - len(terms) : done], 1)[:, None]
-        left_out = np.where(removed > 0, removed * terms, 0)
-        log_weights, pareto_k = statistics.smoothed_inverse_weights(left_out)
-        inside = scipy.special.logsumexp(terms, 1) - np.log(terms.shape[1])
-        parts.append([scipy.special.logsumexp(terms + log_weights, 1), inside, pareto_k])
+        parts.append(psis.left_out(terms, np.minimum(weights[done - len(terms) : done], 1)))
     outside, inside, pareto_k = np.where(weights > 0, np.concatenate(parts, 1), 0)
     pareto_k = pd.Series(pareto_k, index, name="pareto_k")
     doubts = _unreliable(pareto_k) + checks.finite({"A row's elpd": outside})
@@ -107,14 +115,14 @@ def compare(results: Any) -> pd.DataFrame:
     only with others of the kind, and all models must censor the same rows.
     """
     is_dict = isinstance(results, Mapping) and len(results) > 1
-    if not (is_dict and all(hasattr(each, "loo") for each in results.values())):
+    if not (is_dict and all(isinstance(each, Assessable) for each in results.values())):
         example = '{"small": a, "big": b}'
         raise ModelError(f"results must be a dict of at least two results, as in {example}.")
-    found = {name: result.loo() for name, result in results.items()}
-    (first, rows), *others = ((name, each._rows) for name, each in found.items())  # noqa: SLF001
+    (first, rows), *others = ((name, each._scored()) for name, each in results.items())  # noqa: SLF001
     for name, other in others:
         if fault := _difference(rows, other):
             raise ModelError(f"{first!r} and {name!r} cannot be compared: {fault}")
+    found = {name: result.loo() for name, result in results.items()}
     for name, each in found.items():
         if not np.isfinite(each.elpd):
             raise ModelError(

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import scipy.special
 
 
 def normalise(log_weights: np.ndarray) -> np.ndarray:
@@ -60,26 +59,3 @@ def resample(weights: np.ndarray, count: int, offset: float = 0.5) -> np.ndarray
     """Systematic resampling: `count` indices, in order. `offset` is uniform on [0, 1)."""
     edges = np.cumsum(weights)
     return np.searchsorted(edges, (np.arange(count) + offset) / count * edges[-1], side="right")
-
-
-def smoothed_inverse_weights(log_terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The normalised PSIS log weights for leaving each row out, and their Pareto k.
-
-    `log_terms` are the pointwise log likelihoods, [row, draw]. `psislw` negates them itself.
-    """
-    from arviz_stats.base import array_stats
-
-    log_weights = np.full(log_terms.shape, -np.log(log_terms.shape[1]))
-    is_finite = np.isfinite(log_terms).all(1)
-    pareto_k = np.where(is_finite, 0.0, np.inf)
-    with np.errstate(all="ignore"):
-        for row in np.flatnonzero(is_finite & (np.ptp(log_terms, axis=1) > 1e-9)):
-            try:
-                log_weights[row], pareto_k[row] = array_stats.psislw(log_terms[row])
-                if not np.isfinite(np.exp(log_weights[row]).sum() + pareto_k[row]):  # Underflow.
-                    log_weights[row] = scipy.special.log_softmax(-log_terms[row])
-                    pareto_k[row] = np.inf
-            except ValueError:  # The largest weights are tied, or too few to have a tail.
-                log_weights[row] = scipy.special.log_softmax(-log_terms[row])
-                pareto_k[row] = 0.0 if weights_ess(-log_terms[row]) > 100 else np.inf
-    return log_weights, pareto_k

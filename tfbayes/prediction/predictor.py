@@ -137,6 +137,7 @@ class Predictor:
         return table, list(table.columns)
 
     def _parts(self, draws: Values, rows: Batch) -> Iterator[tuple[int, Batch]]:
-        size = max(_HELD_NUMBERS // (length(draws) * self.values_a_row), 1)
+        # Even, since a sweep takes half at a time, and one row over would cost a third half.
+        size = max(_HELD_NUMBERS // (2 * length(draws) * self.values_a_row) * 2, 1)
         for start in range(0, length(rows), size):
             yield start, take(rows, slice(start, start + size))

@@ -3,7 +3,7 @@
 import contextlib
 import html
 import os
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import pandas as pd
 
 from tfbayes import options
 from tfbayes.annotations import Nest, Stored
-from tfbayes.assessment.loo import NUM_DRAWS, LeaveOneOut, Scored, leave_one_out
+from tfbayes.assessment.loo import NUM_DRAWS, Assessable, LeaveOneOut, Scored, leave_one_out
 from tfbayes.data.rows.nests import batch_of, row_weights
 from tfbayes.data.views import read_only, scalar_or_array, without_mathematics
 from tfbayes.diagnostics.verdict import Diagnostics, combined
@@ -36,7 +36,7 @@ _SHORT = 6
 _SERVED_DRAWS, _JUDGED_DRAWS = 200, 400
 
 
-class Result(Picklable, ABC):
+class Result(Picklable, Assessable):
     _report: Report
 
     @property
@@ -88,13 +88,18 @@ class Result(Picklable, ABC):
         problem, predictor = self._model("cross-validate")
         observed, fitted = problem.in_memory().observed, self._fitted
         rows, draws = batch_of(observed.data), fitted.equal_draws(NUM_DRAWS)
+        pointwise = predictor.pointwise(fitted, draws, rows)
+        return leave_one_out(pointwise, self._scored(), observed.index, self.diagnostics)
+
+    def _scored(self) -> Scored:
+        problem, predictor = self._model("cross-validate")
+        observed = problem.in_memory().observed
+        rows, draws = batch_of(observed.data), self._fitted.equal_draws(2)
         y = rows["y"].numpy()
         above, below = (np.asarray(rows.get(k, np.zeros(len(y))), int) for k in ("above", "below"))
         kinds = DrawsForecast(observed.likelihood, draws, None, rows["x"]).is_probability(y)
         soft_labels = np.asarray(rows.get("soft_labels", ()))
-        scored = Scored(predictor.observed(y), row_weights(rows), above - below, kinds, soft_labels)
-        pointwise = predictor.pointwise(fitted, draws, rows)
-        return leave_one_out(pointwise, scored, observed.index, self.diagnostics)
+        return Scored(predictor.observed(y), row_weights(rows), above - below, kinds, soft_labels)
 
     def predict(
         self,
