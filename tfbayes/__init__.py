@@ -5,6 +5,7 @@ from tfbayes.assessment.loo import LeaveOneOut, compare
 from tfbayes.errors import InferenceError, InferenceWarning, ModelError
 from tfbayes.formulas.linear import linear_regression
 from tfbayes.formulas.regression import regression
+from tfbayes.methods.cross_validate import cross_validate
 from tfbayes.methods.ensemble import ensemble
 from tfbayes.methods.integrate import expectation, integrate
 from tfbayes.methods.laplace import fit_laplace
@@ -40,6 +41,7 @@ __all__ = [
     "Target",
     "cache_programs",
     "compare",
+    "cross_validate",
     "ensemble",
     "expectation",
     "fit_laplace",

@@ -1,7 +1,9 @@
 """Checks of the options that users pass."""
 
+import difflib
 import math
 import numbers
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -53,6 +55,21 @@ def flag(name: str, value: Any) -> bool | None:
     if value is not None and not isinstance(value, bool | np.bool_):
         raise ModelError(f"{name} must be True, False or None, not {value!r}.")
     return None if value is None else bool(value)
+
+
+def suggestion(name: Any, known: Iterable[Any]) -> str:
+    """A sentence that offers the known names nearest to one that was not found, if any are near."""
+    wanted = str(name).casefold()
+
+    def nearness(other: Any) -> float:
+        text = str(other).casefold()
+        entry = text.partition("[")[2][:-1]
+        parts = dict.fromkeys(re.findall(r"\w+", text), 0.95) | {text: 1.0, entry: 0.99}
+        return max(difflib.SequenceMatcher(None, wanted, k).ratio() * v for k, v in parts.items())
+
+    found = sorted(((nearness(each), each) for each in known), key=lambda pair: -pair[0])[:4]
+    near = [repr(each) for score, each in found if score >= max(0.7, found[0][0] - 0.1)]
+    return f" Did you mean {' or '.join(near)}?" if near else ""
 
 
 def require_eager() -> None:

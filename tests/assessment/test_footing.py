@@ -8,7 +8,7 @@ import tensorflow_probability as tfp
 
 import tfbayes as tb
 from tests.results import handmade
-from tfbayes.assessment.loo import Scored, leave_one_out
+from tfbayes.assessment.loo import Scored, assembled, reweighted
 from tfbayes.diagnostics.verdict import Diagnostics
 from tfbayes.models.target import as_problem
 from tfbayes.results.surrogates import Gaussian
@@ -56,7 +56,9 @@ def test_loo_fails_where_one_draw_takes_all_the_weight(outlier):
     terms[0, 0] = outlier
     rows = Scored(*np.ones((5, 2)))
     with pytest.warns(tb.InferenceWarning):
-        found = leave_one_out([terms], rows, pd.RangeIndex(2), Diagnostics())
+        found = assembled(
+            reweighted([terms], rows.weights), rows, pd.RangeIndex(2), Diagnostics(), Diagnostics()
+        )
     assert "pareto_k" in found.diagnostics.codes
     assert np.isnan(outlier) or found.pointwise[0] == pytest.approx(outlier + np.log(4000), 0.01)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.special
+import scipy.stats
 import tensorflow as tf
 import tensorflow_probability as tfp
 
@@ -23,9 +24,14 @@ TABLE["z"] = Y + RNG.normal(size=8)[TABLE["g"]]
 DESIGN = np.column_stack([X, np.ones(ROWS)])
 
 
+def exact_normal(prior=PRIOR, rows=slice(None)):
+    covariance = np.linalg.inv(DESIGN[rows].T @ DESIGN[rows] / NOISE**2 + np.eye(3) / prior**2)
+    return covariance @ DESIGN[rows].T @ Y[rows] / NOISE**2, covariance
+
+
 def exact_posterior(prior):
-    covariance = np.linalg.inv(DESIGN.T @ DESIGN / NOISE**2 + np.eye(3) / prior**2)
-    return covariance @ DESIGN.T @ Y / NOISE**2, np.sqrt(np.diag(covariance))
+    mean, covariance = exact_normal(prior)
+    return mean, np.sqrt(np.diag(covariance))
 
 
 def normal(sd, *shape):
@@ -142,6 +148,89 @@ def assert_agrees(mean, variance, wanted, num_draws):
     np.testing.assert_allclose(np.ravel(variance), wanted.variance(), 0.1)
 
 
+def assert_answers_agree(result, x, y, wanted):
+    """The answers are averages of the same prediction, with the result's verdict."""
+    rows = result.average(by=pd.Series(np.arange(ROWS)))
+    assert rows.diagnostics == result.diagnostics
+    means = wanted.mean_draws(2000, seed=0)
+    for mean, variance in ((rows.mean(), rows.variance()), (means.mean(0), means.var(0))):
+        assert_agrees(mean, variance + wanted.aleatoric_variance(), wanted, 1000)
+        np.testing.assert_allclose(variance, wanted.epistemic_variance(), 0.2)
+    column, moved = ("a", x.assign(a=x["a"] + 1)) if x is TABLE else (0, x + [1, 0])
+    change = result.contrast(column)
+    gain = result.predict(moved).mean().mean() - wanted.mean().mean()
+    assert abs(change.mean() - gain) < 5 * np.sqrt(change.variance() / 1000) < gain / 10
+    below = (wanted.sample(2000, seed=0) <= y).mean(0)
+    np.testing.assert_allclose(wanted.cdf(y), below, atol=5 * np.sqrt(0.25 / 2000))
+    explained = means.var(1) / (means.var(1) + (y - means).var(1))
+    assert result.r2().mean() == pytest.approx(explained.mean(), abs=0.15 * explained.std())
+
+
+def quick_or_slow(build, method):
+    return pytest.param(build, method, marks=[pytest.mark.slow] * (method != "fit_laplace"))
+
+
+@pytest.mark.parametrize(
+    ("build", "method"),
+    [
+        quick_or_slow(build, method)
+        for build in (formula, written, line)
+        for method in ("fit_laplace", "sample", "importance_sample")
+    ],
+)
+def test_a_linear_models_answers_have_closed_forms(build, method):
+    (result, _, x, _), (mean, covariance) = fitted(build, method), exact_normal()
+    ess = min(result.info.get("ess", 4000), 4000)
+    assert result.diagnostics.ok and ess > 500
+
+    def assert_linear(found_mean, found_variance, matrix):
+        sd = np.sqrt(np.einsum("...i,ij,...j", matrix, covariance, matrix))
+        assert np.all(np.abs(found_mean - matrix @ mean) < 5 * sd / ess**0.5)
+        np.testing.assert_allclose(np.sqrt(found_variance), sd, 5 / ess**0.5)
+
+    column, weights, half = "a" if x is TABLE else 0, np.exp(X[:, 0]), X[:, 1] > 0
+    halves = [np.average(DESIGN[k], 0, weights[k]) for k in (~half, half)]
+    for answer, matrix in [
+        (result.average(), DESIGN.mean(0)),
+        (result.average(x, by=half, weights=weights), np.array(halves)),
+        (result.contrast(column), np.eye(3)[0]),
+        (result.contrast(column, [1, 3, -0.5]), np.outer([2, -1.5], np.eye(3)[0])),
+        (result.slope(column), np.eye(3)[0]),
+    ]:
+        assert_linear(answer.mean(), answer.variance(), matrix)
+    with pytest.raises(AssertionError):
+        assert_linear(result.average().mean(), result.average().variance(), halves[0])
+    prediction = result.predict(x)
+    totals = prediction.mean_draws(4000, seed=0).sum(1)  # Right only if the rows are drawn jointly.
+    assert_linear(totals.mean(), totals.var(), DESIGN.sum(0))
+    sd = np.sqrt(np.einsum("ni,ij,nj->n", DESIGN, covariance, DESIGN) + NOISE**2)
+    for y in (Y, 0.5):
+        exact = scipy.stats.norm.cdf(y, DESIGN @ mean, sd)
+        np.testing.assert_allclose(prediction.cdf(y), exact, atol=0.5 / ess**0.5)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        pytest.param(formula, marks=pytest.mark.slow),
+        linear,
+        written,
+        pytest.param(line, marks=pytest.mark.slow),
+    ],
+)
+def test_a_linear_models_folds_have_closed_forms(build):
+    folds, exact = np.arange(ROWS) % 2, np.zeros(ROWS)
+    for held in (folds == 0, folds == 1):
+        (mean, covariance), rows = exact_normal(rows=~held), DESIGN[held]
+        sd = np.sqrt(np.einsum("ni,ij,nj->n", rows, covariance, rows) + NOISE**2)
+        exact[held] = scipy.stats.norm.logpdf(Y[held], rows @ mean, sd)
+    result = fitted(build, "fit_laplace")[0]
+    found = tb.cross_validate(result, groups=folds, seed=0)
+    assert found.diagnostics.ok and found.p_loo > 1
+    np.testing.assert_allclose(found.pointwise, exact, 0.02, 0.02)
+    assert np.abs(result.loo().pointwise - exact).max() > 0.2
+
+
 @pytest.mark.filterwarnings("ignore::tfbayes.InferenceWarning")
 @pytest.mark.parametrize(("build", "method"), PAIRS)
 def test_a_result_has_one_predictor(build, method, tmp_path):
@@ -157,6 +246,8 @@ def test_a_result_has_one_predictor(build, method, tmp_path):
         drawn = result.sample(4000, seed=1).predict(x)
         assert_agrees(drawn.mean(), drawn.variance(), wanted, 2000)
         np.testing.assert_allclose(drawn.epistemic_variance(), wanted.epistemic_variance(), 0.2)
+
+    assert_answers_agree(result, x, y, wanted)
 
     exported = result.to_arviz()
     replicates = exported["posterior_predictive"]["y"].values.reshape(-1, ROWS)

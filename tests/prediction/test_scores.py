@@ -66,3 +66,31 @@ def test_the_interval_for_the_mean_and_the_number_of_draws():
     draws = fit.sample(100, seed=0)
     two = draws.draws["intercept"][0, [25, 75]]
     assert draws.predict([[0.0]], num_draws=2).mean()[0] == pytest.approx(two.mean())
+
+
+def test_censored_rows_are_scored_by_what_is_known_of_them():
+    x, normal = RNG.normal(size=2000), scipy.stats.norm
+    truth = x + RNG.normal(size=2000)
+    y, sides = truth.clip(-1.5, 0), 1 * (truth > 0) - (truth < -1.5)
+    prior = tfd.Normal(0.0, 1.0)
+    model = tb.Model(prior, lambda unused, x: tfd.Normal(x + 0 * unused, 1), x, y, censored=sides)
+    prediction = model.prior_predictive(x, seed=0, num_draws=4)
+    found = prediction.score(y)
+    exact = np.choose(sides + 1, [normal.logcdf(y, x), normal.logpdf(y, x), normal.logsf(y, x)])
+    assert found["log_prob"] == pytest.approx(exact.mean(), rel=1e-5)
+    assert found["coverage"] == pytest.approx(0.9, abs=0.02) and found["rmse"] < 1
+    assert found.equals(prediction.score(y, censored=sides))
+    for censored, is_calibrated in ((None, True), (False, False)):
+        levels, shares = prediction.plot_calibration(y, censored=censored).lines[1].get_data()
+        assert (np.abs(shares - levels).max() < 0.035) == is_calibrated
+    with pytest.warns(UserWarning, match="Pass censored"):
+        prediction.score(truth)
+
+
+def test_the_cdf_of_counts_and_of_a_distribution_that_has_none():
+    rates = np.array([0.5, 4.0])
+    prediction = known(tfd.Poisson, rates, [0, 1])
+    for y in (-1, 0, 2.5, [3, 4]):
+        np.testing.assert_allclose(prediction.cdf(y), scipy.stats.poisson.cdf(y, rates), 1e-5)
+    pairs = known(lambda x: tfd.MultivariateNormalDiag(x), np.eye(2), np.eye(2))
+    np.testing.assert_allclose(pairs.cdf(0), scipy.stats.norm.cdf(-np.eye(2)), atol=0.02)

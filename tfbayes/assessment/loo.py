@@ -15,7 +15,7 @@ import scipy.special
 
 from tfbayes.assessment import psis
 from tfbayes.diagnostics import checks
-from tfbayes.diagnostics.verdict import Diagnostics, Doubt, announce, extended
+from tfbayes.diagnostics.verdict import Diagnostics, Doubt, announce, combined, extended
 from tfbayes.errors import ModelError
 
 NUM_DRAWS = 4000
@@ -31,6 +31,8 @@ class Scored(NamedTuple):
     sides: np.ndarray  # 1 or -1 for a censored row, and otherwise 0.
     is_probability: np.ndarray  # For each value of `y`, or else it has a density.
     soft_labels: np.ndarray
+    units: np.ndarray | None = None  # Each row's group, if whole groups were held out.
+    spans: np.ndarray | None = None  # Each row's span of time, if only earlier ones predicted it.
 
 
 class Assessable(ABC):
@@ -44,15 +46,16 @@ class Assessable(ABC):
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class LeaveOneOut:
-    """How well a model predicts each row from the others. `loo` makes it; users do not.
+class LeaveOneOut(Assessable):
+    """How well a model predicts each row from the others. `loo` and `cross_validate` make it.
 
     Attributes:
         elpd: The sum of `pointwise`: the expected log predictive density. Higher is better.
         standard_error: The standard error of `elpd`.
         p_loo: The effective number of parameters.
         pointwise: Each row's log density given the other rows, times any weight that it has.
-        pareto_k: The Pareto k of each row. Above 0.7, the row's value cannot be trusted.
+        pareto_k: The Pareto k of each row. Above 0.7, the row's value cannot be trusted. It is 0
+            for a row that was held out of a refit.
         diagnostics: The result's verdict, with the check of `pareto_k` added.
     """
 
@@ -64,48 +67,71 @@ class LeaveOneOut:
     diagnostics: Diagnostics
     _rows: Scored
 
+    def loo(self) -> "LeaveOneOut":
+        return self
+
+    def _scored(self) -> Scored:
+        return self._rows
+
     def __repr__(self) -> str:
         scores = f"elpd={self.elpd:,.1f} ± {self.standard_error:,.1f}, p_loo={self.p_loo:,.1f}"
         return f"LeaveOneOut({scores}, {len(self.pointwise):,} rows)\n{self.diagnostics}"
 
 
-def standard_error(values: np.ndarray, weights: np.ndarray) -> float:
-    """The standard error of the sum of `weights` copies of each value."""
-    return float(np.sqrt(weights @ np.square(values - np.average(values, weights=weights))))
+def standard_error(values: np.ndarray, weights: np.ndarray, units: np.ndarray | None) -> float:
+    """The standard error of the sum of `weights` copies of each value, clustered by any `units`."""
+    offsets = values - np.average(values, weights=weights)
+    if units is None:
+        return float(np.sqrt(weights @ np.square(offsets)))
+    count = len(np.unique(units[weights > 0]))
+    return float(
+        np.linalg.norm(np.bincount(units, weights * offsets)) * (count / (count - 1)) ** 0.5
+    )
 
 
-def leave_one_out(
-    pointwise: Iterable[np.ndarray], rows: Scored, index: pd.Index, verdict: Diagnostics
-) -> LeaveOneOut:
-    """`pointwise` gives the log likelihood of one copy of each row, as [draw, row], in parts."""
-    parts, done, weights = [], 0, rows.weights
+def flagged(pareto_k: np.ndarray) -> np.ndarray:
+    return ~(pareto_k <= _MAX_PARETO_K)
+
+
+def reweighted(pointwise: Iterable[np.ndarray], weights: np.ndarray) -> np.ndarray:
+    """The values of `psis.left_out`, from parts [draw, row] of the log likelihood of one copy."""
+    parts, done = [], 0
     for part in pointwise:
         terms, done = part.T, done + part.shape[1]
         # A row that stands for several loses one copy.
         parts.append(psis.left_out(terms, np.minimum(weights[done - len(terms) : done], 1)))
-    outside, inside, pareto_k = np.where(weights > 0, np.concatenate(parts, 1), 0)
+    return np.where(weights > 0, np.concatenate(parts, 1), 0)
+
+
+def assembled(
+    values: np.ndarray, rows: Scored, index: pd.Index, verdict: Diagnostics, of_refits: Diagnostics
+) -> LeaveOneOut:
+    """`values` are as `psis.left_out` gives them. The first `verdict` has been announced."""
+    (outside, inside, pareto_k), weights = values, rows.weights
     pareto_k = pd.Series(pareto_k, index, name="pareto_k")
-    doubts = _unreliable(pareto_k) + checks.finite({"A row's elpd": outside})
-    announce(extended(Diagnostics(), doubts))
+    own = extended(of_refits, _unreliable(pareto_k) + checks.finite({"A row's elpd": outside}))
+    announce(own)
     elpd, p_loo = float(weights @ outside), float(weights @ (inside - outside))
     by_row = pd.Series(weights * outside, index, name="elpd")
-    error, verdict = standard_error(outside, weights), extended(verdict, doubts)
-    return LeaveOneOut(elpd, error, p_loo, by_row, pareto_k, verdict, rows)
+    error = standard_error(outside, weights, rows.units)
+    return LeaveOneOut(elpd, error, p_loo, by_row, pareto_k, combined(verdict, own), rows)
 
 
 def _unreliable(pareto_k: pd.Series) -> list[Doubt]:
-    bad = pareto_k[~(pareto_k <= _MAX_PARETO_K)].sort_values(ascending=False)
+    bad = pareto_k[flagged(pareto_k.to_numpy())].sort_values(ascending=False)
     sentence = (
         f"{len(bad):,} of {len(pareto_k):,} rows, such as {bad.index[:3].tolist()}, move the "
         "posterior too much to be left out by reweighting: their Pareto k is above "
-        f"{_MAX_PARETO_K}, so elpd is too high. Refit without each, or use a family with "
-        'heavier tails, as "student" has.'
+        f"{_MAX_PARETO_K}, so elpd is too high. Refit without each, by loo(refit=True); if they "
+        'are many, use cross_validate. Or use a family with heavier tails, as "student" has.'
     )
     return [Doubt("pareto_k", sentence)] if len(bad) else []
 
 
 def compare(results: Any) -> pd.DataFrame:
     """Rank results for the same rows and response, given by name, with the best first.
+
+    In place of a result it takes what `loo` or `cross_validate` gave.
 
     The columns are `elpd`, from `loo`; `elpd_diff`, which is 0 for the best and negative for the
     rest, and its standard error `diff_se`; the `weight` of each in the mixture that predicts best
@@ -131,13 +157,13 @@ def compare(results: Any) -> pd.DataFrame:
             )
     weights = rows.weights
     counted = weights > 0
-    weights = weights[counted]
+    weights, units = weights[counted], None if rows.units is None else rows.units[counted]
     pointwise = np.array([each.pointwise[counted] for each in found.values()]) / weights
     gaps = pointwise - pointwise[np.argmax(pointwise @ weights)]
     columns = {
         "elpd": [each.elpd for each in found.values()],
         "elpd_diff": gaps @ weights,
-        "diff_se": [standard_error(gap, weights) for gap in gaps],
+        "diff_se": [standard_error(gap, weights, units) for gap in gaps],
         "weight": _stacking(pointwise, weights),
         "p_loo": [each.p_loo for each in found.values()],
         "ok": [each.diagnostics.ok for each in found.values()],
@@ -154,6 +180,11 @@ def _difference(one: Scored, other: Scored) -> str | None:
         # Rounding, as to float32, is allowed for. A shift that is small beside the mean is not.
         return np.allclose(a, b, 2e-6, 1e-4 * np.nanstd(a) if a.size else 0, equal_nan=True)
 
+    if not (np.array_equal(one.units, other.units) and np.array_equal(one.spans, other.spans)):  # type: ignore[arg-type]
+        return (
+            "they hold rows out in different ways. Give cross_validate the same groups, or the "
+            "same time and folds, for both."
+        )
     if not all(agree(getattr(one, k), getattr(other, k)) for k in ("y", "weights", "soft_labels")):
         return (
             "they were fitted to different rows or responses. Drop the same rows from both. For "

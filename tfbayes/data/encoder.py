@@ -54,7 +54,7 @@ class Encoder(ABC):
         if given.row_weights is not None:
             weights = read_weights(given.row_weights, count)
             rows["row_weights"] = tf.constant(weights, rows["y"].dtype)
-        return rows | {"x": x} | _censoring_masks(given.censored, count)
+        return rows | {"x": x} | censoring_masks(given.censored, count)
 
 
 def read_weights(value: Any, num_rows: int) -> np.ndarray:
@@ -67,7 +67,7 @@ def read_weights(value: Any, num_rows: int) -> np.ndarray:
     return weights
 
 
-def _censoring_masks(value: Any, num_rows: int) -> Batch:
+def censoring_masks(value: Any, num_rows: int) -> Batch:
     """Masks of the rows whose truth lies "above" and "below" `y`, where there are any."""
     sides = np.zeros(0) if value is None else _one_a_row(value, num_rows, "censored")
     if (odd := np.flatnonzero(~np.isin(sides, (-1, 0, 1)))).size:

@@ -90,7 +90,7 @@ def announce(diagnostics: Diagnostics) -> None:
 
 def combined(first: Diagnostics, second: Diagnostics) -> Diagnostics:
     doubts = map(Doubt, first.codes + second.codes, first.problems + second.problems)  # type: ignore[arg-type]
-    return Diagnostics(tuple(doubts), (*first.unchecked, *second.unchecked))
+    return Diagnostics(tuple(doubts), (*dict.fromkeys(first.unchecked + second.unchecked),))
 
 
 def extended(diagnostics: Diagnostics, doubts: list[Doubt]) -> Diagnostics:

@@ -10,19 +10,20 @@ from formulaic.utils.context import capture_context
 
 from tfbayes import options
 from tfbayes.annotations import Nest, Stored, Values
+from tfbayes.data import picking
 from tfbayes.data.rows.nests import as_arrays
 from tfbayes.data.rows.streams import Stream, is_dataset, stream_of
 from tfbayes.diagnostics import remedies
 from tfbayes.errors import ModelError
-from tfbayes.formulas import pilot
+from tfbayes.formulas import pilot, tables
 from tfbayes.formulas.dataset import open_table
 from tfbayes.formulas.laplace.modes import modes_of_scales
 from tfbayes.formulas.model import FormulaModel
 from tfbayes.formulas.parameters.component import Estimates
-from tfbayes.formulas.specification import Specification
+from tfbayes.formulas.specification import Specification, as_table
 from tfbayes.likelihoods.families import FAMILIES, LOG_CONCAVE
 from tfbayes.likelihoods.observations import Observations
-from tfbayes.models.model import Model
+from tfbayes.models.model import Model, row_facts
 from tfbayes.models.problem import Parameters, Problem, describe, model_problem
 from tfbayes.models.target import hold, problem_of
 from tfbayes.prediction.forecast import DrawsForecast
@@ -125,7 +126,9 @@ class Regression(Model):
                 "  Default priors of coefficients are independent on the orthogonalised design."
             )
         formulas, family = "; ".join(self._spec.formulas), self._spec.family_name
-        return "\n".join([f"Regression({formulas}: {family}, {problem.num_rows:,} rows)", *priors])
+        facts = [f"  {each}" for each in (*row_facts(problem), *tables.facts(problem.structure))]
+        title = f"Regression({formulas}: {family}, {problem.num_rows:,} rows)"
+        return "\n".join([title, *facts, *priors])
 
 
 def _problem(
@@ -168,6 +171,39 @@ class RegressionPredictor(Predictor):
 
     def for_groups(self, groups: Groups) -> Self:
         return replace(self, groups=groups)
+
+    def for_population(self) -> Self:
+        return self.for_groups("none")
+
+    def own_rows(self) -> pd.DataFrame:
+        return tables.whole_table(self.model)
+
+    @property
+    def columns(self) -> list[Any]:
+        return tables.predictor_columns(self.model)
+
+    def as_given(self, x: Any) -> pd.DataFrame:
+        return as_table(x, "x")
+
+    def censoring(self, x: Any, y: np.ndarray) -> np.ndarray | None:
+        name = self.model.spec.extra_columns.get("censored")
+        if isinstance(name, str) and name in picking.column_names(x):
+            return picking.column(x, name).to_numpy()
+        return super().censoring(x, y)
+
+    def log_prior_of_effects(self, values: Values) -> Nest:
+        effects = [k for each in self.model.predictors for k in each.effects.values()]
+        return sum(each.log_prior(values) for each in effects) if effects else None
+
+    @property
+    def factors(self) -> list[Any]:
+        return [k for each in self.model.spec.parsed() for g in each.groups for k in g.factor]
+
+    def population_levels(self) -> dict[str, list[str | None]]:
+        return tables.population_levels(self.model)
+
+    def interactions(self) -> list[tuple[Any, ...]]:
+        return tables.interactions(self.model)
 
     def read(self, x: Any) -> Nest:
         if x is None and self.is_of_dataset:

@@ -32,6 +32,7 @@ class Specification(NamedTuple):
         scope: The caller's variables and functions that the formulas name.
         table_columns: All the columns of the user's table, once `for_data` has seen it.
         borrowed: The variables of `scope` that have a value for each row, and so became columns.
+        table: The user's whole table, whose other columns may split an answer or a fold.
     """
 
     formulas: list[str]
@@ -42,6 +43,7 @@ class Specification(NamedTuple):
     scope: Mapping[str, Any]
     table_columns: tuple[str, ...] = ()
     borrowed: tuple[str, ...] = ()
+    table: pd.DataFrame | None = None
 
     @property
     def family(self) -> Family:
@@ -78,13 +80,15 @@ class Specification(NamedTuple):
         names = [k for tree in trees for k in names_in(tree, operands_only=True) if k not in frame]
         found = {name: _by_row(frame, name, self.scope.get(name)) for name in names}
         found = {name: values for name, values in found.items() if values is not None}
-        return spec._replace(borrowed=(*found,)), frame.assign(**found) if found else data
+        return spec._replace(borrowed=(*found,), table=frame), frame.assign(
+            **found
+        ) if found else data
 
     def without_rows(self) -> "Specification":
         """The specification for another table, without the arrays that belong to this one."""
         extra = {name: value for name, value in self.extra_columns.items() if not np.ndim(value)}
         scope = {name: value for name, value in self.scope.items() if name not in self.borrowed}
-        return self._replace(extra_columns=extra, scope=scope, borrowed=())
+        return self._replace(extra_columns=extra, scope=scope, borrowed=(), table=None)
 
     def columns_needed(self, frame: pd.DataFrame) -> list[str]:
         """The columns that the formulas and options read, with those of the response first."""

@@ -7,12 +7,14 @@ from tfbayes import options
 from tfbayes.errors import ModelError
 from tfbayes.inference.core.run import Run
 from tfbayes.methods.engines import ENGINES
+from tfbayes.methods.refitting import refittable
 from tfbayes.models.target import as_problem
 from tfbayes.results.approximation import Approximation
 from tfbayes.runtime.precision import without_tf32
 from tfbayes.runtime.replicas import replicas_of
 
 
+@refittable
 @without_tf32
 def fit_laplace(
     target: Any,

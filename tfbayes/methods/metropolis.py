@@ -19,6 +19,7 @@ from tfbayes.inference.mcmc.metropolis.hastings import ConditionalProposalChains
 from tfbayes.inference.mcmc.metropolis.policy import metropolis_policy
 from tfbayes.inference.mcmc.metropolis.walk import RandomWalk
 from tfbayes.inference.mcmc.policy import ChainOptions
+from tfbayes.methods.refitting import refittable
 from tfbayes.models.target import Target, as_problem
 from tfbayes.results.posterior import Posterior
 from tfbayes.runtime.precision import without_tf32
@@ -28,6 +29,7 @@ from tfbayes.storage.load import open_checkpoint
 _TARGET_ESS = 4000
 
 
+@refittable
 @without_tf32
 def metropolis_hastings(
     target: Any,

@@ -12,6 +12,7 @@ from tfbayes.inference.mcmc.moves import MOVES
 from tfbayes.inference.mcmc.policy import ChainOptions
 from tfbayes.inference.stochastic.batch_schedule import BatchOptions
 from tfbayes.methods.engines import ENGINES, check_temperature
+from tfbayes.methods.refitting import refittable
 from tfbayes.models.problem import Problem
 from tfbayes.models.target import as_problem
 from tfbayes.results.posterior import Posterior
@@ -20,6 +21,7 @@ from tfbayes.runtime.replicas import replicas_of
 from tfbayes.storage.load import open_checkpoint
 
 
+@refittable
 @without_tf32
 def sample(
     target: Any,

@@ -11,6 +11,7 @@ from tfbayes.inference.approximate.vi_fit import check_size
 from tfbayes.inference.approximate.vi_step import describe_optimizer
 from tfbayes.inference.core.run import Run
 from tfbayes.methods.engines import ENGINES, check_temperature
+from tfbayes.methods.refitting import refittable
 from tfbayes.models.problem import Problem
 from tfbayes.models.target import as_problem
 from tfbayes.ops.keras_backend import keras_for
@@ -22,6 +23,7 @@ from tfbayes.storage.load import open_checkpoint
 _MAX_AUTOMATIC_FULL_RANK = 100
 
 
+@refittable
 @without_tf32
 def fit_vi(
     target: Any,

@@ -10,11 +10,13 @@ from tfbayes.inference.weighted.fitted_proposal import fit_proposal
 from tfbayes.inference.weighted.importance import draw_and_judge
 from tfbayes.inference.weighted.rejection import draw_under_envelope
 from tfbayes.inference.weighted.smc import ISLANDS, default_base, temper
+from tfbayes.methods.refitting import refittable
 from tfbayes.results.posterior import Posterior
 from tfbayes.runtime.memory import require_memory
 from tfbayes.runtime.precision import without_tf32
 
 
+@refittable
 @without_tf32
 def importance_sample(
     target: Any,
@@ -47,6 +49,7 @@ def importance_sample(
     )
 
 
+@refittable
 @without_tf32
 def rejection_sample(
     target: Any,
@@ -86,6 +89,7 @@ def rejection_sample(
     return run.execute(lambda: draw_under_envelope(run, given, log_k, num_draws, limit))
 
 
+@refittable
 @without_tf32
 def smc_sample(
     target: Any,

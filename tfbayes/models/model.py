@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from tfbayes import options
+from tfbayes.data.rows.nests import censored_sides, row_weights
 from tfbayes.data.rows.opening import open_rows
 from tfbayes.data.rows.rows import Given
 from tfbayes.errors import ModelError
@@ -85,4 +86,25 @@ class Model(Target):
         drawn = problem.sample_prior(count, seeds.next_seed(seeds.generator(seed)))
         draws = {name: np.asarray(value) for name, value in drawn.items()}
         forecast = problem.predictor.predict(Fitted(lambda _: (draws, None), lambda _: draws), x)
-        return Predictive(forecast, x, names=problem.observed.names)
+        return Predictive(forecast, x, predictor=problem.predictor)
+
+    def __repr__(self) -> str:
+        problem = problem_of(self)
+        return "\n  ".join([f"{problem!r}, {problem.num_rows:,} rows", *row_facts(problem)])
+
+
+def row_facts(problem: Problem) -> list[str]:
+    """Lines on the censored and the weighted rows. A stream's counts are from its sample."""
+    rows = problem.observed.rows
+    copies = rows.source.counts if rows.source else np.ones(rows.count)
+    copies, about = copies * rows.count / copies.sum(), "about " * bool(rows.source)
+    sides, weights, lines = censored_sides(rows.sample), row_weights(rows.sample), []
+    counts = {"above": copies @ (sides == 1), "below": copies @ (sides == -1)}
+    if found := [
+        f"{about}{n:,.0f} row{'s' * bool(n > 1.5)} {side}" for side, n in counts.items() if n
+    ]:
+        lines.append(f"Censored: {' and '.join(found)}")
+    if count := copies @ (weights != 1):
+        total = f"{copies @ weights:,.1f}".removesuffix(".0")
+        lines.append(f"Weighted: {about}{count:,.0f} rows, so that all count as {total}")
+    return lines

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes.annotations import Nest, Stored, Values
+from tfbayes.assessment.loo import Scored
 from tfbayes.data.encoder import rows_stand_alone
 from tfbayes.data.rows import nests
 from tfbayes.data.rows.nests import batch_of, length
@@ -18,6 +19,7 @@ from tfbayes.diagnostics.verdict import Diagnostics, Doubt
 from tfbayes.likelihoods.observations import Observations
 from tfbayes.models.densities.density import Density
 from tfbayes.models.parameters.layout import Layout
+from tfbayes.prediction.forecast import DrawsForecast
 from tfbayes.prediction.predictor import Predictor
 from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.memory import require_memory
@@ -181,6 +183,17 @@ class Problem(Generic[Structure]):
         rows = tf.nest.map_structure(lambda *each: tf.concat(each, 0), *self.observed.rows.parts())
         observations = replace(self.observed, rows=Rows(rows))
         return replace(self, observations=observations, data=observations.data)
+
+    def scored(self) -> Scored:
+        """What the rows' pointwise scores are of, which must agree for models to be compared."""
+        assert self.predictor
+        observed = self.in_memory().observed
+        rows = batch_of(observed.data)
+        point = {name: value[None].numpy() for name, value in self.parameters.near_start().items()}
+        y, soft_labels = rows["y"].numpy(), np.asarray(rows.get("soft_labels", ()))
+        kinds = DrawsForecast(observed.likelihood, point, None, rows["x"]).is_probability(y)
+        weights, sides = nests.row_weights(rows), nests.censored_sides(rows)
+        return Scored(self.predictor.observed(y), weights, sides, kinds, soft_labels)
 
     @cached_property
     def is_separable(self) -> bool:

@@ -18,6 +18,7 @@ from tfbayes.networks.reading.inputs import batch_rank
 from tfbayes.networks.serving import predictive_model
 from tfbayes.prediction.adjusted import Conformal, Exponentiated
 from tfbayes.prediction.forecast import DrawsForecast, Forecast
+from tfbayes.prediction.means import Block
 from tfbayes.prediction.predictor import Fitted, Predictor, Serving
 
 
@@ -67,6 +68,16 @@ class NetworkPredictor(Predictor):
         log_jacobians = -np.nansum(y, 1) * self.network.head.on_log_scale
         for part in super().pointwise(fitted, draws, rows):
             yield part + log_jacobians[done : (done := done + part.shape[1])]
+
+    def means(
+        self, fitted: Fitted, draws: Values, inputs: Nest, with_variance: bool = False
+    ) -> Iterator[Block]:
+        # A linearised mixture holds the outputs of all its rows at all draws.
+        is_held, rows = isinstance(fitted.surrogate, Linearised), {"x": inputs}
+        for start, part in self._parts(draws, rows) if is_held else [(0, rows)]:
+            mixture = self.mixture(fitted, draws, None, part["x"])
+            for block in mixture.blocks(with_variance, self.network.head.on_log_scale):
+                yield block._replace(rows=slice(start + block.rows.start, start + block.rows.stop))
 
     def serve(self, fitted: Fitted, request: Serving) -> Any:
         return predictive_model(self.network, fitted, request)

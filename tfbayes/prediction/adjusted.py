@@ -55,7 +55,8 @@ class Conformal(_Adjusted):
         self._calibration = calibration
         self.mean_quantiles, self.read_y = inner.mean_quantiles, inner.read_y
         self.log_prob, self.sample = inner.log_prob, inner.sample
-        self.marginal_draws = inner.marginal_draws
+        self.marginal_draws, self.mean_draws = inner.marginal_draws, inner.mean_draws
+        self.log_tail = inner.log_tail
 
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
         mean, epistemic, aleatoric, _ = self.moments()
@@ -90,3 +91,11 @@ class Exponentiated(_Adjusted):
 
     def marginal_draws(self, count: int) -> np.ndarray:
         return np.exp(self._inner.marginal_draws(count))
+
+    def mean_draws(
+        self, count: int | None, rng: np.random.Generator, of_exp: bool = False
+    ) -> np.ndarray:
+        return self._inner.mean_draws(count, rng, True)
+
+    def log_tail(self, y: np.ndarray, side: str) -> np.ndarray:
+        return self._inner.log_tail(np.log(np.maximum(y, np.finfo(float).tiny)), side)

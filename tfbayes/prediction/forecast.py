@@ -15,9 +15,9 @@ from tfbayes.errors import ModelError
 from tfbayes.likelihoods.families.family import Outcome
 from tfbayes.likelihoods.likelihood import observed_log_prob
 from tfbayes.likelihoods.support import check_support, is_probability, outcome_of, unwrapped
-from tfbayes.likelihoods.tails import truncated_moments
+from tfbayes.likelihoods.tails import log_tail, truncated_moments
 from tfbayes.ops.circle import wrap
-from tfbayes.prediction.sweep import Sweep
+from tfbayes.prediction.means import MeansSweep, moments_of
 from tfbayes.runtime import seeds
 
 tfd = tfp.distributions
@@ -68,8 +68,16 @@ class Forecast(Protocol):
     def marginal_draws(self, count: int) -> np.ndarray:
         """Fixed draws of `y` that are right for each row by itself."""
 
+    def mean_draws(
+        self, count: int | None, rng: np.random.Generator, of_exp: bool = False
+    ) -> np.ndarray:
+        """Draws of the mean of `y`, or of exp(y). Equal generators give the same parameters."""
 
-class DrawsForecast(Sweep):
+    def log_tail(self, y: np.ndarray, side: str) -> np.ndarray:
+        """The log probability strictly "above" or "below" `y`: one number, or one a value."""
+
+
+class DrawsForecast(MeansSweep):
     """The mixture of a model's likelihood over weighted draws of its parameters."""
 
     @property
@@ -149,6 +157,37 @@ class DrawsForecast(Sweep):
 
     def marginal_draws(self, count: int) -> np.ndarray:
         return self.sample(count, seeds.generator(0))
+
+    def mean_draws(
+        self, count: int | None, rng: np.random.Generator, of_exp: bool = False
+    ) -> np.ndarray:
+        is_whole = count is None and not np.ptp(self._weights)
+        chosen = None if is_whole else self._shuffled(count or len(self._weights), rng)
+        return self.means_at(chosen, of_exp)
+
+    def log_tail(self, y: np.ndarray, side: str) -> np.ndarray:
+        y = for_each_value(y, (self.num_rows, *self._likelihood.row_shape))
+
+        def describe(distribution: Distribution, y: tf.Tensor, _: Nest) -> tuple:
+            if distribution.event_shape.rank:
+                raise NotImplementedError
+            own = log_tail(unwrapped(distribution), tf.reshape(y, distribution.batch_shape), side)
+            return (tf.reshape(own, [y.shape[0], -1]),)
+
+        def reduce(values: tuple, weights: tf.Tensor) -> tuple:
+            return (tf.reduce_logsumexp(values[0] + tf.math.log(weights)[:, None, None], 0),)
+
+        def combine(chunks: Iterator[tuple]) -> list[np.ndarray]:
+            return [np.logaddexp.reduce([part[0] for part, _ in chunks])]
+
+        try:
+            return self._sweep(f"tail {side}", describe, reduce, combine, y=y)[0].reshape(y.shape)
+        except NotImplementedError:  # The distribution has no CDF, so count its draws.
+            size, sign = max(2**24 // y.size, 1), 1 if side == "above" else -1
+            starts, rng = range(0, _SIMULATIONS, size), seeds.generator(0)
+            draws = (self.sample(min(size, _SIMULATIONS - start), rng) for start in starts)
+            with np.errstate(divide="ignore"):
+                return np.log(sum((sign * (k - y) > 0).sum(0) for k in draws) / _SIMULATIONS)
 
     def mean_quantiles(self, levels: np.ndarray) -> np.ndarray:
         is_categorical = self.outcome == "categorical"
@@ -233,15 +272,19 @@ class DrawsForecast(Sweep):
         return np.moveaxis(self._sweep("sample", draw, None, combine, chosen, rng=rng)[0], -1, 0)
 
 
+def for_each_value(y: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """`y` in the `shape` of a prediction. One number stands for all."""
+    if y.ndim and (len(y) != shape[0] or y.size != np.prod(shape)):
+        raise ModelError(f"y must be one number, or have the shape {shape}, not {y.shape}.")
+    return y.reshape(shape) if y.ndim else np.full(shape, y)
+
+
 def noise_generator(rng: np.random.Generator, part: int) -> np.random.Generator:
     return np.random.default_rng([int(rng.integers(2**62)), part])
 
 
 def _class_probabilities(distribution: Distribution) -> tf.Tensor:
-    own = unwrapped(distribution)
-    is_ordinal = isinstance(own, tfd.OrderedLogistic)
-    shares = own.categorical_probs() if is_ordinal else tf.nn.softmax(own.logits_parameter())
-    return tf.broadcast_to(shares, (*distribution.batch_shape, shares.shape[-1]))
+    return moments_of(distribution, False, False)[0]
 
 
 def _mean_and_variance(distribution: Distribution, *_: Nest) -> tuple:

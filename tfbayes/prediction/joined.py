@@ -18,6 +18,7 @@ from tfbayes.data.rows.streams import Stream
 from tfbayes.errors import ModelError
 from tfbayes.likelihoods.families.family import Outcome
 from tfbayes.prediction.forecast import Forecast, Moments, joined_moments
+from tfbayes.prediction.means import require_room
 from tfbayes.runtime.replicas import Replicas
 
 # Gives the forecast at some rows.
@@ -128,6 +129,23 @@ class JoinedForecast:
 
     def marginal_draws(self, count: int) -> np.ndarray:
         return np.concatenate(self.ask(lambda each, _: each.marginal_draws(count)), 1)
+
+    def mean_draws(
+        self, count: int | None, rng: np.random.Generator, of_exp: bool = False
+    ) -> np.ndarray:
+        def of_part(each: Forecast, rows: slice) -> np.ndarray:
+            found = each.mean_draws(count, copy.deepcopy(rng), of_exp)
+            require_room(len(found), self.num_rows, found[0, 0].nbytes)
+            return found
+
+        rng.bit_generator.state = self._replicas.all_gather(lambda: rng.bit_generator.state)[0]
+        return np.concatenate(self.ask(of_part), 1)
+
+    def log_tail(self, y: np.ndarray, side: str) -> np.ndarray:
+        tails = self.ask(
+            lambda each, rows: each.log_tail(self._cut(y, rows) if y.ndim else y, side)
+        )
+        return np.concatenate(tails)
 
     def _cut(self, y: Any, rows: slice) -> Any:
         if isinstance(y, Mapping):

@@ -9,23 +9,24 @@ import pandas as pd
 import scipy.special
 
 from tfbayes import options
-from tfbayes.assessment import scores
+from tfbayes.data import picking
 from tfbayes.data.alignment import check_rows, pandas_parts, row_index
-from tfbayes.data.frames import as_pandas
+from tfbayes.data.encoder import censoring_masks
+from tfbayes.data.frames import as_pandas, is_container
+from tfbayes.data.reader import to_array
+from tfbayes.data.rows.nests import censored_sides
 from tfbayes.data.views import read_only, without_mathematics
 from tfbayes.diagnostics.verdict import Diagnostics
-from tfbayes.errors import ModelError
+from tfbayes.errors import ModelError, warn_at_caller
 from tfbayes.likelihoods.observations import NamesOfY
-from tfbayes.prediction import plots
+from tfbayes.prediction import judging
 from tfbayes.prediction.adjusted import Calibration
 from tfbayes.prediction.forecast import Forecast, Moments
+from tfbayes.prediction.plots import bands
+from tfbayes.prediction.predictor import Predictor
 from tfbayes.runtime import seeds
 from tfbayes.runtime.memory import require_memory
 from tfbayes.runtime.pickling import Picklable
-
-_PLOTTED = np.array([0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95])
-# Means are summed in the model's precision, so smaller probabilities are lost in rounding.
-_TRUSTED_PROBABILITY = 1e-5
 
 
 class Predictive(Picklable):
@@ -41,10 +42,11 @@ class Predictive(Picklable):
         x: Any,
         diagnostics: Diagnostics | None = None,
         calibration: Calibration | None = None,
-        names: NamesOfY | None = None,
+        predictor: Predictor | None = None,
     ) -> None:
         self._forecast, self._x, self._calibration = forecast, as_pandas(x), calibration
-        self._diagnostics, self._names = diagnostics or Diagnostics(), names or NamesOfY()
+        self._diagnostics, self._predictor = diagnostics or Diagnostics(), predictor
+        self._names = predictor.observations.names if predictor else NamesOfY()
         check_rows({"x": x}, forecast.num_rows)
         self._index = row_index(x, forecast.num_rows)
 
@@ -129,6 +131,33 @@ class Predictive(Picklable):
         low, high = self._forecast.mean_quantiles(np.array([1 - prob, 1 + prob]) / 2)
         return low, high
 
+    def mean_draws(self, num_draws: int | None = None, *, seed: Any = None) -> np.ndarray:
+        """Draws of the mean of `y`, or of class probabilities, as [draw, row, ...], without noise.
+
+        All rows share a draw's parameters, and the draws count equally. By default there are as
+        many as the prediction averages over.
+        """
+        count = options.optional_count("num_draws", num_draws)
+        return self._forecast.mean_draws(count, seeds.generator(seed))
+
+    def cdf(self, y: Any) -> np.ndarray:
+        """The probability of a value up to `y`, which is one value or one a row.
+
+        A survival curve is one less this. Classes are taken in the order of `classes`.
+        """
+        y, forecast = self._aligned(y), self._forecast
+        if forecast.outcome != "numeric":
+            shares = self.probabilities()
+            if forecast.outcome == "bernoulli":
+                shares = np.stack([1 - shares, shares], -1)
+            if np.isscalar(y):
+                y = np.full(shares.shape[:-1], y) if shares.ndim > 2 else pd.Series(y, self._index)
+            places = np.nan_to_num(forecast.read_y(y)).astype(int)[..., None]
+            return np.take_along_axis(shares.cumsum(-1), places, -1)[..., 0].clip(0, 1)
+        is_named = isinstance(y, pd.DataFrame | dict) or is_container(y)
+        values = (forecast.read_y(y) if is_named else to_array(y, "y")).astype(np.float64)
+        return 0 - np.expm1(np.minimum(forecast.log_tail(values, "above"), 0))
+
     def class_set(self, prob: float = 0.9) -> np.ndarray:
         """For classes: a mask, [row, class], of a set that holds a new `y` with at least `prob`.
 
@@ -149,54 +178,53 @@ class Predictive(Picklable):
         """The log predictive density of each row of `y`."""
         return self._forecast.log_prob(self._aligned(y))
 
-    def score(self, y: Any) -> pd.Series:
+    def score(self, y: Any, *, censored: Any = None) -> pd.Series:
         """Score the prediction against the observed `y`, as means over the rows.
 
         `log_prob` is the log predictive density. For numbers there are also `rmse`, `crps` (from
         fixed draws) and the `coverage` of 90% intervals. For classes there are `accuracy`, `brier`
         and `ece`, the expected calibration error over 15 bins of confidence.
-        """
-        values = self._forecast.read_y(self._aligned(y))
-        if self._forecast.outcome == "numeric":
-            draws = self._forecast.marginal_draws(int(np.clip(2**24 // values.size, 8, 4000)))
-            found = {
-                "rmse": float(np.sqrt(np.nanmean(np.square(self.mean() - values)))),
-                "crps": scores.crps(draws, values),
-                "coverage": scores.is_covered(self.interval(0.9), values).mean(),
-            }
-        else:
-            found = scores.of_classes(self.probabilities(), values)
-        return pd.Series({"log_prob": self._mean_log_prob(y, values), **found}, dtype=float)
 
-    def _mean_log_prob(self, y: Any, values: np.ndarray) -> float:
-        if self._forecast.outcome != "numeric" and values.ndim == 1:  # Spare a second sweep.
-            shares, classes = scores.by_class(self.probabilities(), values)
-            if (own := shares[np.arange(len(classes)), classes]).min() > _TRUSTED_PROBABILITY:
-                return float(np.log(own).mean())
-        return float(self.log_prob(y).mean())
+        `censored` is a column of `x` or an array, as for `Model`. By default it is the column that
+        the model was given, or the training rows' own. Such a row has the probability beyond `y`,
+        its chance of being covered, and only the error that is certain.
+        """
+        return pd.Series(judging.score(self._observed(y, censored)), dtype=float)
+
+    def plot_calibration(
+        self, y: Any, *, censored: Any = None, prob: float = 0.9, ax: Any = None
+    ) -> Any:
+        """Plot predicted probabilities against their frequencies in `y`, and return the axes.
+
+        For numbers, this shows the coverage of intervals in all rows and in the tenths with the
+        lowest and highest means. For classes, it shows the accuracy at each level of confidence.
+        What chance allows is shown with probability `prob`. `censored` is as for `score`.
+        """
+        prob = options.probability("prob", prob)
+        return judging.plot_calibration(self._observed(y, censored), prob, ax)
+
+    def _observed(self, y: Any, censored: Any) -> judging.Observed:
+        values = self._forecast.read_y(y := self._aligned(y))
+        if censored is None and self._predictor:
+            censored = self._predictor.censoring(self._x, values)
+            if censored is None:
+                warn_at_caller(
+                    "The model has censored rows, but x does not say which of these are, so all "
+                    "are taken as observed. Pass censored, or censored=False.",
+                    UserWarning,
+                )
+        sides = np.zeros(len(values), int)
+        if censored is not None and censored is not False:
+            column = picking.one_a_row(self._x, censored, len(values), "censored")
+            sides = censored_sides({"y": values} | censoring_masks(column, len(values)))
+        if sides.any() and values.ndim > 1:
+            raise ModelError("censored needs a y of one number a row. Leave it out.")
+        return judging.Observed(self._forecast, self._moments.mean, y, values, sides)
 
     def _aligned(self, y: Any) -> Any:
         rows = pd.Series(0, self._index) if any(pandas_parts(self._x, "x")) else None
         check_rows({"x": rows, "y": y}, len(self._index))
         return as_pandas(y)
-
-    def plot_calibration(self, y: Any, *, ax: Any = None) -> Any:
-        """Plot predicted probabilities against their frequencies in `y`, and return the axes.
-
-        For numbers, this shows the coverage of intervals in all rows and in the tenths with the
-        lowest and highest means. For classes, it shows the accuracy at each level of confidence.
-        """
-        values = self._forecast.read_y(self._aligned(y))
-        if self._forecast.outcome != "numeric":
-            cases = scores.confidence_and_hits(*scores.by_class(self.probabilities(), values))
-            return plots.reliability(*scores.binned(*cases), ax)
-        ends = self._forecast.quantiles(np.concatenate([1 - _PLOTTED, 1 + _PLOTTED]) / 2)
-        intervals = zip(*np.split(ends, 2), strict=True)
-        hits = np.array([scores.is_covered(each, values) for each in intervals])
-        tenths = scores.tenths(self.mean()[~np.isnan(values)])
-        extremes = {"lowest tenth": tenths[0], "highest tenth": tenths[-1]}
-        groups = {"all rows": np.concatenate(tenths), **extremes}
-        return plots.coverage(_PLOTTED, {k: hits[:, v].mean(1) for k, v in groups.items()}, ax)
 
     def sample(self, n: int = 1, *, seed: Any = None) -> np.ndarray:
         """Draw `y` from the posterior predictive `n` times, as an array of shape [n, row, ...].
@@ -221,16 +249,21 @@ class Predictive(Picklable):
                 table[name + suffix] = values[:, *place]
         return pd.DataFrame(table, index=self._index)
 
-    def plot(self, along: Any = None, *, prob: float = 0.9, ax: Any = None) -> Any:
+    def plot(self, along: Any = None, *, by: Any = None, prob: float = 0.9, ax: Any = None) -> Any:
         """Plot the predictive mean with its intervals, and return the axes.
 
-        `along` is a column's name or one value a row. By default it is the only predictor that
-        varies, else the rows in the order of their means. Rows that differ in more than `along` get
-        a line for each group, if a column has groups that explain it, and otherwise a point each.
+        Args:
+            along: A column's name or one value a row. By default it is the only predictor that
+                varies, else the rows in the order of their means. A series is one line. Other rows
+                that differ in more than `along` get a line for each group, if a column has groups
+                that explain it, and otherwise a point each.
+            by: A column's name or one value a row. Up to six values get a line each and a legend.
+                More get a panel each, as they do if `ax` is a list, and the axes come as an array.
         """
         prob, numeric = options.probability("prob", prob), self._forecast.outcome == "numeric"
-        interval = self.interval(prob) if numeric else None
-        return plots.bands(self._x, self._moments, interval, along, prob, self._names, ax)
+        x = self._predictor.own_rows() if self._x is None and self._predictor else self._x
+        shown = bands.Shown(x, self._moments, self.interval(prob) if numeric else None, prob)
+        return bands.plot(shown, along, by, self._names, ax)
 
     def __repr__(self) -> str:
         rows = self._forecast.num_rows

@@ -11,15 +11,18 @@ import pandas as pd
 import tensorflow as tf
 
 from tfbayes.annotations import Nest, Values
+from tfbayes.data import picking
 from tfbayes.data.frames import as_pandas
-from tfbayes.data.reader import count_rows
-from tfbayes.data.rows.nests import Batch, as_arrays, length, take
+from tfbayes.data.reader import count_rows, named_frame
+from tfbayes.data.rows.nests import Batch, as_arrays, censored_sides, length, take
+from tfbayes.data.rows.rows import Given
 from tfbayes.data.rows.streams import Stream, is_dataset, stream_of
 from tfbayes.errors import ModelError
 from tfbayes.likelihoods.observations import Observations
 from tfbayes.prediction.adjusted import Calibration
 from tfbayes.prediction.forecast import DrawsForecast, Forecast
 from tfbayes.prediction.joined import over_replicas, over_stream
+from tfbayes.prediction.means import Block
 from tfbayes.runtime.replicas import Replicas
 
 # Which groups rows may have: only those of the training data, new ones too, or no group effects.
@@ -71,6 +74,59 @@ class Predictor:
             )
         return self
 
+    def for_population(self) -> Self:
+        """The predictor with every group's effects at 0, if it can tell which those are."""
+        if any(part.dtype.is_integer for part in tf.nest.flatten(self.observations.data["x"])):
+            raise ModelError(
+                "groups=False needs to know which parameters are the effects of groups, which only "
+                "a model from regression does. This one looks values up by a column, so average "
+                "over that column's values instead."
+            )
+        return self
+
+    def own_rows(self) -> Any:
+        """The training `x` as the user gave it, or the sample of it if it is streamed."""
+        return self.observations.given.sample.x
+
+    @property
+    def columns(self) -> list[Any]:
+        """The names of the columns that predictions may depend on."""
+        return picking.column_names(self.own_rows())
+
+    @property
+    def outputs(self) -> list[Any]:
+        """The names of the values in a row of `y`, if they came with some."""
+        y = self.observations.given.sample.y
+        return list(y.columns) if isinstance(y, pd.DataFrame) else []
+
+    def as_given(self, x: Any) -> Any:
+        """`x` as a table, if the training rows were one."""
+        x, own = as_pandas(x), self.observations.given.sample.x
+        return named_frame(x, self.columns, "x") if isinstance(own, pd.DataFrame) else x
+
+    def training_parts(self) -> Iterator[tuple[Any, Batch]]:
+        """One pass over the training rows: `x` as the user gave it, and the encoded rows."""
+        rows = self.observations.rows
+        if rows.source is None:
+            yield self.own_rows(), rows.sample
+            return
+        for chunk in rows.source.stream.chunks():
+            yield self.as_given(chunk[0]), rows.encode(Given(*chunk))
+
+    def censoring(self, x: Any, y: np.ndarray) -> np.ndarray | None:
+        """The side on which each row is censored, or None if the rows do not tell."""
+        rows = self.observations.rows.sample
+        if not (sides := censored_sides(rows)).any():
+            return np.zeros(len(y), int)
+        is_own = len(y) == len(sides) and np.allclose(
+            y, self.observed(np.asarray(rows["y"])), 1e-6, 0
+        )
+        return sides if is_own else None
+
+    def log_prior_of_effects(self, values: Values) -> tf.Tensor | None:
+        """The part of the log prior that is of random effects given their scales, if known."""
+        return None
+
     def read(self, x: Any) -> Nest:
         """Encode rows to predict at. For a model without predictors, None stands for its own."""
         if x is not None:
@@ -115,6 +171,18 @@ class Predictor:
             mixture = self.mixture(fitted, draws, None, part["x"])
             yield mixture.pointwise_log_likelihood(as_arrays(observed))
 
+    def means(
+        self, fitted: Fitted, draws: Values, inputs: Nest, with_variance: bool = False
+    ) -> Iterator[Block]:
+        """The mean of `y` at every draw and row, in the user's units, a block at a time."""
+        mixture = self.mixture(fitted, draws, None, inputs)
+        if mixture.is_circular:
+            raise ModelError(
+                "y is an angle, which has no plain average. Take the sines and cosines of "
+                "predict(x).mean_draws() instead."
+            )
+        return mixture.blocks(with_variance)
+
     def replicates(self, fitted: Fitted, draws: Values, rows: Batch) -> np.ndarray:
         """One draw of `y` at the rows for each of the `draws`, in the user's units."""
         parts = [
@@ -130,11 +198,26 @@ class Predictor:
     def example(self) -> tuple[pd.DataFrame, list[Any]]:
         """Some rows of `x` as the user would pass them, and the columns whose effects to plot."""
         x = self.observations.given.sample.x
+        if isinstance(x, dict) and all(np.shape(part)[1:] in ((), (1,)) for part in x.values()):
+            x = pd.DataFrame({name: picking.column(x, name).array for name in self.columns})
         is_plain = isinstance(x, np.ndarray) and x.ndim in (1, 2) and x.size
         if not (is_plain or isinstance(x, pd.DataFrame | pd.Series)):
             return pd.DataFrame(), []
         table = pd.DataFrame(x).iloc[:: math.ceil(len(x) / _EXAMPLE_ROWS)]
         return table, list(table.columns)
+
+    @property
+    def factors(self) -> list[Any]:
+        """The columns that are known to name groups."""
+        return []
+
+    def population_levels(self) -> dict[str, list[str | None]]:
+        """By the name of a group's effects, the label of the coefficient that each term adds to."""
+        return {}
+
+    def interactions(self) -> list[tuple[Any, ...]]:
+        """The sets of columns that the model is known to multiply."""
+        return []
 
     def _parts(self, draws: Values, rows: Batch) -> Iterator[tuple[int, Batch]]:
         # Even, since a sweep takes half at a time, and one row over would cost a third half.

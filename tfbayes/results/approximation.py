@@ -19,6 +19,7 @@ from tfbayes.errors import ModelError
 from tfbayes.models.parameters.layout import Layout, constrain
 from tfbayes.models.parameters.schema import LONE_NAME
 from tfbayes.prediction.predictor import Fitted
+from tfbayes.results.answers.members import Answering
 from tfbayes.results.base import Result
 from tfbayes.results.draws import DrawSet
 from tfbayes.results.posterior import Posterior
@@ -30,7 +31,7 @@ from tfbayes.runtime.memory import require_memory
 
 tfd = tfp.distributions
 
-_PREDICTION_DRAWS = 4000
+_PREDICTION_DRAWS, _LEAST_FOR_AN_ANSWER = 4000, 200
 _STORED_QUANTILES = {"5%": 0.05, "50%": 0.5, "95%": 0.95}
 
 
@@ -90,9 +91,16 @@ class Approximation(Result):
         """A `Posterior` of `fn(params)` over fixed draws of the fit, as `Posterior.derive`."""
         return Posterior(self._report, self._draws.values).derive(fn, seed=seed)
 
-    def to_arviz(self) -> Any:
-        """Export 4,000 draws of the fit to ArviZ. They are the same at every call."""
-        return self.sample(seed=0).to_arviz()
+    def to_arviz(self, *, by_row: bool = True) -> Any:
+        """Export 4,000 fixed draws of the fit to ArviZ, as `Posterior.to_arviz`."""
+        return self.sample(seed=0).to_arviz(by_row=by_row)
+
+    def _answering(self) -> Answering:
+        sample = self._for_prediction if (few := self._affordable_draws) is None else None
+        if sample is None:  # A large network predicts with too few draws for an interval.
+            count = np.clip(2**25 // self._layout.size, 32, max(few or 0, _LEAST_FOR_AN_ANSWER))
+            sample = self._balanced(int(count))
+        return Posterior(self._report, sample.values)._answering()  # noqa: SLF001
 
     @property
     def _layout(self) -> Layout:

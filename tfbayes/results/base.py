@@ -12,31 +12,32 @@ import pandas as pd
 
 from tfbayes import options
 from tfbayes.annotations import Nest, Stored
-from tfbayes.assessment.loo import NUM_DRAWS, Assessable, LeaveOneOut, Scored, leave_one_out
-from tfbayes.data.rows.nests import batch_of, row_weights
+from tfbayes.assessment.cross_validation import with_refits
+from tfbayes.assessment.loo import NUM_DRAWS, Assessable, LeaveOneOut, Scored, assembled, reweighted
+from tfbayes.data.rows.nests import batch_of
 from tfbayes.data.views import read_only, scalar_or_array, without_mathematics
 from tfbayes.diagnostics.verdict import Diagnostics, combined
 from tfbayes.errors import ModelError
 from tfbayes.models.problem import Problem
-from tfbayes.prediction.forecast import DrawsForecast
 from tfbayes.prediction.predictive import Predictive
 from tfbayes.prediction.predictor import Fitted, Predictor, Serving
+from tfbayes.results.answers.members import Answers
 from tfbayes.results.draws import DrawSet
 from tfbayes.results.estimate import Estimate
-from tfbayes.results.plots import model as model_plots
-from tfbayes.results.plots import parameters as parameter_plots
-from tfbayes.results.plots import run as run_plots
+from tfbayes.results.plots import kinds
+from tfbayes.results.plots.request import Request
+from tfbayes.results.refits import refit_of
 from tfbayes.results.report import Report
 from tfbayes.runtime import archive
 from tfbayes.runtime.pickling import Picklable
+from tfbayes.runtime.progress import Progress
 from tfbayes.runtime.replicas import replicas_of
 
-_ROWS_SHOWN, _IN_A_FOREST, _PAIRED = 20, 50, 4
-_SHORT = 6
+_ROWS_SHOWN, _SHORT = 20, 6
 _SERVED_DRAWS, _JUDGED_DRAWS = 200, 400
 
 
-class Result(Picklable, Assessable):
+class Result(Picklable, Answers, Assessable):
     _report: Report
 
     @property
@@ -80,31 +81,37 @@ class Result(Picklable, Assessable):
         labels = [schema.label(index) for index in np.arange(schema.size)[chosen]]
         return pd.DataFrame({"mean": mean, "sd": np.sqrt(variance), **quantiles}, labels)
 
-    def loo(self) -> LeaveOneOut:
-        """Leave-one-out cross-validation, estimated from up to 4,000 draws without refitting.
+    def loo(
+        self, refit: bool = False, *, seed: Any = None, progress: bool | None = None
+    ) -> LeaveOneOut:
+        """Leave-one-out cross-validation, estimated from up to 4,000 draws.
 
         A row with a weight above 1 counts as that many copies, of which one is left out.
+
+        Args:
+            refit: Whether to fit again without each row whose Pareto k is too high, by the result's
+                own method and options. `seed` and `progress` are for those fits.
         """
         problem, predictor = self._model("cross-validate")
-        observed, fitted = problem.in_memory().observed, self._fitted
+        bar = Progress("loo", options.flag("progress", progress))
+        again = refit_of(self._report, seed) if options.flag("refit", refit) else None
+        observed, fitted, scored = problem.in_memory().observed, self._fitted, problem.scored()
         rows, draws = batch_of(observed.data), fitted.equal_draws(NUM_DRAWS)
-        pointwise = predictor.pointwise(fitted, draws, rows)
-        return leave_one_out(pointwise, self._scored(), observed.index, self.diagnostics)
+        values = reweighted(predictor.pointwise(fitted, draws, rows), scored.weights)
+        of_refits = Diagnostics()
+        if again:
+            with contextlib.closing(bar):
+                values, of_refits = with_refits(again, values, scored.weights, bar)
+        return assembled(values, scored, observed.index, self.diagnostics, of_refits)
 
     def _scored(self) -> Scored:
-        problem, predictor = self._model("cross-validate")
-        observed = problem.in_memory().observed
-        rows, draws = batch_of(observed.data), self._fitted.equal_draws(2)
-        y = rows["y"].numpy()
-        above, below = (np.asarray(rows.get(k, np.zeros(len(y))), int) for k in ("above", "below"))
-        kinds = DrawsForecast(observed.likelihood, draws, None, rows["x"]).is_probability(y)
-        soft_labels = np.asarray(rows.get("soft_labels", ()))
-        return Scored(predictor.observed(y), row_weights(rows), above - below, kinds, soft_labels)
+        return self._model("cross-validate")[0].scored()
 
     def predict(
         self,
         x: Any,
         *,
+        groups: bool = True,
         new_groups: bool = False,
         num_draws: int | None = None,
         strategy: Any = None,
@@ -113,6 +120,8 @@ class Result(Picklable, Assessable):
 
         Args:
             x: In the form that the model was given, or a dataset, whose labels are ignored.
+            groups: False gives the population's prediction, with a regression's group effects at 0.
+                Its groups' columns are then not needed.
             new_groups: For `regression`: whether a group that was not in the data gets effects
                 drawn from the population. If its column is left out, and x has no column that the
                 data lacked, all rows are one new group.
@@ -122,45 +131,49 @@ class Result(Picklable, Assessable):
                 variances are found at once. For all else, every worker must make the same calls.
         """
         report, count = self._report, options.optional_count("num_draws", num_draws, 2)
-        problem, predictor = self._model("predict")
-        if options.flag("new_groups", new_groups):
-            predictor = predictor.for_groups("new")
+        predictor = self._predictor("predict", groups, new_groups)
         forecast = predictor.predict(self._fitted, x, count, replicas := replicas_of(strategy))
         if replicas.num_workers > 1:  # Find the moments now, so that one worker can ask alone.
             with contextlib.suppress(ModelError), np.errstate(invalid="ignore", over="ignore"):
                 forecast.moments()
-        names = problem.observed.names
-        return Predictive(forecast, x, report.diagnostics, report.calibration, names)
+        return Predictive(forecast, x, report.diagnostics, report.calibration, predictor)
 
-    def plot(self, kind: str | None = None, *, names: Any = None) -> Any:
+    def plot(
+        self,
+        kind: str | None = None,
+        *,
+        names: Any = None,
+        prob: float = 0.9,
+        ax: Any = None,
+        data: bool | None = None,
+        sort: bool | None = None,
+        population: bool | None = None,
+    ) -> Any:
         """Draw the result, and return the matplotlib figure.
 
         Args:
             kind: "density", "trace", "acceptance" or "history", and by default all of those that
                 apply. "forest" shows intervals, and "pairs" draws against one another. For a
                 `Model`, "check" sets the data beside replicates, and "effects" shows the mean of
-                `y` along each predictor, for a typical row of no group.
+                `y` along each predictor and interaction, for a typical row of no group.
             names: Parameters or rows of `summary`, and by default the first few. For "effects",
-                predictors.
+                predictors, or interactions such as "age:job", which has a line for each job.
+            prob: The probability of the intervals.
+            ax: Axes for each panel, or one, whose place the panels then share.
+            data: For "effects", True adds the training rows.
+            sort: For "forest", False keeps the values in their order, and not that of the medians.
+            population: For "forest", True adds the population's level to each group's effects.
         """
-        report, schema = self._report, self._report.schema
-        title = report.method + ("" if report.diagnostics.ok else " (failed verdict)")
-        if kind == "check":
-            return model_plots.check(self._model("plot its model")[1], self._fitted, title)
-        if kind == "effects":
-            return model_plots.effects(self._model("plot its model")[1], self._fitted, names, title)
-        if kind not in ("forest", "pairs"):
-            return run_plots.run(self._draws, report, title, kind, names)
-        most = _IN_A_FOREST if kind == "forest" else _PAIRED
-        chosen = self._worth_showing(most) if names is None else schema.find(names)
-        labels = [schema.label(index) for index in chosen]
-        if kind == "forest":
-            quantiles = self._quantiles(np.array([0.05, 0.25, 0.5, 0.75, 0.95]), chosen)
-            return parameter_plots.forest(pd.DataFrame(quantiles.T, labels), title)
-        rows = self._draws.evenly(NUM_DRAWS)
-        columns = schema.to_columns(self._draws.flat(rows))[:, chosen]
-        is_divergent = self._draws.stats.get("diverging", np.zeros(self._draws.shape)).ravel()[rows]
-        return parameter_plots.pairs(columns, labels, is_divergent.astype(bool), title)
+        request = Request(names, options.probability("prob", prob), ax, self.diagnostics.ok)
+        given = {"data": data, "sort": sort, "population": population}
+        plotted = kinds.Plotted(
+            self._report,
+            lambda: self._draws,
+            lambda: (self._model("plot its model")[1], self._fitted),
+            self._quantiles,
+            self._worth_showing,
+        )
+        return kinds.plot(plotted, kind, request, {k: options.flag(k, v) for k, v in given.items()})
 
     def to_keras(
         self, *, num_draws: int | None = None, interval: float | None = None, entropy: bool = False
@@ -206,11 +219,6 @@ class Result(Picklable, Assessable):
     def _errors(self, chosen: slice | list[int]) -> dict[str, np.ndarray]:
         """The summary's columns on Monte Carlo error."""
         return {}
-
-    @property
-    @abstractmethod
-    def _fitted(self) -> Fitted:
-        """What the model's predictor is given."""
 
     @abstractmethod
     def _content(self) -> Stored:
@@ -274,6 +282,11 @@ class Result(Picklable, Assessable):
 def internals(result: Result) -> tuple[Report, Fitted]:
     """The private parts of a result that the rest of the library may use."""
     return result._report, result._fitted  # noqa: SLF001
+
+
+def with_options(result: Nest, given: dict[str, Any]) -> Nest:
+    """The result, recalling the options that its method was given."""
+    return replace(result, _report=replace(result._report, options=given)) if given else result  # noqa: SLF001
 
 
 def with_priors_checked(result: Nest) -> Nest:

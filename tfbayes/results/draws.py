@@ -1,6 +1,6 @@
 """`DrawSet`: named draws, perhaps weighted, and the statistics that are read off them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -69,6 +69,14 @@ class DrawSet:
         """Flat indices of at most `count` equally weighted draws, spread evenly over the run."""
         weights = np.ones(self.shape) if self.weights is None else self.weights
         return statistics.resample(weights.ravel(), min(count, weights.size))
+
+    def thinned(self) -> "DrawSet":
+        """Every few draws of each chain, so as to leave about as many as predictions take."""
+        step = np.prod(self.shape) // _PREDICTION_DRAWS
+        if step < 2 or self.log_weights is not None:
+            return self
+        values, stats = ({k: v[:, ::step] for k, v in d.items()} for d in (self.values, self.stats))
+        return replace(self, values=values, stats=stats)
 
     def for_prediction(self, most: int | None = None) -> tuple[Values, np.ndarray | None]:
         """Up to `most` draws to predict with, and their weights unless they were resampled."""

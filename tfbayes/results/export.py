@@ -11,11 +11,12 @@ from tfbayes.data.rows.nests import batch_of, row_weights
 from tfbayes.diagnostics import statistics
 from tfbayes.models.problem import Problem
 from tfbayes.prediction.predictor import Fitted
+from tfbayes.results.answers.sensitivity import log_priors
 from tfbayes.results.draws import DrawSet
 from tfbayes.runtime.memory import require_memory
 
 
-def to_arviz(sample: DrawSet, problem: Problem | None, fitted: Fitted) -> Any:
+def to_arviz(sample: DrawSet, problem: Problem | None, fitted: Fitted, by_row: bool) -> Any:
     try:
         import arviz
         import xarray
@@ -45,13 +46,16 @@ def to_arviz(sample: DrawSet, problem: Problem | None, fitted: Fitted) -> Any:
     groups = {"posterior": group(values, {name: sample.schema.labels_of(name) for name in values})}
     if stats:
         groups["sample_stats"] = group(stats, {})
-    if problem and (predictor := problem.predictor):
+    flat = {name: value.reshape(-1, *value.shape[2:]) for name, value in values.items()}
+    if problem and problem.predictor:
+        terms = log_priors(problem, flat)
+        groups["log_prior"] = group({k: v.reshape(chains, draws) for k, v in terms.items()}, {})
+    if by_row and problem and (predictor := problem.predictor):
         observed = problem.in_memory().observed
         rows, index = batch_of(observed.data), {"y": [_netcdf_labels(observed.index)]}
         y = rows["y"].numpy()
-        remedy = "Keep fewer draws, with thin."
+        remedy = "Pass by_row=False, or keep fewer draws with thin."
         require_memory(32.0 * chains * draws * y.size, "The pointwise log likelihood", remedy)
-        flat = {name: value.reshape(-1, *value.shape[2:]) for name, value in values.items()}
         pointwise = np.concatenate([*predictor.pointwise(fitted, flat, rows)], 1)
         pointwise = pointwise * row_weights(rows)
         groups["log_likelihood"] = group({"y": pointwise.reshape(chains, draws, -1)}, index)

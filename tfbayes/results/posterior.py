@@ -1,7 +1,8 @@
 """`Posterior`: draws, perhaps weighted."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -10,13 +11,16 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from tfbayes.annotations import Stored
+from tfbayes import options
+from tfbayes.annotations import Stored, Values
 from tfbayes.data.views import read_only, scalar_or_array
 from tfbayes.diagnostics import checks, convergence, statistics
 from tfbayes.diagnostics.verdict import Diagnostics, announce, extended
 from tfbayes.errors import ModelError
 from tfbayes.models.parameters.schema import LONE_NAME, Schema
 from tfbayes.prediction.predictor import Fitted
+from tfbayes.results.answers import derived
+from tfbayes.results.answers.members import Answering
 from tfbayes.results.base import Result
 from tfbayes.results.draws import DrawSet
 from tfbayes.results.estimate import Estimate
@@ -63,9 +67,11 @@ class Posterior(Result):
         """Statistics of each draw, [chain, draw], under ArviZ's names."""
         return read_only(self._sample_stats)
 
+    @in_turn
     def expectation(self, fn: Callable[[Any], Any], *, seed: Any = None) -> Estimate:
         """The posterior mean of `fn`, with its Monte Carlo error. The arguments are `derive`'s."""
-        values = self._mapped(fn, seed)
+        with self._evaluator(fn, seed) as evaluate:
+            values = evaluate(self._draws.flat())
         with np.errstate(invalid="ignore"):
             parts = [self._estimate(part) for part in tf.nest.flatten(values)]
         value, error = (tf.nest.pack_sequence_as(values, each) for each in zip(*parts, strict=True))
@@ -73,40 +79,55 @@ class Posterior(Result):
         announce(extended(Diagnostics(), doubts))
         return Estimate(value, error, extended(self.diagnostics, doubts))
 
+    @in_turn
     def derive(self, fn: Callable[[Any], Any], *, seed: Any = None) -> "Posterior":
         """A `Posterior` of `fn(params)`, with the same chains, weights and verdict.
 
         Args:
             fn: Takes one point, and returns an array or a dict of them, by TensorFlow or NumPy.
+                `params["coefficients[x]"]` finds an entry, and labels follow elementwise work.
                 If it draws random numbers, each draw gets new ones.
             seed: Seeds the generators that `fn` draws from, which are then put back as they were.
         """
-        found = self._mapped(fn, seed)
-        named = found if isinstance(found, dict) else {LONE_NAME: found}
-        if not all(isinstance(k, str) and isinstance(v, np.ndarray) for k, v in named.items()):
-            raise ModelError("fn must return one array, or a dict of arrays by name.")
+        with self._evaluator(fn, seed) as evaluate:
+            found = evaluate(draws := self._draws.flat())
+            named = _by_name(found)
+            shapes = {name: value.shape[1:] for name, value in named.items()}
+            own = self._report.schema
+            labels = derived.followed_labels(lambda k: _by_name(evaluate(k)), own, draws, shapes)
         floats = {k: v.astype(np.result_type(v, np.float32)) for k, v in named.items()}
         values = {k: v.reshape(*self._draws.shape, *v.shape[1:]) for k, v in floats.items()}
-        schema = Schema({k: v.shape[2:] for k, v in values.items()}, not isinstance(found, dict))
+        return self._derived(Schema(shapes, not isinstance(found, dict)).labelled(labels), values)
+
+    def _derived(self, schema: Schema, values: dict[str, np.ndarray]) -> "Posterior":
+        """Other values at the same draws, which have no model."""
         info = {name: value for name, value in self._report.info.items() if name != "mode"}
         report = replace(self._report, schema=schema, info=info, history={})
         report = replace(report, problem=None, signature=None, calibration=None)
-        derived = replace(self, _report=report, _values=values, _linearised=None)
-        if derived.diagnostics != self.diagnostics:
-            announce(derived.diagnostics)
-        return derived
+        found = replace(self, _report=report, _values=values, _linearised=None)
+        if found.diagnostics != self.diagnostics:
+            announce(found.diagnostics)
+        return found
 
-    @in_turn
-    def _mapped(self, fn: Callable[[Any], Any], seed: Any) -> Any:
-        """Evaluate `fn` at every draw. The results have one leading axis."""
-        points = self._report.schema.pack(self._draws.flat())
-        first = tf.nest.map_structure(lambda part: tf.constant(part[0]), points)
-        function = UserFunction(fn, first, name="fn")
+    def _answering(self) -> Answering:
+        if (sample := self._draws.thinned()) is self._draws:
+            return Answering(sample, self._derived)
+        fewer = replace(self, _values=sample.values, _sample_stats=sample.stats)
+        return Answering(sample, fewer._derived)  # noqa: SLF001 (its own class)
+
+    @contextlib.contextmanager
+    def _evaluator(self, fn: Callable[[Any], Any], seed: Any) -> Iterator[Callable[[Values], Any]]:
+        """Gives a function that evaluates `fn` at some draws. Both have one leading axis."""
+        schema = self._report.schema
+        first = schema.pack(
+            {name: tf.constant(value[0, 0]) for name, value in self._values.items()}
+        )
+        function = UserFunction(derived.with_entries(fn, schema), first, name="fn")
         function.rehearse(first)
         program = ProgramCache().program("expectation", function.over_draws(seed), False)
-        most = min(math.prod(self._draws.shape), 2**16)
+        size = int(np.clip(2**22 // function.cost, 1, min(math.prod(self._draws.shape), 2**16)))
         with function.seeded(seed):
-            return map_rows(program, points, int(np.clip(2**22 // function.cost, 1, most)))
+            yield lambda draws: map_rows(program, schema.pack(draws), size)
 
     def quantile(self, q: Any) -> Any:
         """Posterior quantiles, in the structure of the parameters. Several `q` add a first axis."""
@@ -125,9 +146,15 @@ class Posterior(Result):
             frame[".weight" if "weight" in frame else "weight"] = self._draws.weights.ravel()
         return frame
 
-    def to_arviz(self) -> Any:
-        """Export to ArviZ: draws (resampled if weighted), data, log likelihoods and replicates."""
-        return to_arviz(self._draws, self._report.problem, self._fitted)
+    def to_arviz(self, *, by_row: bool = True) -> Any:
+        """Export to ArviZ: draws (resampled if weighted) and, for a `Model`, their log prior.
+
+        Args:
+            by_row: Whether to add the groups that grow with the rows: the data, the log likelihoods
+                and the replicates.
+        """
+        with_rows = options.flag("by_row", by_row) is not False
+        return to_arviz(self._draws, self._report.problem, self._fitted, with_rows)
 
     @cached_property
     def _draws(self) -> DrawSet:
@@ -178,3 +205,10 @@ class Posterior(Result):
         if self._dependence == "markov":
             return f"{chains:,} chain{'s' * (chains > 1)} of {draws:,} draws"
         return f"{draws:,} {'weighted ' * (self._log_weights is not None)}draws"
+
+
+def _by_name(found: Any) -> dict[str, np.ndarray]:
+    named = found if isinstance(found, dict) else {LONE_NAME: found}
+    if not all(isinstance(k, str) and isinstance(v, np.ndarray) for k, v in named.items()):
+        raise ModelError("fn must return one array, or a dict of arrays by name.")
+    return named

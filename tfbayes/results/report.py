@@ -23,6 +23,7 @@ class Report:
         problem: None for a result that was loaded without its model.
         probe: Densities that identify the model. A loaded result has a `signature` instead.
         calibration: What was tuned on a network's validation rows, if it has any.
+        options: Those of the method's options that a refit repeats.
     """
 
     method: str
@@ -35,6 +36,7 @@ class Report:
     history: dict[str, np.ndarray] = field(default_factory=dict)
     calibration: Calibration | None = None
     signature: Stored = None
+    options: dict[str, Any] = field(default_factory=dict)
 
     def doubting(self, doubts: list[Doubt]) -> "Report":
         """This report, with a verdict that also fails for `doubts` or for a NaN log evidence."""
@@ -61,6 +63,7 @@ class Report:
             "log_evidence": evidence and [evidence.value, evidence.standard_error],
             "history": self.history,
             "calibration": self.calibration and vars(self.calibration),
+            "options": self.options,
         }
 
     @classmethod
@@ -80,4 +83,5 @@ class Report:
             stored["history"],
             stored["calibration"] and Calibration(**stored["calibration"]),
             stored["model"],
+            dict(stored.get("options", {})),
         )

@@ -41,6 +41,14 @@ def row_weights(rows: Batch) -> np.ndarray:
     return np.asarray(rows.get("row_weights", np.ones(length(rows))), np.float64)
 
 
+def censored_sides(rows: Batch) -> np.ndarray:
+    """1 for a row whose truth lies above `y`, -1 for one below, and otherwise 0."""
+    above, below = (
+        np.asarray(rows.get(k, np.zeros(length(rows))), int) for k in ("above", "below")
+    )
+    return above - below
+
+
 def take(rows: Nest, which: int | slice | np.ndarray | tf.Tensor) -> Nest:
     def of_part(part: Nest) -> Nest:
         is_gather = isinstance(part, tf.Tensor) and not isinstance(which, slice)

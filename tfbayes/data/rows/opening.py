@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tfbayes import options
 from tfbayes.annotations import Nest
+from tfbayes.data import picking
 from tfbayes.data.frames import as_pandas, refuse_other_rows, without_empty_rows
 from tfbayes.data.rows import limits
 from tfbayes.data.rows.categories import as_labels, every_label
@@ -75,6 +76,17 @@ def open_rows(
     x, y, *others = rows.sample
     x = x if keeps_text else as_labels(x, "x")
     return Rows(Given(x, as_labels(y, "y"), *others), rows.source, rows.order)
+
+
+def reweighted(given: Rows, weights: np.ndarray, keeps_count: bool = True) -> Rows:
+    """Held rows with other weights, and without those whose weight is 0.
+
+    With `keeps_count` a copy of another row takes the place of each, still with no weight.
+    """
+    kept = np.flatnonzero(weights)
+    places = np.where(weights > 0, np.arange(len(weights)), kept[0]) if keeps_count else kept
+    x, y, _, censored = (picking.at_rows(part, places) for part in given.sample)
+    return Rows(Given(x, y, weights if keeps_count else weights[kept], censored))
 
 
 def open_stream(

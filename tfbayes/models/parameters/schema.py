@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from tfbayes import options
 from tfbayes.annotations import Values
 from tfbayes.errors import ModelError
 from tfbayes.ops.circle import wrap
 
 LONE_NAME = "x"
+_MOST_SUGGESTED = 2000  # The entries of a parameter that a misspelt name is compared with.
 # By parameter, the labels along each axis, or None for an axis that has none.
 AxisLabels = dict[str, list[list[str] | None]]
 
@@ -26,10 +28,14 @@ class Schema:
     axes: AxisLabels = field(default_factory=dict)  # The labels of arrays with several axes.
 
     def pack(self, values: Values) -> Any:
-        return values[LONE_NAME] if self.lone else {name: values[name] for name in self.shapes}
+        return values[self._first] if self.lone else {name: values[name] for name in self.shapes}
 
     def unpack(self, structure: Any) -> Values:
-        return {LONE_NAME: structure} if self.lone else dict(structure)
+        return {self._first: structure} if self.lone else dict(structure)
+
+    @property
+    def _first(self) -> str:
+        return next(iter(self.shapes))
 
     @property
     def size(self) -> int:
@@ -46,15 +52,20 @@ class Schema:
             return [self.coordinates[name]]
         return self.axes.get(name) or [None] * len(self.shapes[name])
 
-    def label(self, index: int, by_position: bool = False) -> str:
-        """The name of one column of `to_columns`."""
+    def locate(self, index: int) -> tuple[str, tuple[int, ...]]:
+        """The parameter that has one column of `to_columns`, and the column's place in it."""
         for name, shape in self.shapes.items():
             if index < math.prod(shape):
-                places = zip(self.labels_of(name), np.unravel_index(index, shape), strict=True)
-                entry = ", ".join(str(k[at] if k and not by_position else at) for k, at in places)
-                return f"{name}[{entry}]" if shape else name
+                return name, tuple(map(int, np.unravel_index(index, shape)))
             index -= math.prod(shape)
         raise IndexError(index)
+
+    def label(self, index: int, by_position: bool = False) -> str:
+        """The name of one column of `to_columns`."""
+        name, place = self.locate(index)
+        places = zip(self.labels_of(name), place, strict=True)
+        entry = ", ".join(str(k[at] if k and not by_position else at) for k, at in places)
+        return f"{name}[{entry}]" if place else name
 
     def labels(self) -> list[str]:
         return [self.label(index) for index in range(self.size)]
@@ -70,7 +81,11 @@ class Schema:
                 by_label = [k for k in found if self.label(k) == name]
                 found = by_label or [k for k in found if self.label(k, True) == name]
             if not found:
-                raise ModelError(f"There is no parameter {name!r}. There are {list(self.shapes)}.")
+                labelled = [places[k].ravel() for k in places if any(self.labels_of(k))]
+                entries = [self.label(k) for each in labelled for k in each[:_MOST_SUGGESTED]]
+                hint = options.suggestion(name, [*self.shapes, *entries])
+                listed = f"There are {list(self.shapes)}."
+                raise ModelError(f"There is no parameter {name!r}.{hint} {listed}")
             chosen += map(int, found)
         if not chosen:
             raise ModelError("names must hold at least one parameter.")

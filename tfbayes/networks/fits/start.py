@@ -52,6 +52,14 @@ def trained_start(run: Run[BayesianNetwork]) -> np.ndarray:
     before = explained(network, run.start[None])
     if before > TRAINED or network.is_linear:
         return run.start
+    point = trained(run)
+    # With little signal, the prior pulls all weights to zero, where no gradient leads away.
+    return point if explained(network, point[None]) > max(before, 0.01) else run.start
+
+
+def trained(run: Run[BayesianNetwork]) -> np.ndarray:
+    """The flat point that Adam reaches from the start, on the log posterior."""
+    network = run.problem.structure
     optimizer = keras_for("Training").optimizers.Adam(0.05, 0.9, 0.99)
     batch = min(BATCH_SIZE, num_rows := run.data["y"].shape[0])
     stepper, pure = vi_stepper(run, _Point(run.dim), optimizer, run.dim, 1, batch, False)
@@ -66,9 +74,7 @@ def trained_start(run: Run[BayesianNetwork]) -> np.ndarray:
         shared |= {"damping": run.cast(damping)}
         state, _ = run.runner.run(stepper, state, shared, _STEPS_A_STAGE, omit=("row",))
     run.num_gradients += 3 * _STEPS_A_STAGE
-    point = run.start + scale * state["parameters"][0]
-    # With little signal, the prior pulls all weights to zero, where no gradient leads away.
-    return point if explained(network, point[None]) > max(before, 0.01) else run.start
+    return run.start + scale * state["parameters"][0]
 
 
 def notes_on(temperature: float) -> tuple[str, ...]:

@@ -12,14 +12,21 @@ from tfbayes.annotations import Distribution, Nest, Values
 from tfbayes.data.rows.nests import length
 from tfbayes.errors import ModelError
 from tfbayes.likelihoods.families.family import Outcome
-from tfbayes.likelihoods.likelihood import Likelihood
+from tfbayes.likelihoods.likelihood import Likelihood, by_row
 from tfbayes.networks.heads import NOISE
 from tfbayes.networks.linearised.outputs import NUM_OUTPUT_DRAWS, GaussianOutputs, standard_draws
 from tfbayes.networks.linearised.surrogate import Linearised, draw_steps
 from tfbayes.networks.network import BayesianNetwork
 from tfbayes.ops.networks import gauss_newton, mixtures
-from tfbayes.prediction.forecast import DrawsForecast, Moments, joined_moments, noise_generator
+from tfbayes.prediction.forecast import (
+    DrawsForecast,
+    Moments,
+    for_each_value,
+    joined_moments,
+    noise_generator,
+)
 from tfbayes.prediction.joined import JoinedForecast, shared_among
+from tfbayes.prediction.means import moments_of, require_room
 from tfbayes.runtime import seeds
 from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.replicas import Replicas
@@ -97,6 +104,26 @@ class LinearisedForecast:
             found.append(np.reshape(drawn, (-1, *self._shape)))
         return np.concatenate(found)[:count]
 
+    def mean_draws(
+        self, count: int | None, rng: np.random.Generator, of_exp: bool = False
+    ) -> np.ndarray:
+        head, count, found = self._network.head, count or self._num_draws, []
+        require_room(count, self.num_rows, 16 * head.width)
+        shape = (*self._shape, *[-1] * (self.outcome == "categorical"))
+        for outputs in self.outputs.moved(count, lambda block, _, n: draw_steps(block, n, rng)):
+            flat = tf.reshape(outputs.swapaxes(0, 1), [-1, head.width])
+            distribution = head.distribution(flat, self._own, self._shape[1:], self._spread)
+            mean = moments_of(by_row(distribution, len(flat), self._shape[1:]), False, of_exp)[0]
+            found.append(np.reshape(mean, (outputs.shape[1], *shape)))
+        return np.concatenate(found)[:count]
+
+    def log_tail(self, y: np.ndarray, side: str) -> np.ndarray:
+        y, found = for_each_value(y, self._shape), []
+        for each in self._mixtures():
+            own, y = np.split(y, [each.num_rows])
+            found.append(each.log_tail(own, side))
+        return np.concatenate(found)
+
     def at_draws(self, draws: Values) -> DrawsForecast:
         """The likelihood at the linearised outputs of some given draws of the parameters."""
         outputs = self.outputs.at_draws(draws)
@@ -169,6 +196,11 @@ class _GaussianForecast(LinearisedForecast):
         mean, epistemic, aleatoric, _ = self.moments()
         noise = seeds.generator(0).standard_normal((count, *self._shape))
         return mean + np.sqrt(epistemic + aleatoric) * noise
+
+    def log_tail(self, y: np.ndarray, side: str) -> np.ndarray:
+        mean, epistemic, aleatoric, _ = self.moments()
+        z = (for_each_value(y, self._shape) - mean) / np.sqrt(epistemic + aleatoric)
+        return scipy.special.log_ndtr(-z if side == "above" else z)
 
     def _log_prob(self, mean: np.ndarray, covariance: np.ndarray, y: np.ndarray) -> np.ndarray:
         seen = ~np.isnan(y := y.reshape(mean.shape))

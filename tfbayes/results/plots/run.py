@@ -8,17 +8,20 @@ import pandas as pd
 from tfbayes import options
 from tfbayes.models.probe import constrained_log_prob
 from tfbayes.models.problem import Problem
-from tfbayes.prediction.plots import legend_entry, subplots, with_plain_labels
+from tfbayes.prediction.plots import figures
+from tfbayes.prediction.plots.figures import legend_entry
 from tfbayes.results.draws import DrawSet
+from tfbayes.results.plots.request import Request
 from tfbayes.results.report import Report
 
 OTHER_KINDS = ("forest", "pairs", "check", "effects")
 _MAX_POINTS = 4000
 _MAX_CHAINS = 8
+_SHADE = {"color": "0.92", "zorder": 0}
 
 
-def run(draws: DrawSet, report: Report, title: str, kind: str | None, names: Any) -> Any:
-    schema, history = draws.schema, report.history
+def run(draws: DrawSet, report: Report, kind: str | None, request: Request) -> Any:
+    schema, history, names = draws.schema, report.history, request.names
     acceptance = history.get("acceptance_rate", draws.stats.get("acceptance_rate"))
     applies = {
         "density": True,
@@ -31,25 +34,25 @@ def run(draws: DrawSet, report: Report, title: str, kind: str | None, names: Any
     panels: list[tuple] = []
     for index in range(min(schema.size, 6)) if names is None else schema.find(names):
         label = schema.label(index)
-        panels += [(_density, draws, report.problem, index, label)] * ("density" in kinds)
-        panels += [(_trace, draws.columns[..., index], label)] * ("trace" in kinds)
+        panels += [(_density, draws, report.problem, index, request)] * ("density" in kinds)
+        panels += [(_trace, draws.columns[..., index], label, request)] * ("trace" in kinds)
     panels += [(_acceptance, acceptance)] * ("acceptance" in kinds)
     traced = ("loss", "loc", "scale") if "history" in kinds else ()
     panels += [(_history, history, name) for name in traced if _curves(history, name)]
     columns = min(len(panels), 2)
     rows = -(-len(panels) // columns)
-    figure, axes = subplots((5 * columns, 0.5 + 2.5 * rows), rows, columns)
-    for ax, (draw, *arguments) in zip(axes.flat, panels, strict=False):
+    axes = figures.panels(request.ax, len(panels), (5 * columns, 0.7 + 2.5 * rows), columns)
+    for ax, (draw, *arguments) in zip(axes, panels, strict=True):
         draw(ax, *arguments)
-    for ax in axes.flat[len(panels) :]:
-        ax.remove()
-    figure.suptitle(title)
-    return with_plain_labels(figure)
+    note = f"{request.percent} intervals are shaded." * bool({"density", "trace"} & {*kinds})
+    return request.finish(axes, f"Posterior from {report.method}", note)
 
 
-def _density(ax: Any, draws: DrawSet, problem: Problem | None, index: int, label: str) -> None:
+def _density(
+    ax: Any, draws: DrawSet, problem: Problem | None, index: int, request: Request
+) -> None:
     values = draws.schema.to_columns(draws.equally_weighted(50_000))[:, index]
-    ax.set(xlabel=label, ylabel="density")
+    ax.set(xlabel=draws.schema.label(index), ylabel="density")
     low, high = np.quantile(values, [0.001, 0.999])
     if not low < high:
         ax.axvline(low)
@@ -58,6 +61,7 @@ def _density(ax: Any, draws: DrawSet, problem: Problem | None, index: int, label
     bins = int(np.clip(2 * len(values) ** (1 / 3), 5, 60))
     counts, edges = np.histogram(values.astype(np.float64), bins, (float(low), float(high)))
     ax.stairs(counts / len(values) / np.diff(edges), edges, fill=True, alpha=0.5, label="draws")
+    ax.axvspan(*np.quantile(values, request.levels), **_SHADE)
     if problem is not None and problem.layout.schema.size == 1:
         # Wider than the draws, so that mass which they missed shows.
         grid = np.linspace(2 * low - high, 2 * high - low, 1024)
@@ -73,9 +77,10 @@ def _thinned(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return steps, values[..., steps]
 
 
-def _trace(ax: Any, values: np.ndarray, label: str) -> None:
+def _trace(ax: Any, values: np.ndarray, label: str, request: Request) -> None:
     steps, shown = _thinned(values[:_MAX_CHAINS])
     ax.plot(steps, shown.T, linewidth=0.5, alpha=0.7)
+    ax.axhspan(*np.quantile(values, request.levels), **_SHADE)
     ax.set(xlabel="draw", ylabel=label)
 
 

@@ -1,0 +1,101 @@
+"""Fitting a model again with some rows held out, by a method and options that a result recalls."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+import scipy.special
+
+from tfbayes.assessment.cross_validation import Refit
+from tfbayes.data.rows.nests import Batch, take
+from tfbayes.data.rows.opening import reweighted
+from tfbayes.diagnostics.verdict import Diagnostics, combined
+from tfbayes.errors import ModelError
+from tfbayes.formulas import folds as formula_folds
+from tfbayes.formulas.linear import LinearModel
+from tfbayes.formulas.model import FormulaModel
+from tfbayes.models.problem import Problem
+from tfbayes.models.written_model import WrittenModel
+from tfbayes.networks.fits import folds as network_folds
+from tfbayes.results.base import internals, with_options
+from tfbayes.results.refits import REFITTERS
+from tfbayes.runtime import seeds
+
+Arguments = ParamSpec("Arguments")
+Fit = TypeVar("Fit")
+
+_SCORED_DRAWS = 20_000
+# These belong to one run, or to its proposal, and not to the way of fitting.
+_OF_ONE_RUN = ("seed", "progress", "checkpoint", "split", "log_k", "normalized")
+
+
+def refittable(method: Callable[Arguments, Fit]) -> Callable[Arguments, Fit]:
+    """Let a method's results recall the options that are plain values, and be fitted again."""
+    REFITTERS[method.__name__] = functools.partial(refitter, method)
+    signature = inspect.signature(method)
+
+    @functools.wraps(method)
+    def recalling(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Fit:
+        result = method(*args, **kwargs)
+        given = signature.bind(*args, **kwargs).arguments.items()
+        plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in given}
+        kept = {k: v for k, v in plain.items() if isinstance(v, str | int | float)}
+        return with_options(result, {k: v for k, v in kept.items() if k not in _OF_ONE_RUN})
+
+    return recalling
+
+
+def refitter(method: Callable, problem: Problem, settings: dict[str, Any], seed: Any) -> Refit:
+    if problem.is_streamed:
+        raise ModelError(
+            "Fitting again needs the rows in memory, and this dataset is streamed. Use loo(), or "
+            "set some files aside and check predict(x).score(y)."
+        )
+    rng, is_network = seeds.generator(seed), problem.kind == "network"
+    notes = Diagnostics((), network_folds.notes(problem.structure) if is_network else ())
+
+    # A likelihood that closes over a value for each row can only be taken at all of them.
+    is_separable = not isinstance(problem.structure, WrittenModel) or problem.is_separable
+    everything = np.arange(problem.num_rows)
+
+    def refit(weights: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, Diagnostics]:
+        # Any warning was given for the whole model, or is in the verdict.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            fewer, rows = _with_weights(problem, weights, places if is_separable else everything)
+            if is_network and method.__name__ == "fit_laplace":
+                fewer = network_folds.trained_again(fewer, seeds.next_seed(rng))
+            result = method(fewer, **settings, seed=seeds.next_seed(rng), progress=False)
+        found = _log_predictive(result, rows)
+        return found if is_separable else found[places], combined(result.diagnostics, notes)
+
+    return refit
+
+
+def _with_weights(
+    problem: Problem, weights: np.ndarray, places: np.ndarray
+) -> tuple[Problem, Batch]:
+    """The problem with these weights, and the rows at `places` as it encodes them."""
+    structure, observed = problem.structure, problem.observed
+    if isinstance(structure, FormulaModel):
+        return formula_folds.with_weights(structure, weights, places)
+    # The rows keep their number, so the compiled programs serve every fit.
+    given, rows = reweighted(observed.given, weights), take(observed.rows.sample, places)
+    if problem.kind == "network":
+        return network_folds.on_rows(structure, given), rows
+    if isinstance(structure, LinearModel):
+        kept = reweighted(observed.given, weights, keeps_count=False)
+        return structure.on(given, structure.on(kept).learned), rows
+    return structure.on(given), rows
+
+
+def _log_predictive(result: Any, rows: Batch) -> np.ndarray:
+    report, fitted = internals(result)
+    assert report.problem and report.problem.predictor
+    predictor = report.problem.predictor
+    if isinstance(report.problem.structure, FormulaModel):
+        predictor = predictor.for_groups("new")
+    parts = predictor.pointwise(fitted, fitted.equal_draws(_SCORED_DRAWS), rows)
+    return np.concatenate([scipy.special.logsumexp(k, 0) - np.log(len(k)) for k in parts])

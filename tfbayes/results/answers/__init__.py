@@ -1,0 +1,1 @@
+"""From a result to the answer: averages, contrasts, slopes, R² and sensitivity to the prior."""
