@@ -18,7 +18,7 @@ def whole_table(model: FormulaModel) -> pd.DataFrame:
     if table is None:
         return frame
     if len(table) > len(frame):
-        given = [
+        given: list[Any] = [
             *model.spec.extra_columns.values(),
             *map(model.spec.scope.get, model.spec.borrowed),
         ]

@@ -47,9 +47,14 @@ class MeansSweep(Sweep):
             distribution = likelihood.distribution(draw, x, constants)
             return [tf.reshape(k, shape) for k in moments_of(distribution, with_variance, of_exp)]
 
+        def many(*arguments: Nest) -> list[tf.Tensor]:
+            """Rows first, which is how they are computed and how they are summed."""
+            return [tf.einsum("dr...->rd...", each) for each in PointFunction(one)(*arguments)]
+
         is_large = cost * len(chosen) * self.num_rows / rows > _WORTH_COMPILING
         key, jit_compile = ("means", shape, with_variance, of_exp), None if is_large else False
-        program = likelihood.cache.program(key, PointFunction(one).__call__, jit_compile)
+        program = likelihood.cache.program(key, many, jit_compile)
+        constants = likelihood.constants
         for start in range(0, self.num_rows, rows):
             # The last block overlaps its neighbour, so that every block has the same shape.
             first = min(start, self.num_rows - rows)
@@ -57,8 +62,8 @@ class MeansSweep(Sweep):
             for done in range(0, len(chosen), size):
                 indices = chosen.take(range(done, done + size), mode="clip")
                 draws = {name: value[indices] for name, value in self._draws.items()}
-                found = program(draws, x, likelihood.constants)
-                own = (np.asarray(each)[: len(chosen) - done, start - first :] for each in found)
+                found = (np.asarray(k).swapaxes(0, 1) for k in program(draws, x, constants))
+                own = (each[: len(chosen) - done, start - first :] for each in found)
                 yield Block(slice(done, done + size), slice(start, first + rows), *own)
 
     def means_at(self, chosen: np.ndarray | None, of_exp: bool) -> np.ndarray:

@@ -48,8 +48,8 @@ def plot(shown: Shown, along: Any, by: Any, names: NamesOfY, given: Any) -> Any:
     if named and is_simple and len(groups) <= _MOST_IN_A_LEGEND and np.size(given) == 1:
         by_panel = {"": _Curves(groups, all(each.is_joined for each in by_panel.values()), named)}
     across = int(np.ceil(len(by_panel) ** 0.5))
-    size = 1 + 2.6 * across, 0.8 + 2 * -(-len(by_panel) // across)
-    axes = panels(given, len(by_panel), np.maximum(size, (7, 4)), across)
+    size = max(1 + 2.6 * across, 7), max(0.8 + 2 * -(-len(by_panel) // across), 4)
+    axes = panels(given, len(by_panel), size, across)
     for ax, (title, curves) in zip(axes, by_panel.items(), strict=True):
         _draw(ax, shown, positions, curves, names)
         ax.set(xlabel=label, ylabel="probability" if shown.interval is None else names.response)

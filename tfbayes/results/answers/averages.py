@@ -18,7 +18,6 @@ from tfbayes.runtime.memory import require_memory
 
 # The step of a central difference, in sds of the column, by the bytes of the model's floats.
 _STEPS = {4: 2.0**-7, 8: 2.0**-20}
-_MOST_CODES = 1000
 # Maps some rows to a changed copy, and a factor for each row's mean.
 Setting = Callable[[Any], tuple[Any, Nest]]
 
@@ -81,7 +80,7 @@ def slope(subject: Subject, cells: Cells, column: Any) -> Answer:
     # A power of two is added without rounding, unless it is below the values' own precision.
     least = 8 * np.finfo(precision).eps * max(-low, high)
     step = 2.0 ** np.ceil(np.log2(max(size * _STEPS[precision.itemsize], least)))
-    if _holds_codes(subject.predictor, trained, lambda k: (k + step).clip(upper=high)):
+    if _refuses(subject.predictor, trained, _between):
         raise ModelError(refusal)
 
     def setting(side: int) -> Setting:
@@ -127,7 +126,7 @@ def _averages(subject: Subject, cells: Cells, settings: list[Setting]) -> list[n
                 sums = (matrix @ by_row).reshape(len(present), -1, *shape[3:])
                 totals[place, present, block.draws] += sums
     order = cells.order
-    return [np.moveaxis(each[order], 0, -1) / cells.mass[order] for each in totals]
+    return list(np.moveaxis(totals[:, order], 1, -1) / cells.mass[order])
 
 
 def _summing(cells: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, scipy.sparse.sparray]:
@@ -188,8 +187,13 @@ def _usual_values(predictor: Predictor, trained: pd.Series) -> list[Any] | None:
     is_number = trained.dtype.kind in "iuf"
     if trained.dtype.kind == "b" or (is_number and set(trained.unique()) == {0, 1}):
         return [False, True] if trained.dtype.kind == "b" else [0, 1]
-    if is_number and not _holds_codes(predictor, trained, _one_more):
+    if is_number and not _refuses(predictor, trained, _one_more):
         return None
+    if is_number and not _refuses(predictor, trained, _between):
+        raise ModelError(
+            f"The model cannot take one unit more of {trained.name!r} in every row, as when a "
+            "spline ends with the data. Pass the values to compare, or use slope."
+        )
     is_text = not is_number and trained.dtype != "category"
     found = columns.labels(trained) if is_text else trained
     levels = found.drop_duplicates().sort_values(key=(lambda k: k.map(str)) if is_text else None)
@@ -198,10 +202,13 @@ def _usual_values(predictor: Predictor, trained: pd.Series) -> list[Any] | None:
     return levels.tolist()
 
 
-def _holds_codes(predictor: Predictor, trained: pd.Series, change: Callable) -> bool:
-    """Whether a column's numbers are labels, so that the model refuses changed ones."""
-    if trained.nunique() > (_MOST_CODES if np.all(trained % 1 == 0) else 20):
-        return False
+def _between(values: pd.Series) -> pd.Series:
+    """Numbers within the column's range, which no code of a category is likely to equal."""
+    return values + (values.mean() - values) / np.pi
+
+
+def _refuses(predictor: Predictor, trained: pd.Series, change: Callable) -> bool:
+    """Whether the model refuses a changed column, as it does if the numbers are labels."""
     changed = picking.with_column(predictor.own_rows(), trained.name, change(trained))
     try:
         predictor.for_groups("seen").read(changed)

@@ -72,7 +72,8 @@ def _following(
     base = {key: value[first] for key, value in draws.items()}
     spread = np.expand_dims(masks, [k for k in range(1, base[name].ndim) if k != axis + 1])
     signs = np.resize([_FAR, -_FAR], len(masks)).astype(base[name].dtype)
-    following, before = [], evaluate(base)
+    following: list[tuple[str, int]] = []
+    before = evaluate(base)
     # An indicator may be the same in every draw, and then needs far values to change it.
     for others in (draws[name][second], (base[name].T * signs).T):
         with contextlib.suppress(InferenceError):  # Such values may not be valid.

@@ -63,7 +63,9 @@ def sensitivity(
     weights = weights[kept] / weights[kept].sum()
     logs = logs[:, kept] - (logs[:, kept] @ weights)[:, None]
     columns, size = sample.unwrapped.reshape(-1, sample.schema.size), _HELD_NUMBERS // len(kept) + 1
-    parts = (columns[np.ix_(kept, chosen[k : k + size])].T for k in range(0, len(chosen), size))
+    parts = (
+        columns[np.ix_(kept, np.array(chosen[k : k + size]))].T for k in range(0, len(chosen), size)
+    )
     prior, likelihood = np.concatenate([_distances(part, weights, logs) for part in parts], 1)
     chance = _BY_CHANCE * np.sqrt(np.square(logs[0]) @ weights * np.square(weights).sum())
     diagnosis = np.select(
@@ -85,4 +87,5 @@ def _distances(values: np.ndarray, weights: np.ndarray, logs: np.ndarray) -> np.
         slopes = (weights * logs)[:, places].cumsum(2)[..., :-1]
         moved, bound = (np.square(slopes) / cdf * gaps).sum(2), (cdf * gaps).sum(1)
         found = np.maximum(found, np.sqrt(np.log(2) / 8 * moved / np.where(bound > 0, bound, 1)))
-    return found
+    # What is constant but for rounding, as a correlation's diagonal is, does not move.
+    return found * (widths.sum(1) > 16 * np.finfo(values.dtype).eps * np.abs(values[:, 0]))

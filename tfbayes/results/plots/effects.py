@@ -43,7 +43,7 @@ def effects(predictor: Predictor, fitted: Fitted, request: Request, with_data: b
         ax.set(xlabel=_shown(name), ylabel=f"{what} of {response}")
         if ax.get_legend_handles_labels()[0] and (others or ax is axes[0]):
             title = ", ".join(map(_shown, others)) or None
-            ax.legend(title=title, fontsize="small", title_fontsize="small")
+            ax.legend(title=title, fontsize="small", title_fontsize="small", **_place(ax, request))
     share_y(axes, across)
     used = [k for k in table if k in known or k in predictor.columns and k not in predictor.factors]
     held = [name for name in used if not all(name in names for names in chosen)]
@@ -51,6 +51,14 @@ def effects(predictor: Predictor, fitted: Fitted, request: Request, with_data: b
     notes = [f"Others are held at {values}{', ...' * (len(held) > 30)}."] * bool(held)
     notes += ["Group effects are 0."] * bool(predictor.factors)
     return request.finish(axes, f"Effects, with {request.percent} intervals", " ".join(notes))
+
+
+def _place(ax: Any, request: Request) -> dict[str, Any]:
+    """A legend goes above its panel, where it hides nothing, unless the title is there."""
+    labels = ax.get_legend_handles_labels()[1]
+    columns = int(np.clip(48 // (max(map(len, labels)) + 7), 1, len(labels)))
+    above = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "ncols": columns, "frameon": False}
+    return above if request.ax is None else {}
 
 
 def _chosen(names: Any, known: list[Any], predictor: Predictor, table: pd.DataFrame) -> list[tuple]:
@@ -104,7 +112,7 @@ def _draw(
             ax.fill_between(grid, *bounds, color=colour, alpha=0.25 / count**0.4, linewidth=0)
         else:
             at = np.arange(len(grid)) + min(0.15, 0.7 / count) * (place - (count - 1) / 2)
-            ax.plot(at, middle, "os^D"[line % 4 if width > 1 else 0], markersize=5, **style)
+            ax.plot(at, middle, "os^D"[line % 4 if width > 1 else 0], mec="k", mew=0.6, **style)
             ax.vlines(at, *bounds, color=colour)
     if not _is_line(grid):
         ticks = [*map(picking.text_of, grid)]
@@ -130,7 +138,9 @@ def _scatter(
     if others and not any(map(_is_line, others)):
         own = pd.MultiIndex.from_frame(lines).get_indexer(pd.MultiIndex.from_arrays(others))
         colours = ["0.4" if each < 0 else _colour(each, len(lines)) for each in own]
-    ax.scatter(at, y[kept], 8, colours, alpha=0.35, linewidths=0, zorder=0)
+    ax.scatter(
+        at, y[kept], 8, colours, alpha=min(0.4, 8 / len(kept) ** 0.5), linewidths=0, zorder=0
+    )
 
 
 def _colour(place: int, count: int) -> Any:

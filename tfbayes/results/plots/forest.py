@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from tfbayes.errors import ModelError
-from tfbayes.models.parameters.schema import Schema
+from tfbayes.models.parameters.schema import LONE_NAME, Schema
 from tfbayes.prediction.plots.figures import panels, percent, wrapped
 from tfbayes.results.plots.request import Request
 
@@ -33,7 +33,11 @@ def forest(
     names = ["low", "inner_low", "middle", "inner_high", "high"]
     table = pd.DataFrame(found.T, chosen, names)
     parts = _panels(schema, table[~table.index.duplicated()])
-    labels = [[wrapped(schema.label(index), _LINE) for index in rows.index] for rows in parts]
+    # An answer's long name goes under the axis, and not on every row.
+    (name, shape), *_ = schema.shapes.items()
+    common = name if schema.lone and shape and name != LONE_NAME else ""
+    entry = slice(len(name) + 1, -1) if common else slice(None)
+    labels = [[wrapped(schema.label(k)[entry], _LINE) for k in rows.index] for rows in parts]
     lines = [max(label.count("\n") for label in each) + 1 for each in labels]
     heights = [0.1 + (0.06 + 0.16 * n) * len(rows) for rows, n in zip(parts, lines, strict=True)]
     longest = min(max(len(label) for each in labels for label in each), _LINE)
@@ -49,6 +53,7 @@ def forest(
         ax.hlines(places, inner_low, inner_high, linewidth=4)
         ax.plot(middle, places, "o", markersize=5, markerfacecolor="white")
         ax.set(yticks=places, yticklabels=np.array(own)[order], ylim=(len(rows) - 0.4, -0.6))
+        ax.set_xlabel(common)
         if low.min() < 0 < high.max():
             ax.axvline(0, color="0.6", linewidth=0.8, zorder=0)
         for centre in {centres[index] for index in rows.index if index in centres}:
@@ -76,7 +81,11 @@ def _panels(schema: Schema, table: pd.DataFrame) -> list[pd.DataFrame]:
 
 
 def _by_scale(rows: pd.DataFrame) -> list[pd.DataFrame]:
-    """Set apart the values that are small beside the largest, and whose intervals would vanish."""
+    """Split at the widest gap in size, until no small value's interval vanishes."""
     span, size = rows["high"].max() - rows["low"].min(), rows[["low", "high"]].abs().max(axis=1)
     is_lost = (_MOST_NARROWING * (rows["high"] - rows["low"]) < span) & (10 * size < size.max())
-    return [rows[~is_lost], *_by_scale(rows[is_lost])] if is_lost.any() else [rows]
+    if not is_lost.any():
+        return [rows]
+    rising = np.sort(size.to_numpy())
+    is_small = size <= rising[np.argmin(rising[:-1] / rising[1:].clip(1e-300) + (rising[1:] == 0))]
+    return [*_by_scale(rows[~is_small]), *_by_scale(rows[is_small])]
