@@ -12,7 +12,8 @@ from tfbayes.errors import ModelError
 from tfbayes.likelihoods.support import outcome_of, unwrapped
 from tfbayes.likelihoods.tails import truncated_moments
 from tfbayes.prediction.sweep import Sweep
-from tfbayes.runtime.compiled.batching import PointFunction
+from tfbayes.runtime.compiled.batching import MappedFunction, PointFunction
+from tfbayes.runtime.compiled.program import Mode
 from tfbayes.runtime.memory import require_memory
 
 tfd = tfp.distributions
@@ -42,6 +43,7 @@ class MeansSweep(Sweep):
         likelihood, (example, cost), rows = self._likelihood, self._example, self._rows
         shape = (rows, *likelihood.row_shape, *[-1] * (outcome_of(example) == "categorical"))
         size = min(int(np.clip(_BLOCK_COST // cost, 1, 4096)), 1 << (len(chosen) - 1).bit_length())
+        over_draws = MappedFunction if likelihood.is_of_network else PointFunction
 
         def one(draw: Nest, x: Nest, constants: Nest) -> list[tf.Tensor]:
             distribution = likelihood.distribution(draw, x, constants)
@@ -49,22 +51,21 @@ class MeansSweep(Sweep):
 
         def many(*arguments: Nest) -> list[tf.Tensor]:
             """Rows first, which is how they are computed and how they are summed."""
-            return [tf.einsum("dr...->rd...", each) for each in PointFunction(one)(*arguments)]
+            order = [1, 0, *range(2, len(shape) + 1)]
+            return [tf.transpose(each, order) for each in over_draws(one)(*arguments)]
 
         is_large = cost * len(chosen) * self.num_rows / rows > _WORTH_COMPILING
-        key, jit_compile = ("means", shape, with_variance, of_exp), None if is_large else False
-        program = likelihood.cache.program(key, many, jit_compile)
-        constants = likelihood.constants
+        mode: Mode = None if is_large else False if likelihood.is_of_network else "light"
+        program = likelihood.cache.program(("means", shape, with_variance, of_exp), many, mode)
         for start in range(0, self.num_rows, rows):
-            # The last block overlaps its neighbour, so that every block has the same shape.
-            first = min(start, self.num_rows - rows)
-            x = tf.nest.map_structure(lambda k, at=first: tf.constant(k[at : at + rows]), self._x)
+            span = slice(start, min(start + rows, self.num_rows))
+            x = tf.nest.map_structure(tf.constant, self._chunk(self._x, start, rows))
             for done in range(0, len(chosen), size):
-                indices = chosen.take(range(done, done + size), mode="clip")
-                draws = {name: value[indices] for name, value in self._draws.items()}
-                found = (np.asarray(k).swapaxes(0, 1) for k in program(draws, x, constants))
-                own = (each[: len(chosen) - done, start - first :] for each in found)
-                yield Block(slice(done, done + size), slice(start, first + rows), *own)
+                indices = chosen.take(np.arange(done, done + size), mode="clip")
+                draws = {name: value.take(indices, 0) for name, value in self._draws.items()}
+                found = map(np.asarray, program(draws, x, likelihood.constants))
+                real = (each[: span.stop - start, : len(chosen) - done] for each in found)
+                yield Block(slice(done, done + size), span, *(k.swapaxes(0, 1) for k in real))
 
     def means_at(self, chosen: np.ndarray | None, of_exp: bool) -> np.ndarray:
         """The means of the `chosen` draws, by default all, as [draw, row, ...]."""

@@ -220,7 +220,8 @@ class Predictor:
         return []
 
     def _parts(self, draws: Values, rows: Batch) -> Iterator[tuple[int, Batch]]:
-        # Even, since a sweep takes half at a time, and one row over would cost a third half.
-        size = max(_HELD_NUMBERS // (2 * length(draws) * self.values_a_row) * 2, 1)
+        # A power of two, as a sweep's chunks are, so that none is mostly padding.
+        size = 1 << max(_HELD_NUMBERS // (length(draws) * self.values_a_row), 1).bit_length() - 1
+
         for start in range(0, length(rows), size):
             yield start, take(rows, slice(start, start + size))

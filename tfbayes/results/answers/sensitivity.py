@@ -15,7 +15,7 @@ from tfbayes.errors import ModelError
 from tfbayes.models.problem import Problem
 from tfbayes.results.answers.averages import Subject
 from tfbayes.results.draws import DrawSet
-from tfbayes.runtime.compiled.batching import PointFunction
+from tfbayes.runtime.compiled.batching import MappedFunction, PointFunction
 from tfbayes.runtime.compiled.program import map_rows
 
 _THRESHOLD, _HELD_NUMBERS = 0.05, 2**20
@@ -36,7 +36,8 @@ def log_priors(problem: Problem, draws: Values) -> dict[str, np.ndarray]:
         )
 
     size = int(np.clip(_HELD_NUMBERS // problem.layout.schema.size, 1, length(draws)))
-    program = problem.memo.program("log prior", PointFunction(one).__call__, False)
+    over_draws = (MappedFunction if problem.kind == "network" else PointFunction)(one)
+    program = problem.memo.program("log prior", over_draws.__call__, False)
     return map_rows(program, draws, size, problem.data["constants"])
 
 
