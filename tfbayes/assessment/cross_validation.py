@@ -1,6 +1,6 @@
 """Cross-validation by fitting again: which rows each fold holds out, and their scores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +11,10 @@ from tfbayes.diagnostics.verdict import Diagnostics, Doubt
 from tfbayes.errors import ModelError
 from tfbayes.runtime.progress import Progress
 
-# Fits with these row weights. Gives the log predictive density of the rows at some places, each
-# as one copy, and the fit's verdict.
-Refit = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, Diagnostics]]
+# Row weights to fit with, and the places of the rows to score.
+Task = tuple[np.ndarray, np.ndarray]
+# Gives for each task the log predictive density of one copy of each row, and the fit's verdict.
+Refit = Callable[[Iterable[Task], Progress], list[tuple[np.ndarray, Diagnostics]]]
 
 
 class Folds(NamedTuple):
@@ -67,16 +68,18 @@ def by_folds(
 ) -> LeaveOneOut:
     """Each fit also scores the fold before its own, which it saw, for the number of parameters."""
     numbers, count, first = folds.numbers, folds.numbers.max() + 1, int(folds.is_forwards)
-    outside, inside = np.zeros((2, len(numbers)))
-    verdicts = []
-    progress.begin("fitting", count, "fit")
-    for fold in range(first, first + count):
+    folded = [np.flatnonzero(numbers == fold) for fold in range(count + 1)]
+    turns = range(first, first + count)
+
+    def task(fold: int) -> Task:
         is_out = numbers >= fold if folds.is_forwards else numbers == fold
-        held, seen = (np.flatnonzero(numbers == each) for each in (fold, (fold - 1) % count))
-        found, verdict = refit(np.where(is_out, 0, rows.weights), np.r_[held, seen])
+        return np.where(is_out, 0, rows.weights), np.r_[folded[fold], folded[(fold - 1) % count]]
+
+    progress.begin("fitting", count, "fit")
+    fits, (outside, inside) = refit(map(task, turns), progress), np.zeros((2, len(numbers)))
+    for fold, (found, _) in zip(turns, fits, strict=True):
+        held, seen = folded[fold], folded[(fold - 1) % count]
         outside[held], inside[seen] = np.split(found, [len(held)])
-        verdicts.append(verdict)
-        progress.advance(1)
     kept = np.flatnonzero(numbers != 0) if folds.is_forwards else np.arange(len(numbers))
     scored = Scored(*(each[kept] if len(each) else each for each in rows[:5]))  # type: ignore
     if folds.is_forwards:
@@ -84,25 +87,26 @@ def by_folds(
     elif folds.units is not None:
         scored = scored._replace(units=folds.units)
     values = np.array([outside, inside, 0 * numbers])[:, kept]
-    return assembled(values, scored, index[kept], Diagnostics(), _of_refits(verdicts))
+    return assembled(values, scored, index[kept], Diagnostics(), _of_refits(fits))
 
 
 def with_refits(refit: Refit, values: np.ndarray, weights: np.ndarray, progress: Progress) -> tuple:
     """The values of `psis.left_out`, made exact for each flagged row, and those fits' verdict."""
-    values, verdicts = values.copy(), []
-    places = np.flatnonzero(flagged(values[2]))
+    values, places = values.copy(), np.flatnonzero(flagged(values[2]))
+
+    def task(place: int) -> Task:
+        is_own = np.arange(len(weights)) == place
+        return np.maximum(weights - is_own, 0), np.array([place])
+
     progress.begin("fitting", len(places), "fit")
-    for place in places:
-        fewer = np.where(np.arange(len(weights)) == place, np.maximum(weights - 1, 0), weights)
-        (values[0, place],), verdict = refit(fewer, np.array([place]))
-        values[2, place] = 0
-        verdicts.append(verdict)
-        progress.advance(1)
-    return values, _of_refits(verdicts)
+    fits = refit(map(task, places), progress)
+    values[0, places], values[2, places] = [found[0] for found, _ in fits], 0
+    return values, _of_refits(fits)
 
 
-def _of_refits(verdicts: list[Diagnostics]) -> Diagnostics:
+def _of_refits(fits: list[tuple[np.ndarray, Diagnostics]]) -> Diagnostics:
     """One sentence for each kind of fault, with how many of the fits had it."""
+    verdicts = [verdict for _, verdict in fits]
     sentences: dict[str, str] = {}
     for each in verdicts:
         sentences = dict(zip(each.codes, each.problems, strict=True)) | sentences

@@ -2,14 +2,16 @@
 
 import functools
 import inspect
+import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import scipy.special
 
-from tfbayes.assessment.cross_validation import Refit
+from tfbayes.assessment.cross_validation import Refit, Task
 from tfbayes.data.rows.nests import Batch, take
 from tfbayes.data.rows.opening import reweighted
 from tfbayes.diagnostics.verdict import Diagnostics, combined
@@ -23,11 +25,13 @@ from tfbayes.networks.fits import folds as network_folds
 from tfbayes.results.base import internals, with_options
 from tfbayes.results.refits import REFITTERS
 from tfbayes.runtime import seeds
+from tfbayes.runtime.progress import Progress
 
 Arguments = ParamSpec("Arguments")
 Fit = TypeVar("Fit")
 
 _SCORED_DRAWS = 20_000
+_SMALL = 2**18  # Rows times parameters.
 # These belong to one run, or to its proposal, and not to the way of fitting.
 _OF_ONE_RUN = ("seed", "progress", "checkpoint", "split", "log_k", "normalized")
 
@@ -61,15 +65,31 @@ def refitter(method: Callable, problem: Problem, settings: dict[str, Any], seed:
     is_separable = not isinstance(problem.structure, WrittenModel) or problem.is_separable
     everything = np.arange(problem.num_rows)
 
-    def refit(weights: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, Diagnostics]:
-        # Any warning was given for the whole model, or is in the verdict.
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            fewer, rows = _with_weights(problem, weights, places if is_separable else everything)
-            if is_network and method.__name__ == "fit_laplace":
-                fewer = network_folds.trained_again(fewer, seeds.next_seed(rng))
-            result = method(fewer, **settings, seed=seeds.next_seed(rng), progress=False)
+    # Small regressions go two at a time, so that one is traced while the other is sampled.
+    is_small = problem.num_rows * problem.layout.size < _SMALL
+    is_paired = is_small and isinstance(problem.structure, FormulaModel)
+
+    def fit(task: Task, own: np.ndarray) -> tuple[np.ndarray, Diagnostics]:
+        weights, places = task
+        fewer, rows = _with_weights(problem, weights, places if is_separable else everything)
+        if is_network and method.__name__ == "fit_laplace":
+            fewer = network_folds.trained_again(fewer, own)
+        result = method(fewer, **settings, seed=own, progress=False)
         found = _log_predictive(result, rows)
         return found if is_separable else found[places], combined(result.diagnostics, notes)
+
+    def refit(tasks: Iterable[Task], progress: Progress) -> list[tuple[np.ndarray, Diagnostics]]:
+        fits, pool = [], ThreadPoolExecutor(2)
+        own_seeds = (seeds.next_seed(rng) for _ in itertools.count())
+        # Any warning was given for the whole model, or is in the verdict.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            try:
+                for each in (pool.map if is_paired else map)(fit, tasks, own_seeds):  # type: ignore[operator]
+                    fits.append(each)
+                    progress.advance(1)
+            finally:
+                pool.shutdown(wait=False, cancel_futures=True)
+        return fits
 
     return refit
 
