@@ -179,7 +179,8 @@ def quick_or_slow(build, method):
     ],
 )
 def test_a_linear_models_answers_have_closed_forms(build, method):
-    (result, _, x, _), (mean, covariance) = fitted(build, method), exact_normal()
+    (result, model, x, _), (mean, covariance) = fitted(build, "fit_laplace"), exact_normal()
+    result = result if method == "fit_laplace" else getattr(tb, method)(model, seed=0)
     ess = min(result.info.get("ess", 4000), 4000)
     assert result.diagnostics.ok and ess > 500
 

@@ -51,6 +51,7 @@ def test_a_forest_sorts_sets_unlike_values_apart_and_adds_the_population(fit):
         fit.plot("pairs", population=True)
 
 
+@pytest.mark.slow
 def test_a_seasonal_series_is_one_line_unless_it_is_split():
     prediction = near_start(tb.regression("y ~ time + C(month)", TABLE)).predict(TABLE)
     assert [len(line.get_xdata()) for line in prediction.plot("time").lines] == [96]

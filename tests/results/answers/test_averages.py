@@ -107,7 +107,10 @@ def test_a_printed_model_states_its_rows(counts):
     assert repr(model).endswith("4 rows\n  Censored: 2 rows above and 1 row below")
 
 
-@pytest.mark.parametrize("form", ["frame", "dict", "dataset", "stream"])
+@pytest.mark.parametrize(
+    "form",
+    ["frame", *(pytest.param(k, marks=pytest.mark.slow) for k in ("dict", "dataset", "stream"))],
+)
 def test_classes_have_an_answer_each(form, request):
     x, y = TABLE[["x", "cyl"]].astype("float32"), pd.Series(np.resize(["hi", "lo", "mid"], 60))
     parts = {name: part.to_numpy() for name, part in x.items()}
@@ -135,6 +138,7 @@ def test_classes_have_an_answer_each(form, request):
     assert list(fit.r2().summary().index) == ["r2[hi]", "r2[lo]", "r2[mid]"]
 
 
+@pytest.mark.slow
 def test_a_lognormal_network_answers_in_the_units_of_y():
     x, network = (
         TABLE[["x"]],

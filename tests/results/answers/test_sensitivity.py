@@ -43,6 +43,7 @@ def test_a_tight_prior_far_from_the_data_is_told_from_a_weak_one(sd, diagnosis):
         assert fitted(sd, 1.2).sensitivity().loc["x", part] == pytest.approx(refits, rel=0.15)
 
 
+@pytest.mark.slow
 def test_a_hierarchy_is_judged_by_its_top_priors_which_arviz_gets_too():
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"g": np.arange(200) % 20})
