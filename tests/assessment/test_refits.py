@@ -80,16 +80,15 @@ def test_a_formula_learns_its_transforms_and_priors_without_the_held_out_rows():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::tfbayes.InferenceWarning")
 def test_a_network_forgets_the_rows_that_are_held_out():
-    x, half = np.linspace(-2, 2, 60)[:, None], np.arange(60) >= 30
-    y = np.abs(x[:, 0]) + np.random.default_rng(0).normal(0, 0.1, 60)
-    network = keras.Sequential(
-        [keras.Input((1,)), keras.layers.Dense(2, "relu"), keras.layers.Dense(1)]
-    )
-    network.set_weights([np.array(k) for k in ([[1.0, -1]], [0.0, 0], [[1.0], [1]], [0.0])])
-    fit = tb.fit_laplace(tb.neural_network(network, x, y))
-    found = tb.cross_validate(fit, groups=half, seed=0)
+    x, half = np.resize(np.linspace(-1, 1, 30), (60, 1)), np.arange(60) >= 30
+    y = 3 * x[:, 0] + np.where(half, 1, -1) + np.random.default_rng(0).normal(0, 0.1, 60)
+    layers = [keras.Input((1,)), keras.layers.Dense(1, "tanh"), keras.layers.Dense(1)]
+    network = keras.Sequential(layers)
+    network.set_weights([np.array(k) for k in ([[0.3]], [0.0], [[10.0]], [0.0])])
+    found = tb.cross_validate(tb.fit_laplace(tb.neural_network(network, x, y)), groups=half, seed=0)
+    # The given weights lie between the halves, where training on one half would never end.
     kept = tb.fit_laplace(tb.neural_network(network, x[half], y[half])).predict(x[~half])
-    assert found.pointwise[~half].sum() < kept.log_prob(y[~half]).sum() - 5
+    assert found.pointwise.mean() < -50 and kept.log_prob(y[~half]).mean() > -3
     assert any("held-out rows" in each for each in found.diagnostics.unchecked)
 
 

@@ -11,6 +11,7 @@ from tfbayes.errors import ModelError
 from tfbayes.formulas import tables
 from tfbayes.formulas.model import FormulaModel
 from tfbayes.formulas.regression import _problem
+from tfbayes.formulas.specification import UserTable
 from tfbayes.models.problem import Problem
 
 
@@ -38,7 +39,7 @@ def with_weights(
 
 
 def _on_table(model: FormulaModel, frame: pd.DataFrame, weights: np.ndarray) -> FormulaModel:
-    spec = model.spec._replace(table=None)
+    spec = model.spec._replace(table=UserTable())
     given = spec.extra_columns.get("row_weights")
     if given is not None or np.any(weights != 1):
         # A column that held the weights must not become one of those that a dot stands for.

@@ -1,6 +1,7 @@
 """`Specification`: a regression's formulas and options, and the rows of a table that they use."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,17 @@ from tfbayes.likelihoods.families.family import Family
 MISSING_REMEDY = 'Pass missing="drop" to leave such rows out, or fill them in.'
 
 
+@dataclass(frozen=True)
+class UserTable:
+    """The table as it was given. A pickle leaves it behind, with the columns that were not used."""
+
+    num_rows: int = 0
+    frame: pd.DataFrame | None = None
+
+    def __reduce__(self) -> tuple:
+        return UserTable, (self.num_rows,)
+
+
 class Specification(NamedTuple):
     """The arguments of `regression`, except for the table.
 
@@ -43,7 +55,7 @@ class Specification(NamedTuple):
     scope: Mapping[str, Any]
     table_columns: tuple[str, ...] = ()
     borrowed: tuple[str, ...] = ()
-    table: pd.DataFrame | None = None
+    table: UserTable = UserTable()
 
     @property
     def family(self) -> Family:
@@ -80,15 +92,14 @@ class Specification(NamedTuple):
         names = [k for tree in trees for k in names_in(tree, operands_only=True) if k not in frame]
         found = {name: _by_row(frame, name, self.scope.get(name)) for name in names}
         found = {name: values for name, values in found.items() if values is not None}
-        return spec._replace(borrowed=(*found,), table=frame), frame.assign(
-            **found
-        ) if found else data
+        spec = spec._replace(borrowed=(*found,), table=UserTable(len(frame), frame))
+        return spec, frame.assign(**found) if found else data
 
     def without_rows(self) -> "Specification":
         """The specification for another table, without the arrays that belong to this one."""
         extra = {name: value for name, value in self.extra_columns.items() if not np.ndim(value)}
         scope = {name: value for name, value in self.scope.items() if name not in self.borrowed}
-        return self._replace(extra_columns=extra, scope=scope, borrowed=(), table=None)
+        return self._replace(extra_columns=extra, scope=scope, borrowed=(), table=UserTable())
 
     def columns_needed(self, frame: pd.DataFrame) -> list[str]:
         """The columns that the formulas and options read, with those of the response first."""

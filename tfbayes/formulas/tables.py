@@ -14,7 +14,7 @@ from tfbayes.formulas.terms.columns import columns_used
 
 def whole_table(model: FormulaModel) -> pd.DataFrame:
     """The training rows, with the columns that the formulas do not use as well."""
-    frame, table = model.encoder.training.frame, model.spec.table
+    frame, table = model.encoder.training.frame, model.spec.table.frame
     if table is None:
         return frame
     if len(table) > len(frame):
@@ -63,8 +63,8 @@ def population_levels(model: FormulaModel) -> dict[str, list[str | None]]:
 
 def facts(model: FormulaModel) -> list[str]:
     """Lines on the dropped rows and the groups, for printing the model."""
-    frame, table = model.encoder.training.frame, model.spec.table
-    dropped = 0 if table is None else len(table) - len(frame)
+    frame = model.encoder.training.frame
+    dropped = max(model.spec.table.num_rows - len(frame), 0)
     lines = [f"Dropped: {dropped:,} of {dropped + len(frame):,} rows, for missing values"]
     factors = dict.fromkeys(k.factor for each in model.spec.parsed() for k in each.groups)
     counts = [f"{':'.join(k)} ({len(frame[[*k]].drop_duplicates()):,} levels)" for k in factors]

@@ -74,7 +74,7 @@ class NetworkPredictor(Predictor):
     ) -> Iterator[Block]:
         # A linearised mixture holds the outputs of all its rows at all draws.
         is_held, rows = isinstance(fitted.surrogate, Linearised), {"x": inputs}
-        for start, part in self._parts(draws, rows) if is_held else [(0, rows)]:
+        for start, part in self.parts(draws, rows) if is_held else [(0, rows)]:
             mixture = self.mixture(fitted, draws, None, part["x"])
             for block in mixture.blocks(with_variance, self.network.head.on_log_scale):
                 yield block._replace(rows=slice(start + block.rows.start, start + block.rows.stop))

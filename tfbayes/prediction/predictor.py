@@ -166,7 +166,7 @@ class Predictor:
 
     def pointwise(self, fitted: Fitted, draws: Values, rows: Batch) -> Iterator[np.ndarray]:
         """The log likelihood of one copy of each row, as [draw, row], some rows at a time."""
-        for _, part in self._parts(draws, rows):
+        for _, part in self.parts(draws, rows):
             observed = {k: value for k, value in part.items() if k not in ("x", "row_weights")}
             mixture = self.mixture(fitted, draws, None, part["x"])
             yield mixture.pointwise_log_likelihood(as_arrays(observed))
@@ -187,7 +187,7 @@ class Predictor:
         """One draw of `y` at the rows for each of the `draws`, in the user's units."""
         parts = [
             self.mixture(fitted, draws, None, part["x"]).replicates(start)
-            for start, part in self._parts(draws, rows)
+            for start, part in self.parts(draws, rows)
         ]
         return self.observed(np.concatenate(parts, 1))
 
@@ -219,7 +219,8 @@ class Predictor:
         """The sets of columns that the model is known to multiply."""
         return []
 
-    def _parts(self, draws: Values, rows: Batch) -> Iterator[tuple[int, Batch]]:
+    def parts(self, draws: Values, rows: Batch) -> Iterator[tuple[int, Batch]]:
+        """Few enough rows at a time to hold at all `draws`, with the place of the first."""
         # A power of two, as a sweep's chunks are, so that none is mostly padding.
         size = 1 << max(_HELD_NUMBERS // (length(draws) * self.values_a_row), 1).bit_length() - 1
 
