@@ -220,14 +220,16 @@ def test_a_linear_models_answers_have_closed_forms(build, method):
     ],
 )
 def test_a_linear_models_folds_have_closed_forms(build):
-    folds, exact = np.arange(ROWS) % 2, np.zeros(ROWS)
+    folds, (exact, seen) = np.arange(ROWS) % 2, np.zeros((2, ROWS))
     for held in (folds == 0, folds == 1):
-        (mean, covariance), rows = exact_normal(rows=~held), DESIGN[held]
-        sd = np.sqrt(np.einsum("ni,ij,nj->n", rows, covariance, rows) + NOISE**2)
-        exact[held] = scipy.stats.norm.logpdf(Y[held], rows @ mean, sd)
+        mean, covariance = exact_normal(rows=~held)
+        sd = np.sqrt(np.einsum("ni,ij,nj->n", DESIGN, covariance, DESIGN) + NOISE**2)
+        densities = scipy.stats.norm.logpdf(Y, DESIGN @ mean, sd)
+        exact[held], seen[~held] = densities[held], densities[~held]
     result = fitted(build, "fit_laplace")[0]
     found = tb.cross_validate(result, groups=folds, seed=0)
-    assert found.diagnostics.ok and found.p_loo > 1
+    assert found.diagnostics.ok
+    assert found.p_loo == pytest.approx(np.sum(seen - exact), abs=0.3)
     np.testing.assert_allclose(found.pointwise, exact, 0.02, 0.02)
     assert np.abs(result.loo().pointwise - exact).max() > 0.2
 

@@ -100,7 +100,9 @@ def test_a_question_that_cannot_be_answered_is_refused(counts, ask, message):
 
 
 def test_a_printed_model_states_its_rows(counts):
-    for line in ("59 rows", "Weighted: 5", "Dropped: 1 of 60 rows", "Groups: g (5 levels)"):
+    weights = counts[2]["n"]
+    weighted = f"Weighted: {sum(weights != 1)} rows, so that all count as {weights.sum()}"
+    for line in ("59 rows", weighted, "Dropped: 1 of 60 rows", "Groups: g (5 levels)"):
         assert line in repr(counts[0])
     sides = [1, 1, 0, -1]
     model = tb.Model(tfd.Normal(0.0, 1), lambda m, x: tfd.Normal(m, 1), None, sides, censored=sides)
