@@ -32,7 +32,8 @@ def test_folds_by_chance_and_by_time():
     found = tb.cross_validate(fit, folds=3, seed=0)
     assert found.pointwise.index.equals(X.index) and not found.pointwise[weights == 0].any()
     assert abs(found.elpd - fit.loo().elpd) < found.standard_error
-    assert tb.compare({"folds": found, "loo": fit})["ok"].all()
+    with pytest.raises(tb.ModelError, match="one copy of a weighted row"):
+        tb.compare({"folds": found, "loo": fit})
 
     days = pd.Series(
         pd.Timestamp("2020-01-01") - pd.to_timedelta(np.arange(30) // 10, "D"), X.index
@@ -105,3 +106,11 @@ def test_seizure_counts_pass_once_they_are_fitted_again():
         exact = tb.sample(rest, seed=1).predict(row).log_prob(row["y"])[0]
         assert found.pointwise.iloc[place] == pytest.approx(exact, rel=0.1)
     assert len(places) >= 2
+
+
+def test_a_row_that_no_draw_of_its_refit_reaches_fails_the_verdict():
+    y = np.r_[np.random.default_rng(0).normal(size=19), 30.0]
+    prior = {"mean": tfd.Normal(np.float64(0), 10), "sd": tfd.HalfNormal(np.float64(10))}
+    model = tb.Model(prior, lambda p, x: tfd.Normal(p["mean"], p["sd"]), None, y)
+    with pytest.warns(tb.InferenceWarning, match="Row 19 lies so far"):
+        assert tb.sample(model, seed=0).loo(refit=True, seed=0).diagnostics.codes == ["low_ess"]

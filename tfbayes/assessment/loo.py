@@ -33,6 +33,7 @@ class Scored(NamedTuple):
     soft_labels: np.ndarray
     units: np.ndarray | None = None  # Each row's group, if whole groups were held out.
     spans: np.ndarray | None = None  # Each row's span of time, if only earlier ones predicted it.
+    is_by_folds: bool = False  # Whether a weighted row was held out whole, and not one copy of it.
 
 
 class Assessable(ABC):
@@ -189,6 +190,11 @@ def _difference(one: Scored, other: Scored) -> str | None:
         return (
             "they were fitted to different rows or responses. Drop the same rows from both. For "
             'log y, use family="lognormal", which keeps the units of y.'
+        )
+    if one.is_by_folds != other.is_by_folds and one.weights.max() > 1:
+        return (
+            "loo leaves out one copy of a weighted row, and cross_validate the whole row. Use the "
+            "same for both."
         )
     counted = one.weights > 0
     if (one.sides != other.sides)[counted].any():

@@ -9,12 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
+import pandas as pd
 import scipy.special
 
 from tfbayes.assessment.cross_validation import Refit, Task
 from tfbayes.data.rows.nests import Batch, take
 from tfbayes.data.rows.opening import reweighted
-from tfbayes.diagnostics.verdict import Diagnostics, combined
+from tfbayes.diagnostics.verdict import Diagnostics, Doubt, combined
 from tfbayes.errors import ModelError
 from tfbayes.formulas import folds as formula_folds
 from tfbayes.formulas.linear import LinearModel
@@ -31,6 +32,8 @@ Arguments = ParamSpec("Arguments")
 Fit = TypeVar("Fit")
 
 _SCORED_DRAWS = 20_000
+# A density that rests on fewer draws is too low: by over 2 nats, if their terms have such an sd.
+_LEAST_ESS, _MOST_SD = 3.0, 10.0
 _SMALL = 2**18  # Rows times parameters.
 # These belong to one run, or to its proposal, and not to the way of fitting.
 _OF_ONE_RUN = ("seed", "progress", "checkpoint", "split", "log_k", "normalized")
@@ -75,8 +78,9 @@ def refitter(method: Callable, problem: Problem, settings: dict[str, Any], seed:
         if is_network and method.__name__ == "fit_laplace":
             fewer = network_folds.trained_again(fewer, own)
         result = method(fewer, **settings, seed=own, progress=False)
-        found = _log_predictive(result, rows)
-        return found if is_separable else found[places], combined(result.diagnostics, notes)
+        found, ess, sds = _log_predictive(result, rows)[:, slice(None) if is_separable else places]
+        verdict = combined(result.diagnostics, notes)
+        return found, combined(verdict, _reach(problem.observed.index[places], ess, sds))
 
     def refit(tasks: Iterable[Task], progress: Progress) -> list[tuple[np.ndarray, Diagnostics]]:
         fits, pool = [], ThreadPoolExecutor(2)
@@ -111,11 +115,31 @@ def _with_weights(
     return structure.on(given), rows
 
 
+def _reach(labels: pd.Index, ess: np.ndarray, sds: np.ndarray) -> Diagnostics:
+    """Judge whether the draws reach the parameters under which the held-out rows are likely."""
+    sds = np.where(ess < _LEAST_ESS, sds, 0)
+    if sds.max() > _MOST_SD:
+        sentence = (
+            f"Row {labels[sds.argmax()]} lies so far from the rest that no draw comes near it, so "
+            "its elpd is far too low. Check its values, or use a family with heavier tails."
+        )
+        return Diagnostics((Doubt("low_ess", sentence),))
+    note = "the elpd of an outlying row, which rests on a few draws and may be a little low."
+    return Diagnostics((), (note,) * bool(sds.any()))
+
+
 def _log_predictive(result: Any, rows: Batch) -> np.ndarray:
+    """Each row's log density, the draws that it rests on in effect, and the sd of their terms."""
     report, fitted = internals(result)
     assert report.problem and report.problem.predictor
     predictor = report.problem.predictor
     if isinstance(report.problem.structure, FormulaModel):
         predictor = predictor.for_groups("new")
     parts = predictor.pointwise(fitted, fitted.equal_draws(_SCORED_DRAWS), rows)
-    return np.concatenate([scipy.special.logsumexp(k, 0) - np.log(len(k)) for k in parts])
+
+    def summary(terms: np.ndarray) -> list[np.ndarray]:
+        total, squares = (scipy.special.logsumexp(power * terms, 0) for power in (1, 2))
+        return [total - np.log(len(terms)), np.exp(2 * total - squares), terms.std(0)]
+
+    with np.errstate(invalid="ignore"):
+        return np.concatenate([*map(summary, parts)], 1)

@@ -62,3 +62,11 @@ def test_a_hierarchy_is_judged_by_its_top_priors_which_arviz_gets_too():
     effects = scipy.stats.norm(0, p["g_scale"]).logpdf(p["g"][..., 0]).sum(-1)
     np.testing.assert_allclose(exported["log_prior"]["prior"], top, 1e-6)
     np.testing.assert_allclose(exported["log_prior"]["effects"], effects, 1e-6)
+
+
+def test_a_wide_proposal_does_not_change_it():
+    y, normal = np.random.default_rng(1).normal(1, 1, 20), tfp.distributions.Normal
+    model = tb.Model(normal(np.float64(0), 0.6), lambda mean, x: normal(mean, 1), None, y)
+    weighted = tb.importance_sample(model, normal(np.float64(0), 3), num_draws=40_000, seed=0)
+    found, expected = (k.sensitivity() for k in (weighted, tb.sample(model, seed=0)))
+    np.testing.assert_allclose(found.iloc[0, :2].tolist(), expected.iloc[0, :2].tolist(), rtol=0.2)

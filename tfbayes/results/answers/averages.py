@@ -13,11 +13,12 @@ from tfbayes.data import columns, picking
 from tfbayes.data.picking import text_of
 from tfbayes.errors import ModelError
 from tfbayes.prediction.predictor import Fitted, Predictor
+from tfbayes.results.answers import differences
 from tfbayes.results.answers.cells import Cells
 from tfbayes.runtime.memory import require_memory
 
-# The step of a central difference, in sds of the column, by the bytes of the model's floats.
-_STEPS = {4: 2.0**-7, 8: 2.0**-20}
+# These are enough to choose the steps of a finite difference.
+_FEW_DRAWS = 4
 # Maps some rows to a changed copy, and a factor for each row's mean.
 Setting = Callable[[Any], tuple[Any, Nest]]
 
@@ -74,21 +75,28 @@ def slope(subject: Subject, cells: Cells, column: Any) -> Answer:
     refusal = f"slope needs a column of numbers, and {column!r} is not read as one. Use contrast."
     if trained.dtype.kind not in "iuf":
         raise ModelError(refusal)
-    low, high = float(trained.min()), float(trained.max())
-    size = float(trained.std(ddof=0)) or abs(high) or 1.0
-    precision = next(iter(subject.draws.values())).dtype
-    # A power of two is added without rounding, unless it is below the values' own precision.
-    least = 8 * np.finfo(precision).eps * max(-low, high)
-    step = 2.0 ** np.ceil(np.log2(max(size * _STEPS[precision.itemsize], least)))
     if _refuses(subject.predictor, trained, _between):
         raise ModelError(refusal)
+    predictor, fitted, draws = subject
+    few = {name: value[:: -(-len(value) // _FEW_DRAWS)] for name, value in draws.items()}
+    example, latest = next(iter(few.values())), {}
+
+    def ends_of(x: Any) -> np.ndarray:
+        def means(values: np.ndarray) -> np.ndarray:
+            changed = picking.with_column(x, column, pd.Series(values))
+            found = np.zeros(0)
+            for block in predictor.means(fitted, few, predictor.read(changed)):
+                shape = len(values), len(example), *block.mean.shape[2:]
+                found = found if found.size else np.zeros(shape)
+                found[block.rows, block.draws] = block.mean.swapaxes(0, 1)
+            return found.reshape(len(values), -1)
+
+        at, known = (columns.numbers(k).astype(float) for k in (picking.column(x, column), trained))
+        return differences.ends(means, at, known, example.dtype)
 
     def setting(side: int) -> Setting:
         def moved(x: Any) -> tuple[Any, np.ndarray]:
-            at = columns.numbers(picking.column(x, column)).astype(np.float64)
-            # A transform may end where the data end, so the difference is one-sided there.
-            is_inside = (low <= at) & (at <= high) & (low < high)
-            ends = [np.where(is_inside, k.clip(low, high), k) for k in (at - step, at + step)]
+            ends = latest["ends"] = latest["ends"] if side else ends_of(x)
             return picking.with_column(x, column, pd.Series(ends[side])), 1 / (ends[1] - ends[0])
 
         return moved
@@ -192,7 +200,7 @@ def _usual_values(predictor: Predictor, trained: pd.Series) -> list[Any] | None:
     if is_number and not _refuses(predictor, trained, _between):
         raise ModelError(
             f"The model cannot take one unit more of {trained.name!r} in every row, as when a "
-            "spline ends with the data. Pass the values to compare, or use slope."
+            "spline ends with the data or the numbers are codes. Pass the values to compare."
         )
     is_text = not is_number and trained.dtype != "category"
     found = columns.labels(trained) if is_text else trained

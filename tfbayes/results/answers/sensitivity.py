@@ -86,6 +86,8 @@ def _distances(values: np.ndarray, weights: np.ndarray, logs: np.ndarray) -> np.
     for places, gaps in ((order, widths), (order[:, ::-1], widths[:, ::-1])):  # The larger counts.
         cdf = weights[places].cumsum(1)[:, :-1]
         slopes = (weights * logs)[:, places].cumsum(2)[..., :-1]
+        # Weighted draws may reach far past where as many effective ones would.
+        gaps = gaps * (np.minimum(cdf, 1 - cdf) > np.square(weights).sum() / 2)
         moved, bound = (np.square(slopes) / cdf * gaps).sum(2), (cdf * gaps).sum(1)
         found = np.maximum(found, np.sqrt(np.log(2) / 8 * moved / np.where(bound > 0, bound, 1)))
     # What is constant but for rounding, as a correlation's diagonal is, does not move.
