@@ -123,6 +123,8 @@ def row_log_prob(distribution: Distribution, y: tf.Tensor, has_gaps: bool = Fals
         # Any value in the support will do. NaN would reach the gradient.
         y = tf.where(gaps, tf.ones_like(y), y)
     log_prob = log_prob_inside(distribution, tf.cast(y, distribution.dtype))
+    if log_prob.shape != distribution.batch_shape:  # A flat density may give one number for all.
+        log_prob = tf.broadcast_to(log_prob, distribution.batch_shape)
     if has_gaps:
         gaps = tf.reduce_any(gaps, tf.range(log_prob.shape.rank, y.shape.rank))
         log_prob = tf.where(gaps, tf.zeros_like(log_prob), log_prob)
