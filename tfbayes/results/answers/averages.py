@@ -79,7 +79,8 @@ def slope(subject: Subject, cells: Cells, column: Any) -> Answer:
         raise ModelError(refusal)
     predictor, fitted, draws = subject
     few = {name: value[:: -(-len(value) // _FEW_DRAWS)] for name, value in draws.items()}
-    example, latest = next(iter(few.values())), {}
+    example = next(iter(few.values()))
+    latest: dict[str, np.ndarray] = {}
 
     def ends_of(x: Any) -> np.ndarray:
         def means(values: np.ndarray) -> np.ndarray:
