@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import tfbayes as tb
 from tests.results import old_networks
+from tfbayes.ops import random
 
 FOLDER = Path(__file__).parent / "format_3" / "networks"
 EXPECTED = json.loads((FOLDER / "readings.json").read_text())
@@ -30,7 +32,12 @@ def test_gaussian_noise_on_logits_is_refused_with_the_reason():
 @pytest.mark.stored_seeds
 @pytest.mark.filterwarnings("ignore::tfbayes.InferenceWarning")
 @pytest.mark.parametrize("method", old_networks.TEMPERED)
-def test_a_tempered_run_goes_on_as_it_began(method, tmp_path):
+def test_a_tempered_run_goes_on_as_it_began(method, tmp_path, monkeypatch):
+    def as_it_drew(op, shape, seed, dtype):
+        key, counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)
+        return op(shape=shape, key=key, counter=counter, alg=1, dtype=dtype)
+
+    monkeypatch.setattr(random, "_philox", as_it_drew)  # So that it ends on the very same numbers.
     result = old_networks.tempered(method, shutil.copytree(FOLDER / method, tmp_path / method))
     assert result.info["likelihood_temperature"] == 0.1
     assert "each row counts for 10" in result.diagnostics.unchecked[-1]

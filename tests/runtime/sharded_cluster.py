@@ -6,7 +6,7 @@ import sys
 
 from tests.runtime import workers
 
-OPTIONS = {"num_chains": 8, "num_warmup": 60, "num_draws": 200, "seed": 1}
+OPTIONS = {"num_chains": 24, "num_warmup": 60, "num_draws": 200, "seed": 1}
 KILLED_AT = {"first": 30, "second": 100}
 
 

@@ -10,7 +10,7 @@ import tfbayes as tb
 @pytest.mark.slow
 def test_a_second_process_adds_nothing_to_the_cache(tmp_path):
     script = f"import tfbayes as tb; tb.cache_programs({str(tmp_path)!r}); "
-    script += "print(tb.fit_laplace(lambda x: -(x - 2) ** 2, seed=0).mean())"
+    script += "print(tb.fit_laplace(lambda x: -(x - 2) ** 2, seed=0, jit_compile=True).mean())"
     seen = []
     for _ in range(2):
         done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)

@@ -63,11 +63,16 @@ class ChainDensity(NamedTuple):
         assert self.flow
         choices = ((0, 1), (1,))[: 1 + value_is_expensive(self.flow)]
         ahead, codes = self.flow.hoisted(width, choices, is_bundled=is_light)
-        data = cache.program(ahead, ahead, "light")(*tf.nest.flatten(self.data))
+        data = cache.program(ahead, ahead, "light")(*_on_this_device(self.data))
         data = [bundle(data)] if is_light and data else data
         whole, *others = (partial(_run, each) for each in codes)
         key, cheaper = tuple(each.digest for each in codes), next(iter(others), None)
         return ChainDensity(whole, data, self.cost, key, cheaper, num_ops=codes[-1].num_ops)
+
+
+def _on_this_device(data: Nest) -> list[tf.Tensor]:
+    """A program that passes an argument on would leave it where it was."""
+    return [*map(tf.identity, tf.nest.flatten(data))]
 
 
 def _run(code: Code, points: tf.Tensor, data: list) -> tuple[tf.Tensor, tf.Tensor]:
@@ -98,7 +103,7 @@ def pooled(
         columns = cache.get(found, partial(fixed_code, flow.shared, found.columns))
         program, pieces = cache.program(columns, columns, "light"), []
         for part in parts:
-            if not (own := pool(to_numpy(program(*tf.nest.flatten(part))), found.degree)):
+            if not (own := pool(to_numpy(program(*_on_this_device(part))), found.degree)):
                 break
             pieces.append(own)
         else:
