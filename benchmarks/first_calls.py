@@ -1,12 +1,13 @@
 """Time a first result, from a new model in a new process, beside the quickest Stans."""
 
+from functools import partial
 from statistics import geometric_mean
 
 from benchmarks import harness, posteriordb
 from benchmarks.formula_cases import CASES
 
 TARGET_ESS = 1000
-PARTS = ("formulas", "refits", "posteriors", "hierarchies", "scale", "memory")
+PARTS = ("formulas", "refits", "posteriors", "hierarchies", "later", "scale", "memory")
 
 
 def quickest(job, options, python=None, **arguments):
@@ -51,6 +52,17 @@ def posteriors(options, names):
     print_times(["stanli", "the release"][: 1 + bool(options.release)], rows)
 
 
+def later_calls(options):
+    settings = {"By default": {}, "jit_compile=True": {"jit_compile": True}}
+    settings |= {"The release": {"source": options.release}} if options.release else {}
+    job = partial(harness.run, "first_calls.later_calls", folder=options.posteriordb)
+    rows = [
+        [name, *(job(name=name, **each).records[0]["rate"] for each in settings.values())]
+        for name in ("eight_schools", "kidiq", "low_dim_gauss_mix", "pilots")
+    ]
+    harness.print_table(["ESS a second", *settings], rows)
+
+
 def print_jobs(options, *jobs):
     rows = []
     for title, job, arguments in jobs:
@@ -75,6 +87,8 @@ def main():
     ):
         if part in options.parts and options.posteriordb:
             posteriors(options, names)
+    if "later" in options.parts and options.posteriordb:
+        later_calls(options)
     if "scale" in options.parts:
         print_jobs(
             options,

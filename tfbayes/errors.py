@@ -1,11 +1,16 @@
 """The errors and warnings of tfbayes."""
 
+import contextlib
+import contextvars
 import importlib
 import inspect
 import operator
 import os
 import warnings
+from collections.abc import Iterator
 from typing import Any
+
+_is_quiet = contextvars.ContextVar("is_quiet", default=False)
 
 
 class ModelError(ValueError):
@@ -48,8 +53,20 @@ def caused_by(error: BaseException | None, *kinds: type[BaseException]) -> bool:
     return error is not None
 
 
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Give none of the library's warnings on this thread. The process's filters are untouched."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
+
+
 def warn_at_caller(message: str, category: type[Warning]) -> None:
     """Warn at the line that called the library."""
+    if _is_quiet.get():
+        return
     package = os.path.dirname(__file__) + os.sep
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(package):

@@ -3,6 +3,7 @@
 import gc
 import statistics
 import sys
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -88,3 +89,15 @@ def dropped_models(count):
             gc.collect()
             sizes.append(psutil.Process().memory_info().rss / 1e6)
     yield {"megabytes": sizes[-1] - sizes[0]}
+
+
+def later_calls(folder, name, source=None, jit_compile=None):
+    """The ESS a second of calls after the first, with the default `target_ess`."""
+    sys.path[:0] = filter(None, [source])
+    import tfbayes as tb
+    from benchmarks import posteriors
+
+    target = posteriors.build(name, posteriordb.load_data(folder, name))
+    call = partial(tb.sample, target, progress=False, jit_compile=jit_compile)
+    calls = [timed(partial(call, seed=seed)) for seed in range(4)]
+    yield {"rate": statistics.median(result.info["ess"] / seconds for seconds, result in calls[1:])}

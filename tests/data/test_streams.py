@@ -250,6 +250,7 @@ def test_a_stage_that_tensorflow_has_renamed_fails_loudly(monkeypatch):
 
 
 @pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.slow
 def test_text_in_a_dataset_is_read_as_it_is_in_a_table(is_large, request):
     if is_large:
         request.getfixturevalue("small_memory")
@@ -274,6 +275,7 @@ def test_text_in_a_dataset_is_read_as_it_is_in_a_table(is_large, request):
     np.testing.assert_allclose(prediction.mean(), found.predict(pd.DataFrame(x)[:4]).mean())
 
 
+@pytest.mark.slow
 def test_a_network_takes_classes_as_text(small_memory):
     fits = [
         tb.fit_laplace(

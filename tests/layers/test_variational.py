@@ -172,6 +172,7 @@ def test_seeds_fix_a_sequence_of_varied_draws():
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.slow
 def test_stateless_draws_follow_the_seed_variables(jit_compile):
     model = keras.Sequential(
         [

@@ -14,7 +14,8 @@ from tfbayes.models.parameters import supports
 tfb, tfd = tfp.bijectors, tfp.distributions
 
 
-@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.slow
 def test_a_small_precision_matrix_is_within_a_wisharts_reach(dtype):
     y = 3 * np.random.default_rng(0).normal(size=(200, 2))
 

@@ -39,6 +39,7 @@ def test_every_family_is_tested_here_or_has_tests_of_its_own():
 
 @pytest.mark.filterwarnings("ignore::tfbayes.InferenceWarning")
 @pytest.mark.parametrize("family", RESPONSES)
+@pytest.mark.slow
 def test_one_dense_unit_has_the_posterior_of_the_regression(family):
     y = RESPONSES[family]
     fit = tb.fit_laplace(tb.neural_network(line(), X, y, likelihood=family, prior_scale=10))

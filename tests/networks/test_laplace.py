@@ -156,6 +156,7 @@ def test_other_likelihoods_match_dense_algebra(likelihood, width, activation, cu
     np.testing.assert_allclose(prediction.epistemic_variance(), expected.var(0), rtol=0.05)
 
 
+@pytest.mark.slow
 def test_the_learned_noise_maximises_the_evidence(sine):
     def evidence(noise_scale):
         model = tb.neural_network(

@@ -92,6 +92,7 @@ def test_a_grouped_convolution_is_differentiated_row_by_row():
     np.testing.assert_allclose(variance[0], 1 / (1 + np.square(x).sum(0)), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_laplace_from_some_rows_and_the_dense_layers_is_near_the_whole(digits):
     model = model_of(digits)
     quick, whole = (

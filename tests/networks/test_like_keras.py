@@ -95,6 +95,7 @@ WEATHER = pd.DataFrame(X + 0.05 * NOISE, columns=["wind", "gust"])
 
 
 @pytest.mark.parametrize("pack", [named, lambda *heads: list(heads)])
+@pytest.mark.slow
 def test_outputs_are_paired_with_y_by_name(pack):
     for y in (WEATHER, WEATHER[["gust", "wind"]], dict(WEATHER.items())):
         fit = tb.fit_laplace(tb.neural_network(two_heads(pack), X, y))
@@ -207,6 +208,7 @@ def shuffling_generator():
         shuffling_generator,
     ],
 )
+@pytest.mark.slow
 def test_a_shuffled_dataset_is_the_same_model_each_time(dataset, tmp_path):
     network, rows = keras.Sequential([layers.Dense(3, "tanh"), layers.Dense(1)]), dataset()
     fit = tb.fit_laplace(tb.neural_network(network, rows))
@@ -215,6 +217,7 @@ def test_a_shuffled_dataset_is_the_same_model_each_time(dataset, tmp_path):
     np.testing.assert_allclose(loaded.predict(X).variance(), fit.predict(X).variance())
 
 
+@pytest.mark.slow
 def test_class_weights_are_named_as_the_cause():
     rng = np.random.default_rng(4)
     x = rng.normal(size=(2000, 1))

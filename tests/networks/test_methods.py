@@ -114,7 +114,10 @@ def test_laplace_fails_its_verdict_on_an_untrained_network(untrained):
         assert not tb.fit_laplace(untrained).diagnostics.ok
 
 
-def test_short_chains_fail_their_verdict(untrained):
+@pytest.mark.slow
+def test_short_chains_fail_their_verdict(untrained, monkeypatch):
+    # With whole trajectories, even so few draws can be right.
+    monkeypatch.setattr("tfbayes.inference.mcmc.gradient_chains.MAX_STEPS", 1)
     with pytest.warns(tb.InferenceWarning, match="median prediction has R-hat"):
         tb.sample(untrained, num_warmup=0, num_draws=50, seed=0)
     with pytest.warns(tb.InferenceWarning, match="too few to judge"):

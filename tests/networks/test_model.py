@@ -68,6 +68,7 @@ def test_every_form_of_data_gives_the_same_fit():
         np.testing.assert_allclose(variance(*case), expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_choice_of_weights():
     def layers(network, weights):
         fit = tb.fit_laplace(tb.neural_network(network, X, Y, weights=weights, noise_scale=1))
@@ -88,6 +89,7 @@ def test_later_training_does_not_reach_a_result():
     np.testing.assert_allclose(fit.predict(X).mean(), expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_classes_as_integers_labels_or_one_hot_rows():
     network, classes = mlp(3, None, keras.layers.Softmax()), np.arange(20) % 3
 

@@ -10,6 +10,7 @@ from tfbayes.models.probe import log_prob_at
 from tfbayes.models.target import as_problem
 
 
+@pytest.mark.slow
 def test_a_weight_of_three_is_the_row_three_times(sine):
     counts = np.arange(len(sine.y)) % 4
     y = np.where(counts == 0, 50.0, sine.y)

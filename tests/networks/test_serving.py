@@ -140,6 +140,7 @@ def variational(outputs, loss):
     return network, layer.posterior()
 
 
+@pytest.mark.slow
 def test_keras_predictive_matches_a_linear_layer():
     network, posterior = variational(1, tb.layers.GaussianNLL(0.5))
     before = [variable.numpy().tobytes() for variable in network.variables]

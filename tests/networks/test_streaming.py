@@ -53,12 +53,13 @@ def matches(result, line, inflation=1.0):
     ("build", "method", "options"),
     [
         (as_network, tb.fit_laplace, {}),
-        pytest.param(as_network, tb.fit_vi, {}, marks=pytest.mark.slow),
+        (as_network, tb.fit_vi, {}),
         (as_network, tb.sample, {}),
-        pytest.param(as_model, tb.fit_vi, {}, marks=pytest.mark.slow),
+        (as_model, tb.fit_vi, {}),
         (as_model, tb.sample, {"method": "chees"}),  # It gathers the rows.
     ],
 )
+@pytest.mark.slow
 def test_a_streamed_line_matches_the_closed_form(build, method, options, line, tmp_path):
     model = build(line.rows.repeat(), num_rows=3000)
     assert as_problem(model).data["y"].shape == (512,)
@@ -69,6 +70,7 @@ def test_a_streamed_line_matches_the_closed_form(build, method, options, line, t
     assert matches(tb.load(tmp_path / "fit", model=build(line.rows.unbatch().shuffle(3000))), line)
 
 
+@pytest.mark.slow
 def test_predictions_on_a_stream_are_those_on_its_rows(line):
     fit = tb.fit_laplace(as_network(line.rows))
     for result in (fit, fit.sample(200, seed=0)):
@@ -94,7 +96,8 @@ def test_a_bad_class_outside_the_sample_is_refused(line):
 
 
 @pytest.mark.filterwarnings("ignore::tfbayes.InferenceWarning")
-@pytest.mark.parametrize("method", [tb.sample, pytest.param(tb.fit_vi, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", [tb.sample, tb.fit_vi])
+@pytest.mark.slow
 def test_a_run_on_a_stream_is_resumed_exactly(method, line, train, tmp_path, monkeypatch):
     network = keras.Sequential([keras.layers.Dense(4, "tanh"), keras.layers.Dense(1)])
     model = tb.neural_network(train(network, line.x, line.y, steps=300), line.rows)

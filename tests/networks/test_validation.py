@@ -40,6 +40,7 @@ def classes(train):
     return SimpleNamespace(network=network, best=best, best_ece=np.abs(gaps).mean(), **named)
 
 
+@pytest.mark.slow
 def test_an_overconfident_classifier_is_cooled(classes, tmp_path):
     model = tb.neural_network(
         classes.network, *classes.train, likelihood="categorical", validation=classes.held

@@ -112,6 +112,7 @@ def test_the_size_of_a_chunk_changes_nothing(linreg, posterior, monkeypatch):
     np.testing.assert_allclose(prediction.epistemic_variance(), variance)
 
 
+@pytest.mark.slow
 def test_many_draws_by_many_rows_are_never_held_at_once(linreg, posterior):
     x = np.random.default_rng(0).normal(size=(50_000, 2))  # 1.6 GB, if they were.
     process, finished = psutil.Process(), threading.Event()

@@ -100,6 +100,7 @@ def test_a_regressions_approximation_is_stored_without_draws(tmp_path):
 @pytest.mark.filterwarnings("ignore:The checkpoint was made")
 @pytest.mark.parametrize("version", FOLDERS)
 @pytest.mark.parametrize("name", stored.UNFINISHED)
+@pytest.mark.slow
 def test_an_unfinished_regression_keeps_what_it_had_and_finishes_right(name, version, tmp_path):
     build, method, options, _ = stored.UNFINISHED[name]
     source, model = FOLDERS[version] / f"unfinished_{name}", build()

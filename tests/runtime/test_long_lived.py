@@ -40,6 +40,7 @@ def formula():
 
 
 @pytest.mark.parametrize("build", [formula, stored.linear, written, network])
+@pytest.mark.slow
 def test_a_pickled_model_result_or_prediction_gives_what_it_gave(build):
     model = build()
     fit, x = tb.fit_laplace(model, seed=0, jit_compile=False), X[:5]
@@ -59,6 +60,7 @@ def test_a_pickle_holds_no_column_that_the_formula_does_not_use():
     assert TABLE["real"].to_numpy().tobytes() in pickle.dumps(model)
 
 
+@pytest.mark.slow
 def test_the_fit_of_a_stream_is_pickled_without_its_dataset(small_memory):
     rows = tf.data.Dataset.from_tensor_slices(({"x": shards.X}, shards.LEVEL)).batch(500)
     fit = tb.fit_laplace(written(rows, None), seed=0, jit_compile=False)

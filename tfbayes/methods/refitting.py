@@ -3,7 +3,6 @@
 import functools
 import inspect
 import itertools
-import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar
@@ -16,7 +15,7 @@ from tfbayes.assessment.cross_validation import Refit, Task
 from tfbayes.data.rows.nests import Batch, take
 from tfbayes.data.rows.opening import reweighted
 from tfbayes.diagnostics.verdict import Diagnostics, Doubt, combined
-from tfbayes.errors import ModelError
+from tfbayes.errors import ModelError, quietly
 from tfbayes.formulas import folds as formula_folds
 from tfbayes.formulas.linear import LinearModel
 from tfbayes.formulas.model import FormulaModel
@@ -72,6 +71,7 @@ def refitter(method: Callable, problem: Problem, settings: dict[str, Any], seed:
     is_small = problem.num_rows * problem.layout.size < _SMALL
     is_paired = is_small and isinstance(problem.structure, FormulaModel)
 
+    @quietly()  # Any warning was given for the whole model, or is in the verdict.
     def fit(task: Task, own: np.ndarray) -> tuple[np.ndarray, Diagnostics]:
         weights, places = task
         fewer, rows = _with_weights(problem, weights, places if is_separable else everything)
@@ -85,14 +85,12 @@ def refitter(method: Callable, problem: Problem, settings: dict[str, Any], seed:
     def refit(tasks: Iterable[Task], progress: Progress) -> list[tuple[np.ndarray, Diagnostics]]:
         fits, pool = [], ThreadPoolExecutor(2)
         own_seeds = (seeds.next_seed(rng) for _ in itertools.count())
-        # Any warning was given for the whole model, or is in the verdict.
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            try:
-                for each in (pool.map if is_paired else map)(fit, tasks, own_seeds):  # type: ignore[operator]
-                    fits.append(each)
-                    progress.advance(1)
-            finally:
-                pool.shutdown(wait=False, cancel_futures=True)
+        try:
+            for each in (pool.map if is_paired else map)(fit, tasks, own_seeds):  # type: ignore[operator]
+                fits.append(each)
+                progress.advance(1)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
         return fits
 
     return refit

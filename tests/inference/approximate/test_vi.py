@@ -94,6 +94,7 @@ def test_a_density_that_turns_nan_fails_the_verdict_and_spoils_nothing():
     assert fit.mean() == pytest.approx(0, abs=0.2)
 
 
+@pytest.mark.slow
 def test_a_long_stream_is_fitted_as_well_as_a_short_one(small_memory):
     """Each row counts 10,000 times, which makes a batch's gradient as noisy as in a vast stream."""
     weights = np.full(len(shards.X), 10_000.0)

@@ -60,6 +60,7 @@ def test_chains_that_gradient_noise_heats_are_flagged(monkeypatch):
         assert "gradient_noise" in tb.sample(model, batch_size=4, seed=0).diagnostics.codes
 
 
+@pytest.mark.slow
 def test_cycles_match_the_closed_form_too(monkeypatch):
     monkeypatch.setattr(BayesianNetwork, "is_linear", False)
     x, y, mean, root = line(1000)

@@ -117,6 +117,7 @@ def test_an_argument_that_is_a_constant_is_noticed():
     assert num_constant_arguments(concrete) == 1
 
 
+@pytest.mark.slow
 def test_a_hundred_data_sets_of_one_shape_take_one_compile(unbroken):
     unbroken("metropolis_hastings")
     model, rng = jobs.model(), np.random.default_rng(0)
