@@ -8,8 +8,12 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 import tfbayes as tb
+from tfbayes.inference.core.evaluation import Evaluator
+from tfbayes.inference.core.modes.coverage import check_coverage
+from tfbayes.inference.core.modes.search import Mode
 from tfbayes.inference.core.run import Run
 from tfbayes.models.target import as_problem
+from tfbayes.results.surrogates import Gaussian
 
 tfd = tfp.distributions
 F = np.float64
@@ -139,3 +143,15 @@ def test_theophylline_is_not_fitted_with_its_rates_swapped(absorption, eliminati
     )
     assert result.diagnostics.ok
     assert result.mean()[elimination] == pytest.approx(-2.46, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    "offset, is_missed", [(np.full(64, 0.7), False), (5.6 * np.eye(64)[0], True)]
+)
+def test_in_many_dimensions_a_summit_among_the_draws_is_not_missed(offset, is_missed):
+    """Both summits are 5.6 sds from the mean, where a draw is about 8."""
+    problem = as_problem(tb.Target(lambda x: -tf.reduce_sum(x**2) / 2, np.zeros(64)))
+    modes = [Mode(Gaussian(loc, np.full(64, 0.1)), 0.0) for loc in (0 * offset, offset)]
+    draws = np.random.default_rng(0).normal(size=(4000, 64))
+    doubts, _ = check_coverage(Evaluator(problem, (), None, False), modes, draws)
+    assert bool(doubts) == is_missed

@@ -46,13 +46,16 @@ def check_coverage(run: Evaluator, modes: list[Mode], draws: np.ndarray) -> Cove
     shares = scipy.special.softmax([modes[k].log_mass for k in distinct])
     distances, reached = np.transpose([_reach(draws, each) for each in modes])
     home = int(np.argmin(distances))
+    # A draw is itself about sqrt(dim) sds out along its own direction, so that tells nothing.
+    scores = np.abs([each.gaussian.loc for each in modes] - draws.mean(0)) / (draws.std(0) + 1e-30)
+    is_far = (scores.max(1) > _NEAR) | (distances > np.sqrt(run.dim) + _NEAR / 2)
 
     doubts = []
     for place, share in zip(distinct, shares, strict=True):
         copies = np.equal(originals, place)
         distance = distances[copies].min()
         matters = share > _LEAST_SHARE and share * distance**2 > _LEAST_VARIANCE
-        is_missed = distance > _NEAR and reached[copies].max() < share / 10
+        is_missed = distance > _NEAR and is_far[copies].all() and reached[copies].max() < share / 10
         if matters and is_missed and not copies[home]:
             doubts.append(_missed(run, summaries[home], summaries[place], share))
     twins = [k for k, each in enumerate(originals) if each == originals[home] and k != home]
