@@ -63,6 +63,13 @@ def test_for_every_term_and_function(place, name):
     assert_rows_stand_alone(lambda k: np.column_stack([*found.inputs(k).values()]), frame, rng)
 
 
+@pytest.mark.parametrize("call", ["s(x, by=g)", "s(x, z, k=16)", "s(x, by=k, period=0.4)"])
+def test_for_every_kind_of_smooth(call):
+    frame = table(rng := generator())
+    found = encoder(f"y ~ {call} + {rng.choice(OTHERS)}", frame)
+    assert_rows_stand_alone(lambda k: np.column_stack([*found.inputs(k).values()]), frame, rng)
+
+
 def test_the_law_fails_for_a_mean_of_the_new_rows():
     frame = table(rng := generator())
     with pytest.raises(AssertionError):

@@ -42,6 +42,8 @@ def predictor_columns(model: FormulaModel) -> list[Any]:
 def interactions(model: FormulaModel) -> list[tuple[str, ...]]:
     frame, terms = model.encoder.training.frame, model.spec.parsed()[0].fixed
     found = {frozenset(k): tuple(k) for k in (columns_used([term], frame) for term in terms[::-1])}
+    calls = (k.predictors for k in model.encoder.designs[""].terms[::-1])
+    found = {frozenset(k): k for k in calls} | found
     return [names for names in found.values() if len(names) > 1][::-1]
 
 

@@ -8,6 +8,7 @@ from tfbayes.formulas.expressions.variable import Training
 from tfbayes.formulas.terms import TERMS
 from tfbayes.formulas.terms.columns import Columns
 from tfbayes.formulas.terms.group import Group
+from tfbayes.formulas.terms.lines import share_lines
 from tfbayes.formulas.terms.parsing import Parsed
 from tfbayes.formulas.terms.term import Arrays, Term
 from tfbayes.prediction.predictor import Groups
@@ -29,6 +30,7 @@ class Design:
         groups = [Group([k for k in parsed.groups if k.factor == f], training) for f in factors]
         self.terms: list[Term] = [*groups, *calls]
         self.has_intercept = self._fixed.has_intercept
+        share_lines(calls, self._fixed, training, parsed.response)
         self.labels = [*self._fixed.labels, *(k for term in calls for k in term.labels)]
         self.predictors = [*self._fixed.names, *(k for term in calls for k in term.predictors)]
         lines = [term.arrays(training.frame, "seen")["fixed"] for term in calls if term.labels]

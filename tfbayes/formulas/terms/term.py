@@ -1,5 +1,6 @@
 """`Term`: a part of a formula that is more than fixed columns."""
 
+import itertools
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
@@ -89,6 +90,7 @@ class CallTerm(Term):
     def __init__(self, code: str, training: Training) -> None:
         @stateful_transform
         def function(*arguments: Any, _state: Stored = None, **keywords: Any) -> np.ndarray:
+            self.state = _state
             return self.evaluate(_state, *arguments, **keywords)
 
         self.name, self.columns = code, Columns(one_term(code), training, function)
@@ -102,25 +104,28 @@ class CallTerm(Term):
 
 
 class BasisTerm(CallTerm, EffectsTerm):
-    """A weighted sum of the columns that `evaluate` gives, with a normal prior on the weights.
-
-    Attributes:
-        has_line: Whether the first column is not penalised, and joins the fixed ones.
-    """
-
-    has_line = False
+    """A weighted sum of the columns that `evaluate` gives, with a normal prior on the weights."""
 
     def __init__(self, code: str, training: Training) -> None:
         super().__init__(code, training)
-        self.predictors, self.labels = tuple(self.columns.names), (code,) * self.has_line
+        self.predictors, self.labels = tuple(self.columns.names), self.unpenalised(self.state)
+        self._is_kept = np.ones(len(self.labels), bool)
+
+    def unpenalised(self, state: dict[str, Stored]) -> tuple[str, ...]:
+        """The labels of any first columns that are not penalised, and join the fixed ones."""
+        return ()
+
+    def keep_lines(self, is_kept: np.ndarray) -> None:
+        """Leave out the unpenalised columns that the rest of the formula has already."""
+        self._is_kept, self.labels = is_kept, tuple(itertools.compress(self.labels, is_kept))
 
     def penalty(self, size: int) -> scipy.sparse.sparray:
         """The weights' prior precision at a scale of 1. It must be positive definite."""
         return scipy.sparse.eye_array(size)
 
     def arrays(self, frame: pd.DataFrame, groups: Groups) -> Arrays:
-        line, basis = np.split(self.columns.read(frame), [int(self.has_line)], 1)
-        return {"fixed": line, "basis": basis}
+        lines, basis = np.split(self.columns.read(frame), [len(self._is_kept)], 1)
+        return {"fixed": lines[:, self._is_kept], "basis": basis}
 
     def effects(self, role: Role, priors: Priors, arrays: Arrays, weights: np.ndarray) -> Effects:
         name = f"{role.prefix}{self.name}_scale"
