@@ -8,12 +8,13 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 
-from tfbayes.annotations import Nest
+from tfbayes.annotations import Nest, Values
 from tfbayes.data.rows.nests import length
 from tfbayes.formulas.linear_predictor import LinearPredictor
 from tfbayes.formulas.model import FormulaModel
 from tfbayes.formulas.parameters.component import Estimates, Positive
 from tfbayes.formulas.parameters.effects import BasisEffects, Effects
+from tfbayes.formulas.parameters.process import Process
 from tfbayes.formulas.terms.term import Arrays
 
 _HALVINGS = 12
@@ -129,7 +130,10 @@ class Channel:
     covariance: np.ndarray
     determined = 0.0
 
-    def __init__(self, source: LinearPredictor | Positive, x: Arrays, model: FormulaModel) -> None:
+    def __init__(
+        self, source: LinearPredictor | Positive, x: Arrays, model: FormulaModel, known: Values
+    ) -> None:
+        """Processes are not fitted. They and the auxiliary parameters take any `known` values."""
         self.effects: dict[Effects, Ridge] = {}
         self.offset: Nest
         if isinstance(source, LinearPredictor):
@@ -141,6 +145,10 @@ class Channel:
             self.fixed = Ridge(white, np.eye(len(means)), 1.0, self.root @ means)
             for term, each in source.effects.items():
                 matrix = term.matrix(source.own(term, x))
+                if isinstance(each, Process):
+                    flat = [np.ravel(known.get(k, np.zeros(v))) for k, v in each.shapes.items()]
+                    self.offset = self.offset + matrix @ np.concatenate(flat)
+                    continue
                 if each.covariance:
                     levels = scipy.sparse.eye_array(each.shapes[each.name][0])
                     unmixing = np.linalg.inv(each.covariance.mixing)
@@ -148,7 +156,7 @@ class Channel:
                 self.effects[each] = Ridge(matrix, each.penalty, each.rough_scale)
         else:
             self.unit, self.offset = 1.0, 0.0
-            level = model.links[source.name].forward(model.typical[source.name])
+            level = model.links[source.name].forward((model.typical | known)[source.name])
             self.fixed = Ridge(np.ones((length(x), 1)), np.eye(1), 2.0, level)
 
     @property

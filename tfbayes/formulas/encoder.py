@@ -40,9 +40,8 @@ class TableEncoder(Encoder):
         self._spec, frame, (first, *others) = spec, rows.sample.x, spec.parsed()
         weights = read_weights(self._extra("row_weights", frame), len(frame))
         require_some_weight(weights := weights * rows.source.counts if rows.source else weights)
-        self.training = Training(
-            frame, weights, spec.scope, dict(encodings or {}), bool(rows.source), spec.table_columns
-        )
+        known = dict(encodings or {}), bool(rows.source), spec.table_columns, spec.covariances
+        self.training = Training(frame, weights, spec.scope, *known)
         self._response_of = _response_reader(first.response, self.training)
         self.y = _read_response(spec, self._response_of(frame))
         self._y_reader = TargetReader.of(self.y, tf.float64)
@@ -132,7 +131,7 @@ def _refuse_groups_of_one(spec: Specification, frame: pd.DataFrame) -> None:
     if others or has_prior or "noise_scale" not in spec.family.parameters:
         return
     for factor in (list(each.factor) for each in first.groups):
-        if not frame.duplicated(factor).any():
+        if not (frame.duplicated(factor).any() or ":".join(factor) in spec.covariances):
             raise ModelError(
                 f"Each row has a level of '{':'.join(factor)}' to itself, so its effects cannot be "
                 "told from the noise. Leave the group out, or give a prior for noise_scale."

@@ -32,7 +32,8 @@ class LinearPredictor:
         self.effects: dict[EffectsTerm, Effects] = {}
         for term in design.terms:
             if isinstance(term, EffectsTerm):
-                effects = term.effects(role, priors, self.own(term, x), weights)
+                own_role = role._replace(has_intercept=design.has_intercept)
+                effects = term.effects(own_role, priors, self.own(term, x), weights)
                 effects.fixed = self.fixed
                 self.effects[term] = effects
                 self.components += effects.components
@@ -56,6 +57,24 @@ class LinearPredictor:
         parts = [k.value(values[each.name], self.own(k, x)) for k, each in self.effects.items()]
         parts += [self.fixed.predictor(values, columns)] if self.fixed else []
         return tf.broadcast_to(sum(parts, self.offset(x)), columns.shape[:1])
+
+    def by_term(self, draws: Values, x: Arrays) -> Values:
+        """What each term adds, as [draw, row]. A trend holds the intercept, and a smooth its line."""
+        design, columns, found = self.design, x[f"{self.role.key}fixed"], {}
+        zero = np.zeros((len(next(iter(draws.values()))), len(columns)))
+        intercept, name = self.fixed.names if self.fixed else (None, None)
+        level = next((each.name for each in design.terms if each.holds_level), "intercept")
+        parts = [(level, draws[intercept][:, None])] if intercept else []
+        for owner in dict.fromkeys(design.owners):
+            own, is_line = np.equal(design.owners, owner), owner in {k.name for k in design.terms}
+            at_centre = draws[name][:, own] @ design.centre[own, None]
+            parts.append((level if is_line else owner, at_centre))
+            parts.append((owner, draws[name][:, own] @ columns[:, own].T))
+        for term, each in self.effects.items():
+            parts.append((term.name, term.at_rows(draws[each.name], self.own(term, x))))
+        for owner, part in parts + [("offset", self.offset(x))] * (f"{self.role.key}offset" in x):
+            found[self.role.prefix + owner] = found.get(self.role.prefix + owner, zero) + part
+        return found
 
     def _coefficients(self, priors: Priors, x: Arrays, weights: np.ndarray) -> Coefficients:
         role, labels, first = self.role, self.design.labels, int(self.has_intercept)

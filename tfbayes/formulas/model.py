@@ -1,5 +1,6 @@
 """`FormulaModel`: a regression's linear predictors, its priors and its likelihood."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +18,7 @@ from tfbayes.formulas.parameters import conflict, defaults
 from tfbayes.formulas.parameters.component import Component, Estimates, Positive
 from tfbayes.formulas.parameters.fixed import Cutpoints
 from tfbayes.formulas.parameters.priors import Priors
+from tfbayes.formulas.parameters.process import Process
 from tfbayes.formulas.specification import Specification
 from tfbayes.formulas.terms.term import Arrays, Role
 from tfbayes.likelihoods.families.family import LINKS, Response
@@ -24,6 +26,9 @@ from tfbayes.likelihoods.likelihood import Likelihood, observed_log_prob
 from tfbayes.models.parameters.schema import Schema
 from tfbayes.ops import random
 from tfbayes.runtime.compiled.program import ProgramCache
+
+# The name of what cross-validation adds to the predictor, and of each row's place in that.
+MOVES = "\nmoves"
 
 
 class FormulaModel:
@@ -83,6 +88,10 @@ class FormulaModel:
     def predictors(self) -> list[LinearPredictor]:
         return [*self.main, *(k for k in self.auxiliary.values() if isinstance(k, LinearPredictor))]
 
+    @property
+    def processes(self) -> list[Process]:
+        return [each for each in self.components if isinstance(each, Process)]
+
     def class_counts(self) -> np.ndarray:
         """The weight of each class plus one half, so that an empty class has finite log odds."""
         y, weights = self.response
@@ -105,21 +114,24 @@ class FormulaModel:
         prior = given or self.priors.default("cutpoints", defaults.cutpoints())
         return Cutpoints(self.encoder.classes or [], self.main[0].fixed, prior, given is None)
 
-    def layout(self, estimates: Estimates, is_natural: bool = False) -> RegressionLayout:
+    def layout(
+        self, estimates: Estimates, is_natural: bool = False, without: Collection[Component] = ()
+    ) -> RegressionLayout:
         """With `is_natural`, the centred coefficients and the effects are their own coordinates."""
-        names = [name for each in self.components for name in each.shapes]
+        components = [each for each in self.components if each not in without]
+        names = [name for each in components for name in each.shapes]
         if twice := sorted({name for name in names if names.count(name) > 1}):
             raise ModelError(f"Two parameters would be called {twice}. Rename that column.")
         classes = [each.role.prefix[:-1] for each in self.main]
 
         def gathered(member: str, last: Nest) -> Values:
-            own = {k: v for each in self.components for k, v in getattr(each, member).items()}
+            own = {k: v for each in components for k, v in getattr(each, member).items()}
             return stacked(self.stacks, dict.fromkeys(names, ()) | own, lambda k: (*k[0], last))
 
         axes = {name: list(each) for name, each in gathered("axes", classes).items()}
         schema = Schema(gathered("shapes", len(classes)), False).labelled(axes)
         # Scales and shapes depend on nothing, and the coefficients' coordinates may need the noise.
-        order = sorted(self.components, key=lambda each: not isinstance(each, Positive))
+        order = sorted(components, key=lambda each: not isinstance(each, Positive))
         blocks = [(k.natural_block if is_natural else k.block)(estimates) for k in order]
         return RegressionLayout(schema, gathered("free_shapes", len(classes)), self.stacks, blocks)
 
@@ -157,6 +169,8 @@ class FormulaModel:
             if isinstance(each, LinearPredictor):
                 own[name] = self.links[name].inverse(each(values, x))
         main = [each(values, x) for each in self.main]
+        if MOVES in x:
+            main[0] += tf.gather(values[MOVES], x[MOVES])
         return self._arguments(main, own, values.get("cutpoints"), x)
 
     def channels(self, values: Values, x: Arrays) -> np.ndarray:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tfbayes.annotations import Stored
+from tfbayes.annotations import Stored, Values
 from tfbayes.data.rows.nests import as_arrays, row_weights
 from tfbayes.formulas.backfitting import Channel, Ridge
 from tfbayes.formulas.linear_predictor import LinearPredictor
@@ -38,17 +38,18 @@ class _Fit:
 
     last_gain = np.inf
 
-    def __init__(self, model: FormulaModel) -> None:
+    def __init__(self, model: FormulaModel, known: Values) -> None:
         rows, self.model = model.rows.weighted_sample(), model
         self.x, self.cutpoints = as_arrays(rows["x"]), model.typical.get("cutpoints", np.zeros(0))
         self.slopes = slopes_at(model, rows, self.cutpoints)
         self.row_weights = row_weights(rows)
         self.sources = [*model.main, *model.auxiliary.values()]
-        self.channels = [Channel(source, self.x, model) for source in self.sources]
+        self.channels = [Channel(source, self.x, model, known) for source in self.sources]
         self.refresh()
         # Coefficients that can fit every row would drive the noise to 0, so it is held.
         self.is_saturated = self.channels[0].fixed.value.size >= len(self.row_weights)
-        self.is_held = [self.is_saturated and isinstance(each, Positive) for each in self.sources]
+        holds = self.is_saturated or bool(known)
+        self.is_held = [holds and isinstance(each, Positive) for each in self.sources]
 
     @property
     def effects(self) -> dict[Effects, Ridge]:
@@ -220,9 +221,17 @@ def _by_mass(ends: list[_Fit]) -> list[_Fit]:
     return sorted(ends, key=lambda each: -each.log_mass()) if len(ends) > 1 else ends
 
 
-def fit(model: FormulaModel) -> list[Estimates]:
-    """The best fit, and then any others that may lie near another mode of the scales."""
-    blank = _Fit(model)
+def fit(model: FormulaModel, known: Values | None = None) -> list[Estimates]:
+    """The best fit, and then any others that may lie near another mode of the scales.
+
+    Processes are left at 0 or at `known` values, and their parents at a guess.
+    """
+    blank = _Fit(model, known or {})
+    if model.processes:
+        guesses = (pair for each in model.processes for pair in each.guesses.items())
+        return [
+            blank.finished()[0].estimates() | {k: {"value": v, "unit": 1.0} for k, v in guesses}
+        ]
     ends = _ends(blank) if blank.effects else blank.finished()
     # The sweeps do not know the user's priors, which may hold a scale where the data would not.
     if blank.effects and any(name.endswith("_scale") for name in model.spec.priors or ()):

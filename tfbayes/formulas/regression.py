@@ -1,33 +1,33 @@
 """`regression`: a `Model` from a formula and a table, with the `Problem` that it holds."""
 
+import copy
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 from formulaic.utils.context import capture_context
 
 from tfbayes import options
-from tfbayes.annotations import Nest, Stored, Values
-from tfbayes.data import picking
-from tfbayes.data.rows.nests import as_arrays
-from tfbayes.data.rows.streams import Stream, is_dataset, stream_of
+from tfbayes.annotations import Stored
+from tfbayes.data.rows.streams import is_dataset
 from tfbayes.diagnostics import remedies
 from tfbayes.errors import ModelError
 from tfbayes.formulas import pilot, tables
 from tfbayes.formulas.dataset import open_table
 from tfbayes.formulas.laplace.modes import modes_of_scales
+from tfbayes.formulas.latent.refining import refined_pilot
 from tfbayes.formulas.model import FormulaModel
 from tfbayes.formulas.parameters.component import Estimates
-from tfbayes.formulas.specification import Specification, as_table
+from tfbayes.formulas.predictor import RegressionPredictor
+from tfbayes.formulas.specification import Specification
 from tfbayes.likelihoods.families import FAMILIES, LOG_CONCAVE
 from tfbayes.likelihoods.observations import Observations
 from tfbayes.models.model import Model, row_facts
 from tfbayes.models.problem import Parameters, Problem, describe, model_problem
 from tfbayes.models.target import hold, problem_of
-from tfbayes.prediction.forecast import DrawsForecast
-from tfbayes.prediction.predictor import Fitted, Groups, Predictor
+from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.replicas import Replicas
 
 _PRIORS_SHOWN = 40
@@ -43,6 +43,7 @@ def regression(
     censored: Any = None,
     row_weights: Any = None,
     missing: str = "refuse",
+    covariances: Any = None,
 ) -> Model:
     """A regression in lme4's notation, in float64. Printing it shows its priors.
 
@@ -63,6 +64,8 @@ def regression(
         censored: A column's name or an array, as for `Model`.
         row_weights: A column's name or an array, as for `Model`.
         missing: "drop" leaves out the rows that have a missing value, and says how many.
+        covariances: By a group's column, the known covariance of its levels, such as a phylogeny's,
+            as a square DataFrame with their labels.
     """
     formulas = [formula] if isinstance(formula, str) else formula
     is_list = isinstance(formulas, list | tuple)
@@ -79,7 +82,10 @@ def regression(
     scope, words = capture_context(1) or {}, re.findall(r"\w+", " ".join(formulas))
     named = {word: scope[word] for word in words if word in scope}
     extra = _extra_columns(trials, censored, row_weights)
-    return Regression(Specification([*formulas], family, priors, extra, drops, named), data)
+    if not isinstance(covariances, Mapping | None):
+        raise ModelError('covariances must be a dict by group, as in {"species": frame}.')
+    spec = Specification([*formulas], family, priors, extra, drops, named)
+    return Regression(spec._replace(covariances=copy.deepcopy(dict(covariances or {}))), data)
 
 
 def _extra_columns(trials: Any, censored: Any, row_weights: Any) -> dict[str, Any]:
@@ -143,6 +149,11 @@ def _problem(
         again = FormulaModel(model.spec, model.given, learned)
         return _problem(again, is_of_dataset, [learned["pilot"], *learned.get("rivals", ())])
 
+    def refine(problem: Problem[FormulaModel]) -> Problem[FormulaModel]:
+        found = _problem(model, is_of_dataset, [refined_pilot(problem)])
+        return replace(found, refine=None, cache=ProgramCache())
+
+    is_rough = any(each.name not in estimates for each in model.processes)
     has_effects = any(each.effects for each in model.predictors)
     encodings, priors = encoder.training.encodings, model.priors.defaults
     learned = {"encodings": encodings, "priors": priors, "pilot": estimates}
@@ -154,84 +165,9 @@ def _problem(
         description=describe("Regression", layout),
         learned=learned | ({"rivals": rivals} if rivals else {}),
         restore=restore,
+        refine=refine if is_rough else None,
         seeks_modes=bool(model.spec.priors) or model.spec.family_name not in LOG_CONCAVE,
         own_modes=modes_of_scales if rivals else None,
         check_priors=model.check_priors,
         remedies=remedies.REGRESSION,
     )
-
-
-@dataclass(frozen=True, eq=False)
-class RegressionPredictor(Predictor):
-    """Predicts for the groups that were seen, or for new ones drawn from their population."""
-
-    model: FormulaModel
-    is_of_dataset: bool
-    groups: Groups = "seen"
-
-    def for_groups(self, groups: Groups) -> Self:
-        return replace(self, groups=groups)
-
-    def for_population(self) -> Self:
-        return self.for_groups("none")
-
-    def own_rows(self) -> pd.DataFrame:
-        return tables.whole_table(self.model)
-
-    @property
-    def columns(self) -> list[Any]:
-        return tables.predictor_columns(self.model)
-
-    def as_given(self, x: Any) -> pd.DataFrame:
-        return as_table(x, "x")
-
-    def censoring(self, x: Any, y: np.ndarray) -> np.ndarray | None:
-        name = self.model.spec.extra_columns.get("censored")
-        if isinstance(name, str) and name in picking.column_names(x):
-            return picking.column(x, name).to_numpy()
-        return super().censoring(x, y)
-
-    def log_prior_of_effects(self, values: Values) -> Nest:
-        effects = [k for each in self.model.predictors for k in each.effects.values()]
-        return sum(each.log_prior(values) for each in effects) if effects else None
-
-    @property
-    def factors(self) -> list[Any]:
-        return [k for each in self.model.spec.parsed() for g in each.groups for k in g.factor]
-
-    def population_levels(self) -> dict[str, list[str | None]]:
-        return tables.population_levels(self.model)
-
-    def interactions(self) -> list[tuple[Any, ...]]:
-        return tables.interactions(self.model)
-
-    def read(self, x: Any) -> Nest:
-        if x is None and self.is_of_dataset:
-            raise ModelError(
-                "x is None, but the model does not keep its dataset's rows as they came. Pass the "
-                "dataset."
-            )
-        encoder = self.model.encoder
-        return encoder.inputs(encoder.training.frame if x is None else x, self.groups)
-
-    def stream(self, dataset: Any) -> Stream:
-        stream, frame = stream_of(dataset, 1, None, 1), self.model.encoder.training.frame
-        given = stream.structure[0] if isinstance(stream.structure[0], dict) else ()
-        used = [k for k in frame if k in given and k != self.model.encoder.y.name]
-        return replace(stream, columns=tuple(used))
-
-    def mixture(
-        self, fitted: Fitted, draws: Values, weights: np.ndarray | None, inputs: Nest
-    ) -> DrawsForecast:
-        x, extended = as_arrays(inputs), dict(draws)
-        terms = [(each, term) for each in self.model.predictors for term in each.effects]
-        # Groups come first, so that a smooth does not change which random numbers they take.
-        for place, (each, term) in enumerate(sorted(terms, key=lambda pair: pair[1].is_shared)):
-            effects, stream = each.effects[term], place if self.groups == "new" else None
-            extended[effects.name] = term.draws_at(effects, draws, each.own(term, x), stream)
-        return super().mixture(fitted, extended, weights, inputs)
-
-    def example(self) -> tuple[pd.DataFrame, list[Any]]:
-        designs = self.model.encoder.designs.values()
-        names = dict.fromkeys(name for design in designs for name in design.predictors)
-        return self.model.encoder.training.frame, list(names)

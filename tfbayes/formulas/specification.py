@@ -56,6 +56,7 @@ class Specification(NamedTuple):
     table_columns: tuple[str, ...] = ()
     borrowed: tuple[str, ...] = ()
     table: UserTable = UserTable()
+    covariances: Mapping[str, Any] = {}
 
     @property
     def family(self) -> Family:
@@ -73,6 +74,12 @@ class Specification(NamedTuple):
             raise ModelError(
                 "After the first formula, each predicts another of the family's own parameters, "
                 f'but these predict {names}, and family="{self.family_name}" has {own or "none"}.'
+            )
+        groups = [k.factor[0] for each in (first, *others) for k in each.groups if not k.factor[1:]]
+        if unknown := [name for name in self.covariances if name not in groups]:
+            raise ModelError(
+                f"covariances names {unknown}, but the groups of one column are {groups}. Add a term "
+                f"such as (1 | {unknown[0]})."
             )
         return [first, *others]
 

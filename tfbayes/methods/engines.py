@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from tfbayes.errors import ModelError
 from tfbayes.formulas.laplace.fit import marginal_laplace
+from tfbayes.formulas.latent.conditional import collapsed
 from tfbayes.inference.approximate.laplace import gaussian_at_mode
 from tfbayes.inference.approximate.vi_fit import fit_and_check
 from tfbayes.inference.mcmc.gradient_policy import sample_by_gradients
+from tfbayes.inference.mcmc.one_block.collapsed import Collapsed
 from tfbayes.inference.stochastic.anchored import sample_anchored
 from tfbayes.models.problem import Kind, Problem
 from tfbayes.networks.fits.laplace import network_laplace
@@ -24,6 +26,7 @@ class Engines(NamedTuple):
     """The engines for one kind of problem. Each takes a `Run` and then its method's options.
 
     Attributes:
+        collapse: Gives the problem for the one-block sampler, which `sample` tries first.
         laplace_gradient: Whether the Laplace engine needs a gradient, as `Run` takes it.
         laplace_options: The options of `fit_laplace` that apply.
         prefers_batches: Whether `sample` takes mini-batches by default.
@@ -35,6 +38,7 @@ class Engines(NamedTuple):
     sample_in_batches: Callable[..., Posterior] = sample_anchored
     vi: Callable[..., Approximation] = fit_and_check
     laplace: Callable[..., Approximation] = lambda run, kind, _: gaussian_at_mode(run, kind)
+    collapse: Callable[[Problem], Collapsed | None] = lambda problem: None
     laplace_gradient: bool | None = None
     laplace_options: tuple[str, ...] = ("jit_compile", "curvature")
     curvatures: tuple[str, ...] = ("auto", "full", "diagonal")
@@ -47,7 +51,10 @@ ENGINES: dict[Kind, Engines] = {
     "density": Engines(),
     "model": Engines(),
     "regression with effects": Engines(
-        laplace=lambda run, *_: marginal_laplace(run), laplace_gradient=False, laplace_options=()
+        laplace=lambda run, *_: marginal_laplace(run),
+        collapse=collapsed,
+        laplace_gradient=False,
+        laplace_options=(),
     ),
     "network": Engines(
         network_sample,

@@ -9,6 +9,9 @@ from tfbayes.errors import ModelError
 from tfbayes.inference.core.run import Run
 from tfbayes.inference.core.splitting import SPLITS
 from tfbayes.inference.mcmc.moves import MOVES
+from tfbayes.inference.mcmc.one_block.chains import sample_in_one_block
+from tfbayes.inference.mcmc.one_block.collapsed import Collapsed
+from tfbayes.inference.mcmc.one_block.proposal import Proposal, fit_proposal
 from tfbayes.inference.mcmc.policy import ChainOptions
 from tfbayes.inference.stochastic.batch_schedule import BatchOptions
 from tfbayes.methods.engines import ENGINES, check_temperature
@@ -19,6 +22,8 @@ from tfbayes.results.posterior import Posterior
 from tfbayes.runtime.precision import without_tf32
 from tfbayes.runtime.replicas import replicas_of
 from tfbayes.storage.load import open_checkpoint
+
+_ONE_BLOCK = "one block"
 
 
 @refittable
@@ -91,13 +96,30 @@ def sample(
     )
     saved = open_checkpoint(checkpoint, problem, replicas)
     in_batches = _takes_batches(problem, chosen, batches, saved.in_batches)
-    run: Run = Run(
+    engines, settings = ENGINES[problem.kind], asdict(chosen) | asdict(batches)
+    is_free = chosen.method == "auto" and not (in_batches or target_accept or jit_compile)
+    # A checkpoint goes on with the sampler that began it.
+    if is_free and split != "rows" and saved.stored.get(_ONE_BLOCK, not saved.stored):
+        if found := _one_block(saved.problem):
+            saved = saved._replace(problem=found[0].problem)
+            run: Run = Run("sample", saved, seed, progress, jit_compile)
+            settings[_ONE_BLOCK] = True
+            return run.execute(lambda: sample_in_one_block(run, *found, chosen), settings)
+    run = Run(
         "sample", saved, seed, progress, jit_compile, gradient=True, split=split, streams=in_batches
     )
-    engines, settings = ENGINES[problem.kind], asdict(chosen) | asdict(batches)
     if in_batches:
         return run.execute(lambda: engines.sample_in_batches(run, chosen, batches), settings)
     return run.execute(lambda: engines.sample(run, chosen), settings)
+
+
+def _one_block(problem: Problem) -> tuple[Collapsed, Proposal] | None:
+    def find() -> tuple[Collapsed, Proposal] | None:
+        collapsed = ENGINES[problem.kind].collapse(problem)
+        proposal = collapsed and fit_proposal(collapsed)
+        return (collapsed, proposal) if collapsed and proposal else None
+
+    return problem.memo.get(_ONE_BLOCK, find)
 
 
 def _takes_batches(

@@ -75,6 +75,7 @@ class Problem(Generic[Structure]):
         restore: Builds the problem again with such numbers from a file.
         seeks_modes: Whether methods look for other modes. Not if it is known to have one.
         own_modes: Finds the modes that the builder knows where to look for, as a list of `Mode`.
+        refine: Gives the problem in better coordinates, if those are too costly to find unasked.
         check: Makes the checks that wait for the first method, and gives the checked problem.
         check_priors: Judges any default priors, from posterior draws with one leading axis.
         remedies: The advice that errors and verdicts give for this kind of problem.
@@ -98,6 +99,7 @@ class Problem(Generic[Structure]):
     learned: Stored = None
     restore: "Callable[[Stored], Problem[Structure]] | None" = None
     check: "Callable[[Problem[Structure]], Problem[Structure]] | None" = None
+    refine: "Callable[[Problem[Structure]], Problem[Structure]] | None" = None
     seeks_modes: bool = True
     own_modes: "Callable[[Problem[Structure]], list] | None" = None
     check_priors: Callable[[Values], Diagnostics] | None = None
@@ -154,6 +156,9 @@ class Problem(Generic[Structure]):
         if self.check is None:
             return self
         return self.memo.get("checked", partial(self.check, replace(self, check=None)))
+
+    def refined(self) -> "Problem[Structure]":
+        return self.memo.get("refined", partial(self.refine, self)) if self.refine else self
 
     def with_parameters(self, **changes: Nest) -> "Problem[Structure]":
         return replace(self, parameters=replace(self.parameters, **changes))

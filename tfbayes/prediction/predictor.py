@@ -171,6 +171,22 @@ class Predictor:
             mixture = self.mixture(fitted, draws, None, part["x"])
             yield mixture.pointwise_log_likelihood(as_arrays(observed))
 
+    def left_out(self, fitted: Fitted, draws: Values, rows: Batch) -> Iterator[np.ndarray]:
+        """`pointwise` at the training rows, in the form that leave-one-out reweights best."""
+        return self.pointwise(fitted, draws, rows)
+
+    def components(self, fitted: Fitted, draws: Values, inputs: Nest) -> Values:
+        """What each term adds to the linear predictor, by name, as [draw, row]."""
+        raise ModelError(
+            "components needs a sum of terms, from regression or time_series. For other models, "
+            "work the parts out with derive."
+        )
+
+    @property
+    def time(self) -> Any:
+        """The column that is known to hold the rows' times, if any."""
+        return None
+
     def means(
         self, fitted: Fitted, draws: Values, inputs: Nest, with_variance: bool = False
     ) -> Iterator[Block]:

@@ -97,7 +97,7 @@ class Result(Picklable, Answers, Assessable):
         again = refit_of(self._report, seed) if options.flag("refit", refit) else None
         observed, fitted, scored = problem.in_memory().observed, self._fitted, problem.scored()
         rows, draws = batch_of(observed.data), fitted.equal_draws(NUM_DRAWS)
-        values = reweighted(predictor.pointwise(fitted, draws, rows), scored.weights)
+        values = reweighted(predictor.left_out(fitted, draws, rows), scored.weights)
         of_refits = Diagnostics()
         if again:
             with contextlib.closing(bar):

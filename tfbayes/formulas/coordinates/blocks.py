@@ -304,16 +304,3 @@ class Rotated(Standardised):
     def unconstrain(self, values: Values) -> Values:
         levels = tf.tensordot(values[self.name], np.linalg.inv(self.rotation).T, 1)
         return {self.name: super().unconstrain(self._as_levels(values, levels))[self.name][..., 0]}
-
-
-# The only classes that a file may name.
-BLOCKS = (
-    Affine,
-    Elementwise,
-    Increasing,
-    MixedCovariance,
-    PartialCorrelations,
-    Rotated,
-    Saturated,
-    Standardised,
-)

@@ -7,7 +7,8 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfbayes.annotations import Bijector, Nest, Stored, Values
-from tfbayes.formulas.coordinates.blocks import BLOCKS, Block
+from tfbayes.formulas.coordinates import blocks, processes
+from tfbayes.formulas.coordinates.blocks import Block
 from tfbayes.models.parameters import stored_bijectors
 from tfbayes.models.parameters.layout import Layout
 from tfbayes.models.parameters.schema import Schema
@@ -16,6 +17,13 @@ tfb = tfp.bijectors
 
 # For each parameter that has a last axis of classes, the blocks' own names for its columns.
 Stacks = dict[str, list[str]]
+
+# The only classes that a file may name.
+BLOCKS = (
+    *(blocks.Affine, blocks.Elementwise, blocks.Increasing, blocks.MixedCovariance),
+    *(blocks.PartialCorrelations, blocks.Rotated, blocks.Saturated, blocks.Standardised),
+    *(processes.Spectral, processes.Stationary, processes.Unchanged),
+)
 
 _stack_last = partial(tf.stack, axis=-1)
 
@@ -69,7 +77,9 @@ class RegressionLayout(Layout):
 
     def unconstrain(self, values: Values) -> tf.Tensor:
         own = unstacked(self._stacks, tf.nest.map_structure(tf.convert_to_tensor, values))
-        free = {k: v for block in self._blocks for k, v in block.unconstrain(own).items()}
+        free: Values = {}
+        for block in self._blocks:
+            free |= block.unconstrain(own | {processes.free_name(k): v for k, v in free.items()})
         return self.join(stacked(self._stacks, free))
 
     def bijector(self) -> Bijector:

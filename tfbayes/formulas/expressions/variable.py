@@ -28,6 +28,7 @@ class Training(NamedTuple):
             file, are used as they are. The others are added.
         is_sample: Whether `frame` is only a sample of a streamed dataset.
         unused: The other columns that the user's table had.
+        covariances: The known covariances among the levels of groups, by name.
     """
 
     frame: pd.DataFrame
@@ -36,6 +37,7 @@ class Training(NamedTuple):
     encodings: dict[str, Stored]
     is_sample: bool = False
     unused: Collection[str] = ()
+    covariances: Mapping[str, Any] = {}
 
 
 def columns_of(code: Code, available: Collection[str]) -> list[str]:

@@ -12,6 +12,8 @@ import scipy.sparse
 import scipy.sparse.linalg
 
 from tfbayes.annotations import Nest
+from tfbayes.formulas.latent.banded import Cholesky, Parts
+from tfbayes.formulas.latent.places import Latent
 
 # The remaining levels that are always dense, and that never are.
 _FEW, _MANY = 200, 3000
@@ -132,7 +134,7 @@ class Partition:
             products = _outer_products(across)
         return Split(self._blocks(rows), across, rest, products)
 
-    def factor(self, data: Split, weight: float, prior: scipy.sparse.csr_array) -> Factors:
+    def factor(self, data: Split, weight: float, prior: Nest, constraints: None) -> Factors:
         """Factor `weight * data + prior`. The prior does not tie the group to the others."""
         blocks = weight * data.blocks + self._blocks(prior[self._own])
         inverse = blocks**-0.5 if self._width == 1 else np.linalg.inv(np.linalg.cholesky(blocks))
@@ -147,6 +149,37 @@ class Partition:
         solver = _Dense(change, rest) if self._is_dense else _Sparse(change + rest)
         log_det = solver.log_det - 2 * np.log(np.einsum("jkk->jk", inverse)).sum()
         return Factors(self._own, self._others, whitener, across, solver, log_det)
+
+
+class _BandedFactors(NamedTuple):
+    cholesky: Cholesky
+    log_det: float
+
+    def solve(self, right: np.ndarray) -> np.ndarray:
+        return self.cholesky.draws(right.T[..., None, :], 0.0)[..., 0, :].T
+
+    def draws(self, noise: np.ndarray) -> np.ndarray:
+        return self.cholesky.draws(None, noise.T[..., None, :])[..., 0, :].T
+
+
+class Banded:
+    """Takes the place of `Partition` if the latent values hold a process."""
+
+    def __init__(self, latent: Latent) -> None:
+        self._ordering = latent.ordering
+
+    def split(self, matrix: scipy.sparse.csr_array, is_reused: bool = False) -> Parts:
+        return self._ordering.split(matrix)
+
+    def factor(self, data: Parts, weight: float, prior: Nest, constraints: Nest) -> _BandedFactors:
+        band, across, corner = (
+            weight * a + b for a, b in zip(data, self.split(prior), strict=True)
+        )
+        parts = Parts(band[None], across[:, None], corner[None])
+        found = Cholesky(self._ordering, parts, None if constraints is None else constraints[None])
+        if np.isnan(found.log_det[0]):
+            raise np.linalg.LinAlgError("The precision is not positive definite.")
+        return _BandedFactors(found, found.log_det[0])
 
 
 def _outer_products(rows: scipy.sparse.csr_array) -> scipy.sparse.sparray | None:

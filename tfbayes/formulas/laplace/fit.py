@@ -19,6 +19,7 @@ _LEAST_FALL, _MOST_FALL = 1.1, 3.8
 _JUDGED_DRAWS = 1000
 # In sds: how far quadrature over the effects may move the mode of the scales.
 _MOST_BIAS = 0.5
+_MOST_DEPENDENT, _TRIAL_DRAWS = 4000, 100
 
 
 def marginal_laplace(run: Run[FormulaModel]) -> Approximation:
@@ -28,6 +29,11 @@ def marginal_laplace(run: Run[FormulaModel]) -> Approximation:
             "must allow every value. Use such priors, or use sample."
         )
     marginal = Marginal(run.problem, run.readers)
+    if sum(each.size for each in marginal.model.processes) > _MOST_DEPENDENT:
+        raise ModelError(
+            f"fit_laplace holds the covariance of effects that depend on one another, so it takes "
+            f"up to {_MOST_DEPENDENT:,} of them. Use sample, which has no such limit."
+        )
     run.progress.begin("finding the mode", None, "evaluation")
     peaks = modes.find_peaks(marginal, lambda: run.progress.advance(1))
     if not peaks or not peaks[0].is_mode:
@@ -46,7 +52,7 @@ def marginal_laplace(run: Run[FormulaModel]) -> Approximation:
     info["num_evaluations"] = marginal.num_evaluations
     if not marginal.is_quadratic:
         mean = mode.point.copy()
-        mean[marginal.latent] += quadrature.mean_shift(marginal, mode)
+        mean[marginal.latent.places] += quadrature.mean_shift(marginal, mode)
         fit = replace(fit, loc=marginal.flat(mean))
     return Approximation(run.report(doubts, info, (best.log_mass, math.nan)), fit, run.layout)
 
@@ -66,6 +72,12 @@ def _mismatch(run: Run, marginal: Marginal, mode: ConditionalMode, axes: np.ndar
             f"off by about {bias.max():.1f} sds. Use sample."
         )
         doubts.append(Doubt("fit_mismatch", sentence))
+    elif marginal.model.processes and not is_exact and _skew(marginal, mode) > _MOST_BIAS:
+        sentence = (
+            "The fit does not match the posterior: the rows say too little of the effects that "
+            "depend on one another for those to be normal. Use sample."
+        )
+        doubts.append(Doubt("fit_mismatch", sentence))
     elif (is_odd := ~((falls > _LEAST_FALL) & (falls < _MOST_FALL)).all(1)).any():
         axis = axes[:, np.argmax(is_odd)] / np.linalg.norm(axes, axis=1)
         name = run.layout.free.label(marginal.outer[np.argmax(np.abs(axis))])
@@ -76,6 +88,15 @@ def _mismatch(run: Run, marginal: Marginal, mode: ConditionalMode, axes: np.ndar
         )
         doubts.append(Doubt("fit_mismatch", sentence))
     return doubts
+
+
+def _skew(marginal: Marginal, mode: ConditionalMode) -> float:
+    """The sd of the log ratio of the latent values' density to its normal, which bounds the bias."""
+    noise = np.random.default_rng(0).standard_normal((marginal.size, _TRIAL_DRAWS))
+    points = np.tile(mode.point, (_TRIAL_DRAWS, 1))
+    points[:, marginal.latent.places] += mode.factors.draws(noise).T
+    ratios = np.array([*map(marginal.log_joint, points)]) + 0.5 * np.square(noise).sum(0)
+    return ratios.std() if np.isfinite(ratios).all() else np.inf
 
 
 def _corrections(marginal: Marginal, sides: list[list[ConditionalMode]]) -> np.ndarray:

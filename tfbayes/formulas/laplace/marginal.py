@@ -14,9 +14,10 @@ import scipy.sparse
 import tensorflow as tf
 
 from tfbayes.annotations import Nest, Values
-from tfbayes.data.rows.nests import Batch, as_arrays, batch_of, row_bytes, row_weights
-from tfbayes.formulas.coordinates.layout import RegressionLayout, unstacked
-from tfbayes.formulas.laplace.factors import Factors, Partition, Split
+from tfbayes.data.rows.nests import Batch, batch_of, row_bytes, row_weights
+from tfbayes.formulas.coordinates.layout import RegressionLayout
+from tfbayes.formulas.laplace.factors import Banded, Factors, Partition, Split
+from tfbayes.formulas.latent.places import Latent
 from tfbayes.formulas.linear_predictor import LinearPredictor
 from tfbayes.formulas.model import FormulaModel
 from tfbayes.formulas.parameters.effects import Effects
@@ -55,7 +56,7 @@ class Marginal:
     """The marginal density of the scales. In its `layout`, the predictors are linear.
 
     Attributes:
-        latent: Where a point has its coefficients and effects. `outer` is where it has the rest.
+        latent: Its coefficients and effects, of this `size`. `outer` is where a point has the rest.
         is_shared: For each latent value, whether all rows share it, as they do a coefficient.
         is_quadratic: Whether the log likelihood is exactly so in the latent values.
         parts: This worker's rows, each part with the sparse matrix from the latent values to them.
@@ -69,19 +70,15 @@ class Marginal:
         """
         self.problem, self.model = problem, problem.structure
         model, self._replicas = self.model, replicas or Replicas()
-        self.layout = layout = model.layout(problem.learned["pilot"], is_natural=True)
-        places = unstacked(model.stacks, layout.free.from_columns(np.arange(layout.size)))
-        shared: dict[str, bool] = {}
-        for each in model.predictors:
-            shared |= dict.fromkeys(each.fixed.shapes if each.fixed else (), True)
-            shared |= {effects.name: term.is_shared for term, effects in each.effects.items()}
-        sizes = [np.size(places[name]) for name in shared]
-        self.latent = np.concatenate([np.ravel(places[name]) for name in shared])
-        self.is_shared = np.repeat([*shared.values()], sizes)
-        by_name = zip(shared, np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1]), strict=True)
-        groups = [own.reshape(places[name].shape) for name, own in by_name if not shared[name]]
-        self._partition = Partition(groups, self.is_shared)
-        self.outer = np.setdiff1d(np.arange(layout.size), self.latent)
+        self.latent = latent = Latent(model, problem.learned["pilot"])
+        self.layout, self.outer, self.size = latent.layout, latent.outer, len(latent.places)
+        self.is_shared, groups = np.ones(self.size, bool), []
+        for term, effects in (pair for each in model.predictors for pair in each.effects.items()):
+            if not term.is_shared:
+                self.is_shared[latent.spans[effects]] = False
+                groups.append(latent.spans[effects].reshape(effects.shapes[effects.name]))
+        is_banded, layout = bool(model.processes), self.layout
+        self._partition: Nest = Banded(latent) if is_banded else Partition(groups, self.is_shared)
         self.is_quadratic = is_normal(model) and len(model.predictors) == 1
         if replicas:
             self.parts = replicas.everywhere(self._read_parts)
@@ -95,8 +92,7 @@ class Marginal:
         self.num_evaluations = 0
 
     def _with_matrix(self, rows: Batch) -> tuple[Batch, scipy.sparse.sparray]:
-        blocks = [_matrix(each, as_arrays(rows["x"])) for each in self.model.predictors]
-        return rows, scipy.sparse.block_diag(blocks, "csr")
+        return rows, self.latent.matrix(rows)
 
     def _read_parts(self) -> list[tuple[Batch, scipy.sparse.sparray]]:
         observed, replicas = self.problem.observed, self._replicas
@@ -120,7 +116,10 @@ class Marginal:
 
     def _channels(self, point: np.ndarray, values: Values, rows: Batch, matrix: Nest) -> np.ndarray:
         """As `FormulaModel.channels`, but by one sparse product."""
-        model, linear = self.model, (matrix @ point[self.latent]).reshape(len(self._units), -1)
+        model, linear = (
+            self.model,
+            (matrix @ point[self.latent.places]).reshape(len(self._units), -1),
+        )
         channels = np.empty((len(model.main) + len(model.auxiliary), linear.shape[1]))
         for place, each, own in zip(self._units, model.predictors, linear, strict=True):
             channels[place] = own + np.asarray(each.offset(rows["x"]))
@@ -135,7 +134,7 @@ class Marginal:
         prior, pull, values = to_numpy(self._prior(point))
 
         def own_sum() -> tuple[np.ndarray, np.ndarray]:
-            value, gradient = np.zeros(()), np.zeros(len(self.latent))
+            value, gradient = np.zeros(()), np.zeros(self.size)
             for rows, matrix in self.parts:
                 total, slopes = self.slopes(values, rows)(
                     self._channels(point, values, rows, matrix)
@@ -144,7 +143,10 @@ class Marginal:
             return np.asarray(value), gradient
 
         value, gradient = self.sum(own_sum)
-        return _Joint(point, float(value + prior), gradient + pull[self.latent], values)
+        return _Joint(point, float(value + prior), gradient + pull[self.latent.places], values)
+
+    def log_joint(self, point: np.ndarray) -> float:
+        return self._joint(point).log_prob
 
     def sum(self, own: Callable[[], Nest]) -> Nest:
         """The sum over the workers of what each finds on its own `parts` of the rows."""
@@ -166,7 +168,7 @@ class Marginal:
 
     def _products(self, by_row: Callable[[Batch, Nest], Nest]) -> scipy.sparse.csr_array:
         """The design's weighted cross-products, over the rows of all workers."""
-        none = scipy.sparse.csr_array((len(self.latent),) * 2)
+        none = scipy.sparse.csr_array((self.size,) * 2)
 
         def own_entries() -> list[np.ndarray]:
             terms = (matrix.T @ (by_row(rows, matrix) @ matrix) for rows, matrix in self.parts)
@@ -189,10 +191,11 @@ class Marginal:
             priors += [root.T @ root for root in roots]
             priors += [effects.precision(values) for effects in each.effects.values()]
         prior = scipy.sparse.csr_array(scipy.sparse.block_diag(priors))
+        rest = prior, self.latent.constraints(values)
         if self._constant:
-            return self._partition.factor(self._constant, values["noise_scale"] ** -2, prior)
+            return self._partition.factor(self._constant, values["noise_scale"] ** -2, *rest)
         products = self._products(partial(self._row_curvature, here))
-        return self._partition.factor(self._partition.split(products), 1.0, prior)
+        return self._partition.factor(self._partition.split(products), 1.0, *rest)
 
     def given(self, outer: np.ndarray, near: ConditionalMode) -> ConditionalMode:
         """The mode at these scales, from `near`. Its density is -inf where they are absurd."""
@@ -225,7 +228,7 @@ class Marginal:
             promised = gain
             for share in 0.5 ** np.arange(_HALVINGS):
                 trial = here.point.copy()
-                trial[self.latent] += share * step
+                trial[self.latent.places] += share * step
                 found = self._joint(trial)
                 if found.log_prob >= here.log_prob - 1e-12 * abs(here.log_prob):
                     here = found
@@ -236,7 +239,7 @@ class Marginal:
             if gain < _NEGLIGIBLE_GAIN:
                 break
         factors = factors if self.is_quadratic else self._factor(here)
-        log_volume = 0.5 * (len(self.latent) * math.log(2 * math.pi) - factors.log_det)
+        log_volume = 0.5 * (self.size * math.log(2 * math.pi) - factors.log_det)
         return ConditionalMode(here.point, factors, float(here.log_prob + log_volume))
 
 
@@ -248,8 +251,3 @@ def _prior_and_values(model: FormulaModel, layout: RegressionLayout, point: tf.T
     scales = [k for each in model.components for k in each.shapes if not isinstance(each, _LINEAR)]
     gradient = tf.gradients(total, point, stop_gradients=[values[name] for name in scales])[0]
     return total + log_det, tf.convert_to_tensor(gradient), values
-
-
-def _matrix(predictor: LinearPredictor, x: dict[str, np.ndarray]) -> scipy.sparse.sparray:
-    terms = (term.matrix(predictor.own(term, x)) for term in predictor.effects)
-    return scipy.sparse.hstack([*map(scipy.sparse.csr_array, (predictor.fixed_matrix(x), *terms))])

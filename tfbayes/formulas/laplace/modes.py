@@ -122,7 +122,7 @@ def in_flat_coordinates(marginal: Marginal, peak: Peak) -> FactorGaussian:
     nudged = [marginal.given(outer + _NUDGE * axis, mode).point for axis in peak.axes.T]
     # At fixed scales the map to flat coordinates is affine, so moves need not be small.
     points = np.tile(mode.point, (len(root) + _NUM_DRAWS, 1))
-    points[:, marginal.latent] += np.c_[by_common, draws].T
+    points[:, marginal.latent.places] += np.c_[by_common, draws].T
     flat = marginal.flat(np.concatenate([[mode.point, *nudged], points]))
     by_scales, by_common, rest = np.split(flat[1:] - flat[0], [len(nudged), -_NUM_DRAWS])
     factors = np.concatenate([by_scales / _NUDGE, by_common]).T

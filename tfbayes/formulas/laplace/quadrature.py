@@ -59,7 +59,7 @@ def mean_shift(marginal: Marginal, mode: ConditionalMode) -> np.ndarray:
 
     def own_pull() -> np.ndarray:
         """The mean of the part of the log likelihood's gradient that is not linear."""
-        total = np.zeros(len(marginal.latent))
+        total = np.zeros(marginal.size)
         for parts, direction, log_prob in lines:
             shares = scipy.special.softmax(log_prob, 0)
             for rows, (_, matrix) in zip(parts, marginal.parts, strict=True):

@@ -56,6 +56,10 @@ class Component(ABC):
         """The coordinates for Laplace's method, in which the predictors are linear."""
         return self.block(estimates)
 
+    def estimate(self, values: Values) -> np.ndarray:
+        """The "value" of an estimate under which its `block` is 0 at these `values`."""
+        return values[self.name]
+
     def pulls(self, draws: Values) -> list[conflict.Pull]:
         """How far any default prior moves these parameters, from draws with one leading axis."""
         return []
@@ -160,9 +164,12 @@ class OrthogonalCovariance(Component):
         texts = (pair for each in self._parts for pair in each.describe().items())
         return {name: f"{text} on the orthogonalised terms" for name, text in texts}
 
+    def estimate(self, values: Values) -> np.ndarray:
+        own = self._mixed({k: tf.constant(values[k]) for k in self._names}, self.mixing)[0]
+        return own[self.name].numpy()
+
     def pulls(self, draws: Values) -> list[conflict.Pull]:
-        own = self._mixed({k: tf.constant(draws[k]) for k in self._names}, self.mixing)[0]
-        return self._parts[0].pulls({self.name: own[self.name].numpy()})
+        return self._parts[0].pulls({self.name: self.estimate(draws)})
 
     def block(self, estimates: Estimates) -> Block:
         own, sizes = self._parts[0].block(estimates), self._parts[1].sizes

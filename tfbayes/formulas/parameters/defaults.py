@@ -71,6 +71,24 @@ def basis_scale(unit: float) -> Distribution:
     return tfd.HalfStudentT(np.float64(3), 0, _SMOOTH_SD * unit)
 
 
+def step_scale(unit: float) -> Distribution:
+    """For how far a trend or a season moves in a step."""
+    return tfd.HalfStudentT(np.float64(3), 0, unit)
+
+
+def process_scale(unit: float) -> Distribution:
+    return tfd.HalfStudentT(np.float64(3), 0, _GROUP_SD * unit)
+
+
+def length_scale(width: np.ndarray) -> Distribution:
+    """90% of it lies between 0.03 and 2 times the `width` of the data."""
+    return tfd.LogNormal(np.log(0.25 * width), 1.25)
+
+
+def share() -> Distribution:
+    return tfd.Beta(np.float64(1), 1)
+
+
 def correlation(size: int) -> Distribution:
     """Less than uniform at 0, since orthogonalised terms are often strongly correlated."""
     return tfd.LKJ(size, np.float64(0.5))

@@ -24,9 +24,10 @@ _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class Effects(Component):
-    """Random effects that, once flattened, form equal, independent blocks. A row uses one block.
+    """Random effects. Unless they are a `Process`, they form equal, independent blocks.
 
     Attributes:
+        pattern: The rows and columns of the `entries`, on and below the precision's diagonal.
         penalty: The prior precision of one block, with scales of 1 and no correlation.
         rough_scale: A guess at each entry of `scale`, for the pilot fit to start from.
         covariance: `scale` and `correlation` as one, if their priors are on orthogonalised terms.
@@ -34,6 +35,7 @@ class Effects(Component):
         fixed: The coefficients of the same linear predictor, if it has any.
     """
 
+    pattern: tuple[np.ndarray, ...]
     scale: Positive
     correlation: CorrelationMatrix | None = None
     covariance: OrthogonalCovariance | None = None
@@ -47,9 +49,25 @@ class Effects(Component):
         parents = (self.covariance,) if self.covariance else (self.scale, self.correlation)
         return [each for each in (*parents, self) if each]
 
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    def flattened(self, draws: Values) -> np.ndarray:
+        """The effects of some draws, as [draw, effect]."""
+        return np.concatenate([draws[k].reshape(len(draws[k]), -1) for k in self.shapes], 1)
+
     @abstractmethod
-    def precision(self, values: dict[str, np.ndarray]) -> scipy.sparse.sparray:
-        """The prior precision of all the flattened effects."""
+    def entries(self, values: Values) -> np.ndarray:
+        """The prior precision of the flattened effects, as [..., entry], on the host."""
+
+    def constraints(self, values: Values) -> np.ndarray | None:
+        """C, [..., constraint, effect], if the precision has a dense part C'C beside the entries."""
+        return None
+
+    def precision(self, values: Values) -> scipy.sparse.sparray:
+        lower = scipy.sparse.csr_array((self.entries(values), self.pattern), (self.size,) * 2)
+        return lower + scipy.sparse.tril(lower, -1).T
 
     def describe(self) -> dict[str, str]:
         parents = (name for each in self.components[:-1] for name in each.shapes)
@@ -77,14 +95,16 @@ class GroupEffects(Effects):
         self.name, self.scale, self.correlation = name, scale, correlation
         self._shape = (len(levels), *scale.shapes[scale.name])
         self.shapes, self.axes = {name: self._shape}, {name: [levels, *scale.axes[scale.name]]}
-        self.penalty = np.eye(self._shape[1])
+        self.penalty, self._lower = np.eye(self._shape[1]), np.tril_indices(self._shape[1])
+        firsts = self._shape[1] * np.arange(len(levels))[:, None]
+        self.pattern = tuple(np.ravel(firsts + each) for each in self._lower)
 
-    def _factor(self, values: Values) -> small.Matrix:
+    def factor(self, values: Values) -> small.Matrix:
         correlation = self.correlation and values[self.correlation.name]
         return blocks.covariance_factor(values[self.scale.name], correlation)
 
     def log_prior(self, values: Values) -> tf.Tensor:
-        lower, (levels, terms) = self._factor(values), self._shape
+        lower, (levels, terms) = self.factor(values), self._shape
         squares = sum(map(tf.square, small.solve(lower, tf.unstack(values[self.name], axis=-1))))
         constant = small.log_det(lower)[0] + terms * _LOG_ROOT_TWO_PI
         return -0.5 * tf.reduce_sum(squares) - levels * constant
@@ -95,13 +115,17 @@ class GroupEffects(Effects):
 
     def from_noise(self, values: Values, noise: tf.Tensor) -> tf.Tensor:
         """Effects from the population, for standard normal noise of shape [term, draw, level]."""
-        return tf.stack(small.times(self._factor(values), tf.unstack(noise)), -1)
+        return tf.stack(small.times(self.factor(values), tf.unstack(noise)), -1)
 
-    def precision(self, values: dict[str, np.ndarray]) -> scipy.sparse.sparray:
+    def level_precision(self, values: Values) -> np.ndarray:
         correlation = values[self.correlation.name] if self.correlation else self.penalty
         scales = values[self.scale.name]
-        block = np.linalg.inv(correlation) / np.outer(scales, scales)
-        return scipy.sparse.kron(scipy.sparse.eye_array(self._shape[0]), block)
+        # The ridge keeps a correlation of 1 from failing a whole batch.
+        inverse = np.linalg.inv(correlation + 1e-15 * self.penalty)
+        return inverse / (scales[..., None] * scales[..., None, :])
+
+    def entries(self, values: Values) -> np.ndarray:
+        return np.tile(self.level_precision(values)[..., *self._lower], self._shape[0])
 
 
 class BasisEffects(Effects):
@@ -112,6 +136,7 @@ class BasisEffects(Effects):
         self.shapes, self.axes = {name: penalty.shape[:1]}, {}
         self._entries = scipy.sparse.coo_array(penalty)
         self._root = np.linalg.cholesky(self.penalty)
+        self.pattern = np.nonzero(np.tril(self.penalty))
 
     def log_prior(self, values: Values) -> tf.Tensor:
         entries, scale = self._entries, values[self.scale.name]
@@ -124,5 +149,5 @@ class BasisEffects(Effects):
         noise = random.normal([count, len(self._root)], seed, tf.float64)
         return {self.name: earlier[self.scale.name][:, None] * noise @ np.linalg.inv(self._root)}
 
-    def precision(self, values: dict[str, np.ndarray]) -> scipy.sparse.sparray:
-        return self._entries / values[self.scale.name] ** 2
+    def entries(self, values: Values) -> np.ndarray:
+        return self.penalty[self.pattern] / np.asarray(values[self.scale.name])[..., None] ** 2

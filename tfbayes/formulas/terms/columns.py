@@ -54,7 +54,7 @@ class Columns:
 
     Attributes:
         names: The table's columns that the terms read.
-        labels: The names of the matrix's columns, without any intercept.
+        labels: The names of the matrix's columns, without any intercept. `owners` has their terms.
     """
 
     def __init__(self, terms: Terms, training: Training, call: Callable | None = None) -> None:
@@ -79,6 +79,8 @@ class Columns:
         # The first variable of a product varies fastest, as in R.
         names = ([self._codings[part][0] for part in block[::-1]] for block in self._blocks)
         self.labels = [":".join(k[::-1]) for each in names for k in itertools.product(*each)]
+        sizes = [math.prod(_width(*part) for part in block) for block in self._blocks]
+        self.owners = [*np.repeat([":".join(k.text for k, _ in b) for b in self._blocks], sizes)]
 
     def read(self, frame: pd.DataFrame) -> np.ndarray:
         require_columns(frame, self.names)

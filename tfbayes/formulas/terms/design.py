@@ -19,6 +19,7 @@ class Design:
 
     Attributes:
         labels: The names of the fixed columns. A smooth's straight line is among them.
+        owners: The term of each of those.
         centre: The mean that is taken from each fixed column, if there is an intercept.
         predictors: The table's columns along which to plot predictions.
     """
@@ -32,6 +33,7 @@ class Design:
         self.has_intercept = self._fixed.has_intercept
         share_lines(calls, self._fixed, training, parsed.response)
         self.labels = [*self._fixed.labels, *(k for term in calls for k in term.labels)]
+        self.owners = [*self._fixed.owners, *(term.name for term in calls for _ in term.labels)]
         self.predictors = [*self._fixed.names, *(k for term in calls for k in term.predictors)]
         lines = [term.arrays(training.frame, "seen")["fixed"] for term in calls if term.labels]
         fixed = np.concatenate([self._fixed.read(training.frame), *lines], 1)

@@ -1,8 +1,6 @@
 """`(terms | factor)`: effects that vary by the levels of a grouping factor."""
 
-import contextlib
-import decimal
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,7 +8,6 @@ import scipy.sparse
 import tensorflow as tf
 
 from tfbayes.annotations import Nest
-from tfbayes.data import columns
 from tfbayes.data.table import require_columns
 from tfbayes.errors import ModelError
 from tfbayes.formulas.coordinates import small
@@ -21,6 +18,8 @@ from tfbayes.formulas.parameters.component import CorrelationMatrix, OrthogonalC
 from tfbayes.formulas.parameters.effects import Effects, GroupEffects
 from tfbayes.formulas.parameters.priors import Priors
 from tfbayes.formulas.terms.columns import Columns, Terms
+from tfbayes.formulas.terms.dependent.related import Related, Relatedness
+from tfbayes.formulas.terms.levels import Levels
 from tfbayes.formulas.terms.term import Arrays, EffectsTerm, Role
 from tfbayes.prediction.predictor import Groups
 
@@ -42,10 +41,9 @@ class Group(EffectsTerm):
     group has a code past those of the training data, and a hash of its label in "labels".
     """
 
-    is_shared = False
-
     def __init__(self, parts: list[GroupSyntax], training: Training) -> None:
-        self._factor, self.name = parts[0].factor, ":".join(parts[0].factor)
+        self.factors, self.name = parts[0].factor, ":".join(parts[0].factor)
+        self.is_shared = self.name in training.covariances
         self._columns = [Columns(part.terms, training) for part in parts]
         labels = [[_INTERCEPT] * each.has_intercept + each.labels for each in self._columns]
         self._terms = [label for each in labels for label in each]
@@ -62,13 +60,18 @@ class Group(EffectsTerm):
         # The sizes of the runs of terms that are correlated with one another.
         pairs = zip(parts, map(len, labels), strict=True)
         self._runs = [k for part, n in pairs for k in ([n] if part.is_correlated else [1] * n)]
-        self._levels = _levels_of(training.frame, self._factor)
-        if len(self._levels) < 2:
+        self._related = None
+        if self.is_shared:
+            self._related = Relatedness(self.name, training.covariances[self.name])
+        table = training.frame[[*self.factors]]
+        self._levels = self._related.levels if self._related else Levels(table)
+        self._size = len(self._levels.labels)
+        if self._size < 2:
             fault = f"'{self.name}' has one level, so nothing can vary by it."
             raise ModelError(f"{fault} Leave it out.")
-        for place, name in enumerate(self._factor):
+        for place, name in enumerate(self.factors):
             if training.frame[name].dtype != "category":
-                levels = self._levels.unique(place).tolist()
+                levels = self._levels.keys.unique(place).tolist()
                 refuse_continuous(f"The group '{name}'", levels, len(training.frame), True)
         self._known_columns = {*training.frame.columns, *training.unused, "trials"}
 
@@ -77,29 +80,19 @@ class Group(EffectsTerm):
         parts = [np.c_[ones[:, : int(k.has_intercept)], k.read(frame)] for k in self._columns]
         arrays = {} if self._terms == [_INTERCEPT] else {"terms": np.concatenate(parts, 1)}
         if groups == "none":
-            return arrays | {"codes": np.full(len(frame), len(self._levels), np.int32)}
+            return arrays | {"codes": np.full(len(frame), self._size, np.int32)}
         frame = self._with_every_factor(frame) if groups == "new" else frame
-        require_columns(frame, self._factor)
-        keys = pd.MultiIndex.from_arrays(
-            [
-                _as_trained(frame[name], self._levels.unique(k))
-                for k, name in enumerate(self._factor)
-            ]
-        )
-        codes = self._levels.get_indexer(keys)
-        if groups == "seen" and (codes < 0).any():
-            shown = pd.Series(_as_text(keys), frame.index, name=self.name)
-            remedy = "To draw its effects from the population, pass new_groups=True."
-            columns.reject_rows(shown, codes < 0, "a group that was not in the data", remedy)
-        if groups == "new":
-            hashes = pd.util.hash_array(np.array(_as_text(keys), object))
-            arrays["labels"] = (hashes >> np.uint64(1)).astype(np.int64)
-        codes[codes < 0] = len(self._levels) + pd.factorize(keys[codes < 0])[0]
-        return arrays | {"codes": codes.astype(np.int32)}
+        require_columns(frame, self.factors)
+        if self._related:
+            fault = "a level that its covariance does not have"
+            remedy = "Spell it as the covariance does, or give it a row and a column there."
+            return arrays | {"codes": self._levels.known(frame[[*self.factors]], fault, remedy)}
+        arrays["codes"], labels = self._levels.find(frame[[*self.factors]], groups == "new")
+        return arrays | ({"labels": labels} if groups == "new" else {})
 
     def _with_every_factor(self, frame: pd.DataFrame) -> pd.DataFrame:
         """A column that is left out is one new group, unless it may be there by another name."""
-        absent = [name for name in self._factor if name not in frame]
+        absent = [name for name in self.factors if name not in frame]
         others = [name for name in frame if name not in self._known_columns]
         others += [name for name in frame.index.names if name in absent]
         if absent and others:
@@ -128,12 +121,12 @@ class Group(EffectsTerm):
         if is_correlated:
             prior = lkj or priors.default(f"{name}_correlation", defaults.correlation(count))
             correlation = CorrelationMatrix(f"{name}_correlation", self._terms, self._runs, prior)
-        effects = GroupEffects(name, _as_text(self._levels), scale, correlation)
+        effects = GroupEffects(name, self._levels.labels, scale, correlation)
         if correlation and mixing is not None:
             effects.covariance = OrthogonalCovariance(scale, correlation, mixing)
         squares = np.square(terms).mean(0)
         effects.rough_scale = role.unit / np.sqrt(np.where((squares > 0) & ~is_mixed, squares, 1))
-        return effects
+        return Related(effects, self._related) if self._related else effects
 
     def value(self, effects: tf.Tensor, arrays: Arrays) -> tf.Tensor:
         own = [tf.gather(each, arrays["codes"]) for each in tf.unstack(effects, axis=-1)]
@@ -145,13 +138,17 @@ class Group(EffectsTerm):
         count, width = (terms := _terms_of(arrays)).shape
         places = width * arrays["codes"][:, None] + np.arange(width)
         entries = terms.ravel(), (np.arange(count).repeat(width), places.ravel())
-        return scipy.sparse.csr_array(entries, (count, len(self._levels) * width))
+        return scipy.sparse.csr_array(entries, (count, self._size * width))
+
+    def at_rows(self, effects: np.ndarray, arrays: Arrays) -> np.ndarray:
+        return np.vecdot(effects[:, arrays["codes"]], _terms_of(arrays))
 
     def draws_at(self, effects: Effects, draws: Arrays, arrays: Arrays, stream: int | None) -> Nest:
-        assert isinstance(effects, GroupEffects)
-        known, new = draws[effects.name], arrays["codes"] - len(self._levels)
+        known, new = draws[effects.name], arrays["codes"] - self._size
         if new.max() < 0:
             return known
+        if not isinstance(effects, GroupEffects):  # Related levels are all known, or all 0.
+            return np.pad(known, [(0, 0), (0, 1), (0, 0)])
         # A group's noise comes from its label, so it is the same in every part of the rows.
         labels = arrays.get("labels", np.zeros(len(new), int))
         noise = np.zeros((len(self._terms), len(known), new.max() + 1))
@@ -165,56 +162,3 @@ class Group(EffectsTerm):
 
 def _terms_of(arrays: Arrays) -> np.ndarray:
     return arrays.get("terms", np.ones((len(arrays["codes"]), 1)))
-
-
-def _keys(frame: pd.DataFrame, names: tuple[str, ...]) -> pd.MultiIndex:
-    return pd.MultiIndex.from_arrays([columns.labels(frame[name]) for name in names])
-
-
-def _as_trained(column: pd.Series, known: pd.Index) -> pd.Series:
-    """The labels, with "1" as the training data's 1, and 1 as its "1".
-
-    A reader of files makes a whole column text if one of its values is.
-    """
-    labels = columns.labels(column).astype(object)
-    others = labels[~labels.isin(known)].drop_duplicates()
-    if others.empty:
-        return labels
-    by_meaning: dict[object, list[Any]] = {}
-    for label in known:
-        by_meaning.setdefault(_meaning(label), []).append(label)
-    found = {}
-    for label in others:
-        same = by_meaning.get(_meaning(label), [])
-        if len(same) == 1 and isinstance(label, str) != isinstance(same[0], str):
-            found[label] = same[0]
-        elif same and column.dtype != "category":
-            remedy = (
-                f"The data had {same}. Spell it so or, for a new group, use astype('category')."
-            )
-            columns.reject_rows(labels, labels == label, "a second spelling of a group", remedy)
-    return pd.Series([found.get(label, label) for label in labels], labels.index, object)
-
-
-def _meaning(label: object) -> object:
-    """What the ways of writing a number, a date or a word have in common."""
-    text = " ".join(str(label).removesuffix(" 00:00:00").casefold().split())
-    with contextlib.suppress(decimal.InvalidOperation):
-        if (number := decimal.Decimal(text)).is_finite():
-            return number
-    return text
-
-
-def _levels_of(frame: pd.DataFrame, names: tuple[str, ...]) -> pd.MultiIndex:
-    keys, first = _keys(frame, names).unique(), frame[names[0]]
-    if len(names) == 1 and isinstance(first.dtype, pd.CategoricalDtype):
-        return pd.MultiIndex.from_arrays([pd.Index(columns.find_levels(first, True), dtype=object)])
-    numbers_first = sorted(keys, key=lambda key: [(isinstance(k, str), k) for k in key])
-    return pd.MultiIndex.from_tuples(numbers_first)
-
-
-def _as_text(keys: pd.MultiIndex) -> list[str]:
-    def text(label: object) -> str:
-        return str(int(label) if isinstance(label, float) and label.is_integer() else label)
-
-    return [":".join(map(text, each)) for each in keys]

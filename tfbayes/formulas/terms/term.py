@@ -48,13 +48,17 @@ class Term(ABC):
         name: The name of the term's effects.
         predictors: The table's columns along which to plot the term.
         labels: The names of the columns that the term adds to the fixed ones.
-        is_shared: Whether all rows share the effects, as they do a smooth's and not a group's.
+        is_shared: Whether the effects are one whole, as a smooth's are and a group's are not.
+        factors: The table's columns that name its groups.
+        holds_level: Whether it is shown together with the intercept, as a trend is.
     """
 
     name: str
     predictors: tuple[str, ...] = ()
     labels: tuple[str, ...] = ()
     is_shared = True
+    factors: tuple[str, ...] = ()
+    holds_level = False
 
     @abstractmethod
     def arrays(self, frame: pd.DataFrame, groups: Groups) -> Arrays:
@@ -75,6 +79,10 @@ class EffectsTerm(Term):
     @abstractmethod
     def matrix(self, arrays: Arrays) -> np.ndarray | scipy.sparse.sparray:
         """The term's design matrix: `value` is this matrix times the flattened effects."""
+
+    @abstractmethod
+    def at_rows(self, effects: np.ndarray, arrays: Arrays) -> np.ndarray:
+        """`value` for some draws, as [draw, row]."""
 
     def draws_at(self, effects: Effects, draws: Arrays, arrays: Arrays, stream: int | None) -> Nest:
         """The posterior draws of the effects, extended to any new levels in these rows.
@@ -142,3 +150,6 @@ class BasisTerm(CallTerm, EffectsTerm):
 
     def matrix(self, arrays: Arrays) -> np.ndarray:
         return arrays["basis"]
+
+    def at_rows(self, effects: np.ndarray, arrays: Arrays) -> np.ndarray:
+        return effects @ arrays["basis"].T

@@ -107,6 +107,7 @@ class Run(Evaluator[Structure]):
         problem, replicas = self.checkpoint.problem, self.replicas
         if problem.refusal:
             raise ModelError(problem.refusal)
+        problem = problem.refined()
         split = splitting.first_choice(split, problem, self.checkpoint.stored)
         problem = problem if streams or split == "rows" else problem.in_memory()
         jit_compile = options.flag("jit_compile", jit_compile)

@@ -1,0 +1,1 @@
+"""A regression's coefficients and effects as one Gaussian, given its scales."""

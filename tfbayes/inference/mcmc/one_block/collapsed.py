@@ -1,0 +1,53 @@
+"""`Collapsed`: a problem as the one-block sampler sees it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfbayes.annotations import Nest
+from tfbayes.models.problem import Problem
+from tfbayes.runtime.compiled.program import map_rows
+
+_SECONDS_A_BATCH, _LEAST_BATCH, _MOST_BATCH = 0.02, 8, 256
+
+
+class Collapsed(NamedTuple):
+    """A problem whose latent values can be drawn given a few "outer" coordinates.
+
+    Attributes:
+        start: A guess at those coordinates, in which 1 is a large change.
+        seconds: About what a point costs. It is counted from the work, and not timed.
+        complete: Graph code from outer points, a seed and a spread of 0 or 1 to whole flat points
+            and the log density of their latent part. None if there is no such part.
+    """
+
+    problem: Problem
+    start: np.ndarray
+    seconds: float
+    complete: Callable[[tf.Tensor, tf.Tensor, tf.Tensor], list[tf.Tensor]] | None = None
+
+    @property
+    def batch_size(self) -> int:
+        size = 1 << max(int(_SECONDS_A_BATCH / self.seconds), 1).bit_length() - 1
+        return int(np.clip(size, _LEAST_BATCH, _MOST_BATCH))
+
+    def weigh(self, outer: tf.Tensor, seed: Nest, spread: Nest, data: Nest) -> list[tf.Tensor]:
+        """Whole points, their log density, and its estimate with the latent values integrated out."""
+        points, of_latent = self.complete(outer, seed, spread) if self.complete else (outer, 0.0)
+        points = tf.cast(points, self.problem.dtype)
+        log_prob = self.problem.density().values(points, data)
+        return [points, log_prob, tf.cast(log_prob, tf.float64) - of_latent]
+
+    def log_marginal(self, outer: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
+        """With no `rng`, the latent values are at their mode, so that it is a smooth function."""
+        problem, spread = self.problem, np.float64(rng is not None)
+        program = problem.cache.program("log marginal", lambda *k: self.weigh(*k)[2], "light")
+
+        def seeded(points: np.ndarray) -> tf.Tensor:
+            seed = rng.integers(2**31, size=2, dtype=np.int32) if rng else np.zeros(2, np.int32)
+            return program(points, seed, spread, problem.data)
+
+        found = map_rows(seeded, outer, self.batch_size)
+        return np.where(np.isfinite(found), found, -np.inf)
