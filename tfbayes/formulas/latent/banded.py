@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 import scipy.sparse.csgraph
-from scipy.linalg import lapack
+import scipy.linalg
 
 from tfbayes.annotations import Nest
+from tfbayes.formulas.latent import lapack
 
 # In seconds: for each column of a band, for each in a triangular solve, and for a multiplication.
 _A_COLUMN, _A_SOLVE, _A_PRODUCT = 4e-8, 1.2e-8, 1.5e-10
@@ -97,7 +98,7 @@ class Cholesky:
     def __init__(self, ordering: Ordering, parts: Parts, constraints: Nest = None) -> None:
         self._ordering, (band, across, corner) = ordering, parts
         self._band, failed = _factored_bands(band)
-        self._across = np.moveaxis(self._divide(across, "N"), 0, 1)
+        self._across = np.moveaxis(self._divide(across), 0, 1)
         lower, fails = _factored(corner - self._across @ self._across.mT)
         self._inverse = np.linalg.inv(lower)
         roots = self._band[..., 0], np.einsum("bkk->bk", lower)
@@ -110,16 +111,14 @@ class Cholesky:
             self.log_det += np.log1p(sizes**2).sum(-1)
         self.log_det[failed | fails] = np.nan
 
-    def _divide(self, right: np.ndarray, transposed: str) -> np.ndarray:
-        if not right.size:
-            return right
-        band = self._band.reshape(-1, self._band.shape[-1]).T
-        columns = right.reshape(-1, band.shape[1]).T
-        found = lapack.dtbtrs(band, columns, "L", transposed, overwrite_b=True)[0]
-        return found.T.reshape(right.shape)
+    def _divide(self, right: np.ndarray, is_transposed: bool = False) -> np.ndarray:
+        """It may overwrite `right`."""
+        band, right = self._band.reshape(-1, self._band.shape[-1]), np.ascontiguousarray(right)
+        lapack.divide(band, right.reshape(-1, len(band)), is_transposed)
+        return right
 
     def _whiten(self, right: np.ndarray) -> np.ndarray:
-        own = self._divide(right.take(self._ordering.band, -1), "N")
+        own = self._divide(right.take(self._ordering.band, -1))
         rest = right[..., self._ordering.border] - np.matvec(self._across, own)
         return np.concatenate([own, np.matvec(self._inverse, rest)], -1)
 
@@ -133,7 +132,7 @@ class Cholesky:
         white = noise if pull is None else noise + self._constrained(self._whiten(pull))
         own, rest = np.split(self._constrained(white), [len(self._ordering.band)], -1)
         found, rest = np.empty(white.shape), np.vecmat(rest, self._inverse)
-        found[..., self._ordering.band] = self._divide(own - np.vecmat(rest, self._across), "T")
+        found[..., self._ordering.band] = self._divide(own - np.vecmat(rest, self._across), True)
         found[..., self._ordering.border] = rest
         return found
 
@@ -141,15 +140,11 @@ class Cholesky:
 def _factored_bands(bands: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The factors, and which failed. Those become the identity, or they would spoil the rest."""
     failed, (_, size, height) = ~np.isfinite(bands.sum((1, 2))), bands.shape
-    bands[failed], done = np.eye(1, height), []
-    while len(bands):
-        found, fault = lapack.dpbtrf(bands.reshape(-1, height).T, lower=True)
-        count = (fault - 1) // size + 1 if fault else len(bands)
-        done.append(found.T.reshape(bands.shape)[:count])
-        bands = bands[count:]
-        if fault:
-            done[-1][-1], failed[-len(bands) - 1] = np.eye(1, height), True
-    return done[0] if len(done) == 1 else np.concatenate(done), failed
+    bands[failed], done = np.eye(1, height), 0
+    while done < len(bands) and (fault := lapack.factor(bands[done:].reshape(-1, height))):
+        done += (fault - 1) // size + 1
+        bands[done - 1], failed[done - 1] = np.eye(1, height), True
+    return bands, failed
 
 
 def _factored(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -158,6 +153,6 @@ def _factored(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     try:
         return np.linalg.cholesky(matrices), failed
     except np.linalg.LinAlgError:
-        found, faults = zip(*(lapack.dpotrf(each, lower=True) for each in matrices), strict=True)
+        found, faults = zip(*(scipy.linalg.lapack.dpotrf(k, True) for k in matrices), strict=True)
         failed |= np.array(faults) != 0
         return np.where(failed[:, None, None], identity, found), failed

@@ -73,11 +73,11 @@ def basis_scale(unit: float) -> Distribution:
 
 def step_scale(unit: float) -> Distribution:
     """For how far a trend or a season moves in a step."""
-    return tfd.HalfStudentT(np.float64(3), 0, unit)
+    return tfd.HalfNormal(np.float64(_GROUP_SD * unit))
 
 
 def process_scale(unit: float) -> Distribution:
-    return tfd.HalfStudentT(np.float64(3), 0, _GROUP_SD * unit)
+    return tfd.Exponential(1 / np.float64(_GROUP_SD * unit))
 
 
 def length_scale(width: np.ndarray) -> Distribution:

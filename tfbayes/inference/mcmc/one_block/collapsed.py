@@ -1,6 +1,7 @@
 """`Collapsed`: a problem as the one-block sampler sees it."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,6 @@ import tensorflow as tf
 
 from tfbayes.annotations import Nest
 from tfbayes.models.problem import Problem
-from tfbayes.runtime.compiled.program import map_rows
 
 _SECONDS_A_BATCH, _LEAST_BATCH, _MOST_BATCH = 0.02, 8, 256
 
@@ -45,9 +45,17 @@ class Collapsed(NamedTuple):
         problem, spread = self.problem, np.float64(rng is not None)
         program = problem.cache.program("log marginal", lambda *k: self.weigh(*k)[2], "light")
 
-        def seeded(points: np.ndarray) -> tf.Tensor:
-            seed = rng.integers(2**31, size=2, dtype=np.int32) if rng else np.zeros(2, np.int32)
-            return program(points, seed, spread, problem.data)
+        if not (count := len(outer)):
+            return np.empty(0)
+        size = self.batch_size
+        batches = outer[np.arange(-(-count // size) * size).clip(max=count - 1)]
+        seeds = (rng or np.random.default_rng(0)).integers(2**31, size=(count, 2), dtype=np.int32)
 
-        found = map_rows(seeded, outer, self.batch_size)
-        return np.where(np.isfinite(found), found, -np.inf)
+        def one(at: int) -> np.ndarray:
+            return program(batches[at : at + size], seeds[at], spread, problem.data).numpy()
+
+        # The first call traces the program, on the thread that gets Ctrl-C.
+        done = [] if program.traces else [one(0)]
+        with ThreadPoolExecutor(2) as pool:
+            found = np.concatenate([*done, *pool.map(one, range(size * len(done), count, size))])
+        return np.where(np.isfinite(found), found, -np.inf)[:count]

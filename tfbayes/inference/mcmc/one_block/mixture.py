@@ -19,6 +19,8 @@ _DF, _ITERATIONS = 10, 12
 _RATE = 0.5
 # A coordinate with a larger sd is no log, and is squashed more gently.
 _WIDEST_LOG = 2.5
+# A point gets a patch if it is this many times too rare.
+_STICKY, _MOST_PATCHES, _PATCH_SHARES = 4.0, 4, (0.005, 0.1)
 
 
 class Squash(NamedTuple):
@@ -150,3 +152,24 @@ def fitted(
         scatter = (firm[..., None] * gaps).mT @ gaps + trust * before
         found = Mixture.of(totals + 1, means, scatter / (totals + trust)[:, None, None], squash)
     return found
+
+
+def patched(mixture: Mixture, points: np.ndarray, heights: Nest, weights: np.ndarray) -> Mixture:
+    """Add components where the log densities `heights` are furthest above it, as a chain sticks there.
+
+    Each takes the shape of its nearest neighbour (after Raftery and Bao, 2010).
+    """
+    for _ in range(_MOST_PATCHES):
+        ratios = np.exp((gaps := heights - mixture.log_density(points)) - gaps.max())
+        ratios /= np.exp(np.average(np.log(ratios + 1e-300), weights=weights))
+        if ratios[worst := np.argmax(np.minimum(weights, weights.mean()) * ratios**2)] < _STICKY:
+            break
+        centre = mixture.squash.forward(points[[worst]])[0]
+        terms = mixture.terms(centre)[0][:, 0]
+        nearest = np.argmax(terms)
+        peak = np.prod(np.diag(mixture.inverses[nearest]))
+        share = np.clip(ratios[worst] * np.exp(terms).sum() / peak, *_PATCH_SHARES)
+        matrices = np.r_[mixture.matrices, mixture.matrices[[nearest]]]
+        shares, centres = np.r_[mixture.shares, share], np.r_[mixture.centres, centre]
+        mixture = Mixture.of(shares, centres, matrices, mixture.squash)
+    return mixture

@@ -2,21 +2,48 @@
 
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-_NUDGE, _MAX_ITERATIONS = 0.05, 40
+Density = Callable[[np.ndarray], np.ndarray]
+
+_NUDGE, _MAX_ITERATIONS, _FAR = 0.05, 40, 2.5
 # A flatter direction, such as a log scale's far below its mode, is taken to bend by this much.
 _LEAST_BEND, _LONGEST_STEP = 0.25, 3.0
 _SHARES = np.array([3.0, 1.0, 0.4, 0.1, 0.02])
 # In nats: the gain of a last step, and how much lighter than the best a peak holds no mass.
-_NEGLIGIBLE_GAIN, _HOPELESS_GAP = 0.05, 12.0
+_NEGLIGIBLE_GAIN, _HOPELESS_GAP = 0.05, 10.0
 
 
-def find_peaks(
-    log_density: Callable[[np.ndarray], np.ndarray], starts: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The places, covariances and log masses of the distinct ends that hold any mass."""
+class Peaks(NamedTuple):
+    centres: np.ndarray
+    covariances: np.ndarray
+    log_masses: np.ndarray
+
+
+def find_peaks(log_density: Density, starts: np.ndarray, narrowest: float) -> Peaks:
+    """The distinct ends that hold any mass, and then the crests of the heaviest one's long tails.
+
+    A tail is sought by holding one coordinate far out, if its sd is at least the `narrowest`.
+    """
+    found = _climb(log_density, starts, np.zeros(starts.shape, bool))
+    if not found.log_masses.size:
+        return found
+    sds = np.sqrt(np.diag(found.covariances[best := found.log_masses.argmax()]))
+    moves = np.diag(np.maximum(3 * sds, _FAR))[sds >= narrowest]
+    moves = np.r_[moves, -moves]
+    tails = _climb(log_density, found.centres[best] + moves, moves != 0, found.log_masses[best])
+    joined = Peaks(*map(np.concatenate, zip(found, tails, strict=True)))
+    kept = joined.log_masses >= joined.log_masses.max() - _HOPELESS_GAP
+    return Peaks(*(each[kept] for each in joined))
+
+
+def _climb(
+    log_density: Density, starts: np.ndarray, is_held: np.ndarray, rival: float = -np.inf
+) -> Peaks:
+    if not len(starts):
+        return Peaks(starts, starts[..., None] * starts[:, None], np.empty(0))
     points, dim = starts.copy(), starts.shape[1]
     heights, covariances = log_density(points), np.tile(np.eye(dim), (len(points), 1, 1))
     is_active = np.isfinite(heights)
@@ -24,6 +51,9 @@ def find_peaks(
         if not (active := np.flatnonzero(is_active)).size:
             break
         gradients, hessians = _derivatives(log_density, points[active], heights[active])
+        is_free = ~is_held[active]
+        gradients *= is_free
+        hessians = np.where(is_free[:, None] & is_free[..., None], hessians, -np.eye(dim))
         bends, axes = np.linalg.eigh(-hessians)
         covariances[active] = axes / np.maximum(np.abs(bends), _LEAST_BEND)[:, None] @ axes.mT
         steps = np.matvec(covariances[active], gradients)
@@ -34,12 +64,14 @@ def find_peaks(
         risen = np.flatnonzero(gains > 0)
         points[active[risen]] = trials[risen, found.argmax(1)[risen]]
         heights[active[risen]] += gains[risen]
-        is_active[active] = gains > _NEGLIGIBLE_GAIN
+        # A climb ends too if many more steps like its last would leave it far below the rival.
+        could_matter = heights[active] + 5 * gains > rival - _HOPELESS_GAP
+        is_active[active] = (gains > _NEGLIGIBLE_GAIN) & could_matter
         heights[_is_beside_a_higher(points, covariances, heights, ~is_active)] = -np.inf
         is_active &= np.isfinite(heights)
     masses = heights + 0.5 * np.linalg.slogdet(covariances)[1]
-    kept = np.isfinite(masses) & (masses >= masses.max() - _HOPELESS_GAP)
-    return points[kept], covariances[kept], masses[kept]
+    kept = np.isfinite(masses)
+    return Peaks(points[kept], covariances[kept], masses[kept])
 
 
 def _is_beside_a_higher(
@@ -53,7 +85,7 @@ def _is_beside_a_higher(
 
 @np.errstate(invalid="ignore")
 def _derivatives(
-    log_density: Callable[[np.ndarray], np.ndarray], points: np.ndarray, heights: np.ndarray
+    log_density: Density, points: np.ndarray, heights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     count, dim = points.shape
     rows, columns = np.array([*itertools.combinations(range(dim), 2)], int).reshape(-1, 2).T

@@ -9,18 +9,19 @@ import numpy as np
 import scipy.special
 
 from tfbayes.inference.mcmc.one_block.collapsed import Collapsed
-from tfbayes.inference.mcmc.one_block.mixture import Mixture, Squash, fitted
+from tfbayes.inference.mcmc.one_block.mixture import Mixture, Squash, fitted, patched
 from tfbayes.inference.mcmc.one_block.peaks import find_peaks
 
 _MOST_OUTER, _MOST_COMPONENTS = 14, 8
 # Starts lie this far from the guess in each coordinate. A log scale may have a peak at either end.
-_START_RADIUS, _STARTS, _STARTS_IF_SLOW = 2.5, 9, 3
+_START_RADIUS, _STARTS, _STARTS_IF_SLOW = 2.5, 7, 3
 # In seconds a point: above this, the search has fewer starts, and the rounds fewer points.
 _SLOW = 1e-3
+# A slow search does not seek the tails of a coordinate whose sd is less.
+_NARROW = 0.1
 _POINTS, _POINTS_IF_SLOW, _LEAST_ROUNDS, _MOST_ROUNDS = 512, 128, 3, 8
 # The share and the width of the component that guards the tails: while exploring, and for good.
-_EXPLORING, _GUARDING = (0.4, 2.2), (0.08, 2.0)
-_EMPHASIS = 0.5
+_EXPLORING, _GUARDING = (0.3, 2.0), (0.08, 2.0)
 # In effective draws a proposal: enough to stop fitting, and too few to beat gradients.
 _GOOD, _POOR = 0.4, 0.05
 # If the latent values alone give log weights of a larger sd, their Gaussian is too rough.
@@ -44,15 +45,17 @@ def fit_proposal(collapsed: Collapsed) -> Proposal | None:
     is_slow = collapsed.seconds > _SLOW
     signs = rng.choice([-1.0, 1.0], ((_STARTS_IF_SLOW if is_slow else _STARTS) // 2, dim))
     starts = start + _START_RADIUS * np.r_[np.zeros((1, dim)), signs, -signs]
-    centres, covariances, masses = find_peaks(collapsed.log_marginal, np.unique(starts, axis=0))
-    if not 0 < len(centres) <= _MOST_COMPONENTS:
+    narrowest = _NARROW * is_slow
+    centres, covariances, masses = find_peaks(collapsed.log_marginal, np.unique(starts, axis=0), narrowest)
+    if not len(centres):
         return None
     shares = scipy.special.softmax(masses) + 0.1 / len(masses)
-    sds = np.sqrt(np.einsum("kdd->kd", covariances).max(0) + centres.var(0))
-    found = Mixture.near(shares, centres, covariances, Squash.around(centres.mean(0), sds))
+    squash = Squash.around(centres[masses.argmax()], np.sqrt(np.diag(covariances[masses.argmax()])))
+    found = Mixture.near(shares, centres, covariances, squash)
     mixtures, points, heights = [], np.empty((0, dim)), np.empty(0)
     for index in range(_MOST_ROUNDS):
-        mixtures.append(found.guarded(*_EXPLORING))
+        even = np.sqrt(found.shares)  # Small components, which lie in the tails, get more points.
+        mixtures.append(found._replace(shares=even / even.sum()).guarded(*_EXPLORING))
         new = mixtures[-1].sample(_POINTS_IF_SLOW if is_slow else _POINTS, rng)
         points, heights = np.r_[points, new], np.r_[heights, collapsed.log_marginal(new, rng)]
         drawn_from = np.logaddexp.reduce([each.log_density(points) for each in mixtures])
@@ -62,11 +65,10 @@ def fit_proposal(collapsed: Collapsed) -> Proposal | None:
         # Judged before it is fitted to the latest points, which would flatter it.
         ratios = heights - found.guarded(*_GUARDING).log_density(points)
         efficiency = _efficiency(ratios, weights)
-        # A chain sticks where the mixture is too thin, so those points count for more.
-        weights *= np.exp(_EMPHASIS * (ratios - ratios.max()))
-        weights = np.minimum(weights / weights.sum(), len(weights) ** -0.5)
+        weights = np.minimum(weights, len(weights) ** -0.5)  # Truncated, as by Ionides (2008).
         supported = weights.sum() ** 2 / (weights @ weights) / (dim + 3) ** 2 / 1.5
         found = fitted(points, weights, found, int(np.clip(supported, 1, _MOST_COMPONENTS)), rng)
+        found = patched(found, points, heights, weights)
         if index + 1 >= _LEAST_ROUNDS and efficiency > _GOOD:
             break
     return Proposal(found.guarded(*_GUARDING), efficiency) if efficiency > _POOR else None
