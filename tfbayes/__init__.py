@@ -23,6 +23,7 @@ from tfbayes.results.estimate import Estimate
 from tfbayes.results.posterior import Posterior
 from tfbayes.runtime.compiled.disk_cache import cache_programs
 from tfbayes.runtime.precision import keep_tf32
+from tfbayes.series.model import time_series
 from tfbayes.storage.load import load
 from tfbayes.version import VERSION
 
@@ -60,4 +61,5 @@ __all__ = [
     "rejection_sample",
     "sample",
     "smc_sample",
+    "time_series",
 ]

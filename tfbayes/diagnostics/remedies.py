@@ -43,6 +43,11 @@ REGRESSION = Remedies(
     "choose priors that allow the values in the data, or a family that suits the response",
     "centre and scale the columns",
 )
+TIME_SERIES = Remedies(
+    "make the structure with observed_time_series=y, so that its priors suit the series",
+    "choose priors that allow every value that the structure's bijectors do",
+    "make the structure from a float64 series",
+)
 NETWORK = Remedies(
     "train the network again, on scaled data",
     "scale x and y, and use a likelihood that is defined for every output",

@@ -124,10 +124,9 @@ class RegressionPredictor(Predictor):
             k: v for each in self.model.predictors for k, v in each.by_term(extended, x).items()
         }
 
-    @property
-    def time(self) -> Any:
+    def times(self) -> pd.Series | None:
         terms = self.model.main[0].design.terms
-        return next((each.time for each in terms if isinstance(each, TimeTerm)), None)
+        return next((each.clock.times for each in terms if isinstance(each, TimeTerm)), None)
 
     def example(self) -> tuple[pd.DataFrame, list[Any]]:
         designs = self.model.encoder.designs.values()

@@ -18,6 +18,7 @@ from tfbayes.networks.fits.stochastic import network_stochastic, prefers_batches
 from tfbayes.networks.fits.vi import network_vi, usual_batch_size
 from tfbayes.results.approximation import Approximation
 from tfbayes.results.posterior import Posterior
+from tfbayes.series import model as series
 
 _STREAM_BATCH = 512
 
@@ -56,6 +57,7 @@ ENGINES: dict[Kind, Engines] = {
         laplace_gradient=False,
         laplace_options=(),
     ),
+    "time series": Engines(collapse=series.collapsed),
     "network": Engines(
         network_sample,
         network_stochastic,

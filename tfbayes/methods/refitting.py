@@ -26,6 +26,8 @@ from tfbayes.results.base import internals, with_options
 from tfbayes.results.refits import REFITTERS
 from tfbayes.runtime import seeds
 from tfbayes.runtime.progress import Progress
+from tfbayes.series import model as series
+from tfbayes.series.series import Series
 
 Arguments = ParamSpec("Arguments")
 Fit = TypeVar("Fit")
@@ -103,6 +105,8 @@ def _with_weights(
     structure, observed = problem.structure, problem.observed
     if isinstance(structure, FormulaModel):
         return formula_folds.with_weights(structure, weights, places)
+    if isinstance(structure, Series):
+        return series.with_weights(structure, weights, places)
     # The rows keep their number, so the compiled programs serve every fit.
     given, rows = reweighted(observed.given, weights), take(observed.rows.sample, places)
     if problem.kind == "network":

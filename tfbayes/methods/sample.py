@@ -99,12 +99,12 @@ def sample(
     engines, settings = ENGINES[problem.kind], asdict(chosen) | asdict(batches)
     is_free = chosen.method == "auto" and not (in_batches or target_accept or jit_compile)
     # A checkpoint goes on with the sampler that began it.
-    if is_free and split != "rows" and saved.stored.get(_ONE_BLOCK, not saved.stored):
-        if found := _one_block(saved.problem):
-            saved = saved._replace(problem=found[0].problem)
-            run: Run = Run("sample", saved, seed, progress, jit_compile)
-            settings[_ONE_BLOCK] = True
-            return run.execute(lambda: sample_in_one_block(run, *found, chosen), settings)
+    is_free = is_free and split != "rows" and saved.stored.get(_ONE_BLOCK, not saved.stored)
+    if found := is_free and _one_block(saved.problem):
+        saved = saved._replace(problem=found[0].problem)
+        run: Run = Run("sample", saved, seed, progress, jit_compile)
+        settings[_ONE_BLOCK] = True
+        return run.execute(lambda: sample_in_one_block(run, *found, chosen), settings)
     run = Run(
         "sample", saved, seed, progress, jit_compile, gradient=True, split=split, streams=in_batches
     )

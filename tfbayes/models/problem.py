@@ -24,7 +24,7 @@ from tfbayes.prediction.predictor import Predictor
 from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.memory import require_memory
 
-Kind = Literal["density", "model", "regression with effects", "network"]
+Kind = Literal["density", "model", "regression with effects", "time series", "network"]
 Structure = TypeVar("Structure")
 
 # Each round of candidate starts is shrunk towards the usual start by this factor, since the draws
@@ -243,4 +243,4 @@ def model_problem(
     fingerprint = tf.constant(source.fingerprint) if source else data
     fields: Nest = {"data": data, "probe_data": data, "fingerprint": fingerprint}
     fields |= {"observations": observations, "predictor": predictor, "cache": likelihood.cache}
-    return Problem(parameters=parameters, log_prob=log_prob, **fields | others)
+    return Problem(parameters=parameters, **fields | {"log_prob": log_prob} | others)

@@ -182,10 +182,20 @@ class Predictor:
             "work the parts out with derive."
         )
 
-    @property
-    def time(self) -> Any:
-        """The column that is known to hold the rows' times, if any."""
+    def shown_rows(self) -> Any:
+        """The rows whose components are shown by default."""
+        return self.own_rows()
+
+    def times(self) -> pd.Series | None:
+        """Those of the `shown_rows`, if the model knows them."""
         return None
+
+    def later_rows(self, count: int) -> Any:
+        """The `x` of the next steps of a series."""
+        raise ModelError(
+            "forecast needs a model from time_series. For any other, predict at rows that have the "
+            "later times."
+        )
 
     def means(
         self, fitted: Fitted, draws: Values, inputs: Nest, with_variance: bool = False

@@ -6,9 +6,9 @@ The batch's bands are laid end to end as one long band, so LAPACK is called once
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 import scipy.sparse
 import scipy.sparse.csgraph
-import scipy.linalg
 
 from tfbayes.annotations import Nest
 from tfbayes.formulas.latent import lapack

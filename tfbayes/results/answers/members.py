@@ -11,10 +11,12 @@ from tfbayes import options
 from tfbayes.errors import ModelError
 from tfbayes.models.parameters.schema import Schema
 from tfbayes.models.problem import Problem
+from tfbayes.prediction.predictive import Predictive
 from tfbayes.prediction.predictor import Fitted, Predictor
 from tfbayes.results.answers import averages
 from tfbayes.results.answers.averages import Answer, Subject
 from tfbayes.results.answers.cells import Cells
+from tfbayes.results.answers.components import components
 from tfbayes.results.answers.r2 import r2
 from tfbayes.results.answers.sensitivity import sensitivity
 from tfbayes.results.draws import DrawSet
@@ -95,6 +97,23 @@ class Answers:
 
         return self._answer(ask, groups, new_groups)
 
+    def components(self, x: Any = None, *, prob: float = 0.9) -> pd.DataFrame:
+        """What each term of a regression, or component of a time series, adds to the predictor.
+
+        The table has the mean, sd and interval by component and row, on the link's scale. A trend
+        holds the intercept, and the means add up to the predictor's.
+
+        Args:
+            x: Rows as for `predict`, and by default the training rows.
+        """
+        predictor = self._model("find its components")[1]
+        return components(predictor, self._fitted, x, options.probability("prob", prob))
+
+    def forecast(self, num_steps: int, *, num_draws: int | None = None) -> Predictive:
+        """The `Predictive` of the next steps of a `time_series`, jointly."""
+        rows = self._model("forecast")[1].later_rows(options.count("num_steps", num_steps))
+        return self.predict(rows, num_draws=num_draws)
+
     def r2(self) -> Any:
         """A `Posterior` of Bayesian R², for each output or class.
 
@@ -135,6 +154,9 @@ class Answers:
         if is_new:
             raise ModelError("groups=False sets all effects to 0, so leave out new_groups=True.")
         return predictor.for_population()
+
+    @abstractmethod
+    def predict(self, x: Any, *, num_draws: int | None = None) -> Predictive: ...
 
     @abstractmethod
     def _model(self, action: str) -> tuple[Problem, Predictor]: ...

@@ -11,6 +11,7 @@ from tfbayes.errors import ModelError
 from tfbayes.prediction.predictor import Fitted, Predictor
 from tfbayes.results.draws import DrawSet
 from tfbayes.results.plots.check import check
+from tfbayes.results.plots.components import components
 from tfbayes.results.plots.effects import effects
 from tfbayes.results.plots.forest import forest
 from tfbayes.results.plots.pairs import pairs
@@ -39,6 +40,8 @@ def plot(result: Plotted, kind: str | None, request: Request, flags: dict[str, b
             raise ModelError(f'{name} is an option of plot("{_OWNERS[name]}"). Leave it out.')
     if kind == "check":
         return check(*result.model(), request)
+    if kind == "components":
+        return components(*result.model(), request)
     if kind == "effects":
         return effects(*result.model(), request, bool(flags["data"]))
     if kind not in ("forest", "pairs"):

@@ -19,12 +19,13 @@ class Clock:
     """The longest step on which all the training times lie. The first of them is step 0.
 
     Attributes:
+        times: The training times.
         kind: "numbers", "periods", "months" or "dates".
         step: Its length, in the numbers' units, periods, months or microseconds.
     """
 
     def __init__(self, column: pd.Series) -> None:
-        self._example = times = _as_times(column)
+        self.times = times = _as_times(column)
         self.kind = "periods" if isinstance(times.dtype, pd.PeriodDtype) else "numbers"
         if times.dtype.kind == "M":
             local = times.dt.tz_localize(None)
@@ -54,7 +55,7 @@ class Clock:
     def has_only_weekdays(self) -> bool:
         if self.kind != "dates" or self.step != pd.Timedelta(days=1) // pd.Timedelta(1, "us"):
             return False
-        return self._example.dt.dayofweek.nunique() < 7 <= self._example.nunique()
+        return self.times.dt.dayofweek.nunique() < 7 <= self.times.nunique()
 
     def _is_on_its_day(self, local: pd.Series) -> pd.Series:
         return local.dt.is_month_end if self._days == "last" else local.dt.day == self._days
@@ -65,19 +66,19 @@ class Clock:
         if self.kind == "periods":
             return times.astype(np.int64).to_numpy()
         if times.dt.tz is not None:
-            times = times.dt.tz_convert(self._example.dt.tz if self._is_local else "UTC")
+            times = times.dt.tz_convert(self.times.dt.tz if self._is_local else "UTC")
         local = times.dt.tz_localize(None)
         if self.kind == "months":
-            remedy = f"The training times are months, such as {self._example.iloc[0]}."
+            remedy = f"The training times are months, such as {self.times.iloc[0]}."
             columns.reject_rows(times, ~self._is_on_its_day(local), "a time between steps", remedy)
         return local.to_numpy().astype("M8[M]" if self.kind == "months" else "M8[us]").astype(int)
 
     def steps(self, column: pd.Series) -> np.ndarray:
         times = _as_times(column)
-        if _sort_of(times) != _sort_of(self._example):
+        if _sort_of(times) != _sort_of(self.times):
             raise ModelError(
                 f"'{column.name}' holds {_sort_of(times)}, but the training data had "
-                f"{_sort_of(self._example)}. Convert it."
+                f"{_sort_of(self.times)}. Convert it."
             )
         exact = (self._ticks(times) - self._origin) / self.step
         steps, leeway = np.round(exact), _ROUNDING * isinstance(self.step, float)
@@ -90,10 +91,10 @@ class Clock:
         if self.kind == "numbers":
             return [f"{each:.15g}" for each in np.round(ticks, 4 - int(np.log10(self.step)))]
         if self.kind == "periods":
-            return [*pd.PeriodIndex.from_ordinals(ticks, freq=self._example.dt.freq).astype(str)]
+            return [*pd.PeriodIndex.from_ordinals(ticks, freq=self.times.dt.freq).astype(str)]
         if self.kind == "months":
             return ticks.astype("M8[M]").astype(str).tolist()
-        dates, zone = pd.DatetimeIndex(ticks.astype("M8[us]")), self._example.dt.tz
+        dates, zone = pd.DatetimeIndex(ticks.astype("M8[us]")), self.times.dt.tz
         dates = dates.tz_localize("UTC").tz_convert(zone) if zone and not self._is_local else dates
         return [*dates.astype(str)]
 

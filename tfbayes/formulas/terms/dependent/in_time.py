@@ -38,7 +38,7 @@ class TimeTerm(DependentTerm):
 
     def learn_times(self, frame: pd.DataFrame, t: Any, by: Any = None) -> None:
         self._t = self.column(t, "The time")
-        self.clock, self.time = Clock(self._t.read(frame)), self._t.names[0]
+        self.clock = Clock(self._t.read(frame))
         self._by = None if by is None else self.column(by, "by")
         self._levels = self._by and Levels(self._by.read(frame).to_frame())
         self.factors = tuple(self._by.names) if self._by else ()

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfbayes.annotations import Nest
 from tfbayes.models.problem import Problem
 
-_SECONDS_A_BATCH, _LEAST_BATCH, _MOST_BATCH = 0.02, 8, 256
+_SECONDS_A_BATCH, _MOST_BATCH = 0.02, 256
 
 
 class Collapsed(NamedTuple):
@@ -21,17 +21,19 @@ class Collapsed(NamedTuple):
         seconds: About what a point costs. It is counted from the work, and not timed.
         complete: Graph code from outer points, a seed and a spread of 0 or 1 to whole flat points
             and the log density of their latent part. None if there is no such part.
+        least_batch: Fewer points than this would cost almost as much.
     """
 
     problem: Problem
     start: np.ndarray
     seconds: float
     complete: Callable[[tf.Tensor, tf.Tensor, tf.Tensor], list[tf.Tensor]] | None = None
+    least_batch: int = 8
 
     @property
     def batch_size(self) -> int:
         size = 1 << max(int(_SECONDS_A_BATCH / self.seconds), 1).bit_length() - 1
-        return int(np.clip(size, _LEAST_BATCH, _MOST_BATCH))
+        return int(np.clip(size, self.least_batch, _MOST_BATCH))
 
     def weigh(self, outer: tf.Tensor, seed: Nest, spread: Nest, data: Nest) -> list[tf.Tensor]:
         """Whole points, their log density, and its estimate with the latent values integrated out."""
@@ -47,7 +49,7 @@ class Collapsed(NamedTuple):
 
         if not (count := len(outer)):
             return np.empty(0)
-        size = self.batch_size
+        size, _ = self.batch_size, problem.density()  # Its checks run eagerly, so before a trace.
         batches = outer[np.arange(-(-count // size) * size).clip(max=count - 1)]
         seeds = (rng or np.random.default_rng(0)).integers(2**31, size=(count, 2), dtype=np.int32)
 

@@ -134,7 +134,9 @@ def fitted(
     dim, counts = points.shape[1], weights * weights.sum() / (weights @ weights)
     shares, centres, matrices = [*first.shares], [*first.centres], [*first.matrices]
     while len(shares) < size:
-        at = np.argmax([share * np.trace(k) ** 0.5 for share, k in zip(shares, matrices, strict=True)])
+        at = np.argmax(
+            [share * np.trace(k) ** 0.5 for share, k in zip(shares, matrices, strict=True)]
+        )
         move = 0.6 * np.linalg.cholesky(matrices[at]) @ rng.normal(size=dim) / math.sqrt(dim)
         shares[at], centres[at] = shares[at] / 2, centres[at] - move
         shares, centres = [*shares, shares[at]], [*centres, centres[at] + 2 * move]

@@ -46,7 +46,9 @@ def fit_proposal(collapsed: Collapsed) -> Proposal | None:
     signs = rng.choice([-1.0, 1.0], ((_STARTS_IF_SLOW if is_slow else _STARTS) // 2, dim))
     starts = start + _START_RADIUS * np.r_[np.zeros((1, dim)), signs, -signs]
     narrowest = _NARROW * is_slow
-    centres, covariances, masses = find_peaks(collapsed.log_marginal, np.unique(starts, axis=0), narrowest)
+    centres, covariances, masses = find_peaks(
+        collapsed.log_marginal, np.unique(starts, axis=0), narrowest
+    )
     if not len(centres):
         return None
     shares = scipy.special.softmax(masses) + 0.1 / len(masses)
