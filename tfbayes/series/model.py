@@ -92,11 +92,6 @@ def _parameters(structure: Any, space: StateSpace, y: pd.Series) -> Parameters:
         return found
 
     draws = sample_prior(_PRIOR_DRAWS, seed, ())
-    if not all(np.isfinite(each).all() for each in draws.values()):
-        raise ModelError(
-            "A prior of the structure is NaN. If y has gaps, give the structure "
-            "observed_time_series=tfp.sts.MaskedTimeSeries(y, is_missing=np.isnan(y))."
-        )
     # A parameter that has no constraint is put in units in which 1 is a large change.
     limits = {f"{prefix}weights": k[: len(y)] for prefix, k in space.designs().items()}
     for name, drawn in draws.items():

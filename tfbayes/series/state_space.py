@@ -72,9 +72,8 @@ class StateSpace:
         arrays = [self._offset, self._mean, self._root, *(k.observation for k in forms)]
         if not all(np.isfinite(k).all() for k in arrays + [*self.designs().values()]):
             raise ModelError(
-                "The structure holds NaN, in its priors or in a design matrix. If y has gaps, give "
-                "it observed_time_series=tfp.sts.MaskedTimeSeries(y, is_missing=np.isnan(y)). Fill "
-                "in any gaps of a design matrix."
+                "The structure holds NaN, in its priors or in a design matrix. Fill in any gaps of "
+                "a design matrix, and make the structure from a series that has finite values."
             )
 
     def _padded(self, blocks: list[np.ndarray]) -> np.ndarray:

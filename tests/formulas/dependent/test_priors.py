@@ -154,7 +154,10 @@ def test_new_places_are_joint_draws_of_kriging():
     model, process, values, covariance = built("gp(x, z)")
     rows = pd.DataFrame({"x": [0.1, 0.25, 3.0], "z": [5.0, 5.0, -60.0]})
     places = pd.concat([TABLE[["x", "z"]], rows]).to_numpy()
-    past, whole = RNG.multivariate_normal(0 * covariance[0], covariance), Matern([0.8, 20.0])(places)
+    past, whole = (
+        RNG.multivariate_normal(0 * covariance[0], covariance),
+        Matern([0.8, 20.0])(places),
+    )
     found = extended(model, process, values, past, rows)
     assert_is_the_conditional(found, past, 1.69 * whole, range(COUNT), range(COUNT, COUNT + 3))
     with pytest.raises(AssertionError):

@@ -26,7 +26,7 @@ _A_ROW, _AN_ENTRY = 1e-8, 1e-7
 def collapsed(problem: Problem[FormulaModel]) -> Collapsed | None:
     """The problem with its latent values drawn together, if that suits it."""
     model, main = problem.structure, problem.structure.main[0]
-    is_plain = len(model.predictors) == 1 and "cutpoints" not in problem.layout.schema.shapes
+    is_plain = len(model.predictors) == 1 and model.family.outcome != "categorical"
     if not (is_plain and model.processes) or (main.fixed and main.fixed.bounds):
         return None
     problem = problem if is_normal(model) else problem.refined()

@@ -76,6 +76,11 @@ def step_scale(unit: float) -> Distribution:
     return tfd.HalfNormal(np.float64(_GROUP_SD * unit))
 
 
+def slope_scale(unit: float, num_steps: int) -> Distribution:
+    """At its median, the slope's steps bend the level by one `unit` over the whole series."""
+    return tfd.LogNormal(np.log(unit * np.sqrt(3 / num_steps**3)), 3.0)
+
+
 def process_scale(unit: float) -> Distribution:
     return tfd.Exponential(1 / np.float64(_GROUP_SD * unit))
 

@@ -28,7 +28,7 @@ class Trend(TimeTerm):
     def effects(self, role: Role, priors: Priors, arrays: Arrays, weights: np.ndarray) -> Markov:
         scales = [self.parameter(role, priors, "scale", defaults.step_scale(role.unit))]
         if self._has_slope:
-            usual = defaults.step_scale(role.unit / self.size**0.5)
+            usual = defaults.slope_scale(role.unit, self.size)
             scales.append(self.parameter(role, priors, "slope_scale", usual))
         # An intercept is the level before the first step. Without one, the level may start anywhere.
         start = None if role.has_intercept else defaults.WEAK * np.hypot(role.unit, role.level)
