@@ -55,6 +55,9 @@ def is_missing(column: pd.Series) -> np.ndarray:
 
 def numbers(column: pd.Series) -> np.ndarray:
     """A numeric or boolean column, nullable or not, as a NumPy array."""
+    is_plain = isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf"
+    if is_plain and len(column) and np.isfinite(values := column.to_numpy()).all():
+        return values
     column = column.infer_objects()
     if column.empty:
         return np.zeros(0)

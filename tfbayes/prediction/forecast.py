@@ -4,10 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import scipy.special
 import tensorflow as tf
 import tensorflow_probability as tfp
-from scipy.optimize.elementwise import find_root
 
 from tfbayes.annotations import Distribution, Nest
 from tfbayes.diagnostics import statistics
@@ -18,13 +16,19 @@ from tfbayes.likelihoods.support import check_support, is_probability, outcome_o
 from tfbayes.likelihoods.tails import log_tail, truncated_moments
 from tfbayes.ops.circle import wrap
 from tfbayes.prediction.means import MeansSweep, moments_of
+from tfbayes.prediction.reductions import (
+    joined_sums,
+    moment_sums,
+    normal_mixture_quantiles,
+    stacked,
+    weighted_sum,
+)
 from tfbayes.runtime import seeds
 
 tfd = tfp.distributions
 
 _INTERVAL_DRAWS = 4000
 _SIMULATIONS = 20_000
-_QUICK_STEPS, _SCORE_TOLERANCE = 3, 3e-5
 
 
 class Moments(NamedTuple):
@@ -96,24 +100,7 @@ class DrawsForecast(MeansSweep):
             entropy = (distribution.entropy(),) if outcome == "bernoulli" else ()
             return *_mean_and_variance(distribution), *entropy
 
-        def reduce(values: tuple, weights: tf.Tensor) -> tuple:
-            # About the first draw, so that a spread that is small beside the mean survives.
-            offsets = values[0] - values[0][0]
-            sums = [_weighted_sum(weights, v) for v in (offsets, tf.square(offsets), *values[1:])]
-            return values[0][0], *sums
-
-        def combine(chunks: Iterator[tuple]) -> list[np.ndarray]:
-            origin: Nest = None
-            totals: list[np.ndarray] = []
-            for (first, *sums), mass in chunks:
-                origin = first.astype(np.float64) if origin is None else origin
-                shift = first - origin
-                sums[:2] = sums[0] + mass * shift, sums[1] + shift * (2 * sums[0] + mass * shift)
-                totals = [a + b for a, b in zip(totals, sums, strict=True)] if totals else sums
-            offset, square, *rest = totals
-            return [origin + offset, np.maximum(square - offset**2, 0), *rest]
-
-        parts = self._sweep("moments", describe, reduce, combine)
+        parts = self._sweep("moments", describe, moment_sums, joined_sums)
         shape = (self.num_rows, *self._likelihood.row_shape)
         by_class = (*shape, -1) if outcome == "categorical" else shape
         mean, epistemic, aleatoric = (part.reshape(by_class) for part in parts[:3])
@@ -150,7 +137,7 @@ class DrawsForecast(MeansSweep):
     def pointwise_log_likelihood(self, observed: dict[str, np.ndarray]) -> np.ndarray:
         """The log likelihood of each row under each draw, [draw, row], without row weights."""
         name = " ".join(["pointwise", *observed])
-        return self._sweep(name, self._log_likelihood(), None, _stack, y=observed)[0].T
+        return self._sweep(name, self._log_likelihood(), None, stacked, y=observed)[0].T
 
     def sample(self, count: int, rng: np.random.Generator, part: int = 0) -> np.ndarray:
         return self._draw_y(self._shuffled(count, rng), noise_generator(rng, part))
@@ -198,7 +185,7 @@ class DrawsForecast(MeansSweep):
             return _mean_and_variance(distribution)[:1]
 
         def combine(chunks: Iterator[tuple]) -> list[np.ndarray]:
-            return [np.moveaxis(np.quantile(_stack(chunks)[0], levels, -1), 0, -1)]
+            return [np.moveaxis(np.quantile(stacked(chunks)[0], levels, -1), 0, -1)]
 
         chosen = statistics.resample(self._weights, min(len(self._weights), _INTERVAL_DRAWS))
         values = np.moveaxis(self._sweep("means", describe, None, combine, chosen)[0], -1, 0)
@@ -218,8 +205,8 @@ class DrawsForecast(MeansSweep):
             return self._draw_y(chosen, noise_generator(rng, 0), summarise)
 
         def combine(chunks: Iterator[tuple]) -> list[np.ndarray]:
-            mean, variance = _stack(chunks)
-            return [_normal_mixture_quantiles(mean, np.sqrt(variance), weights, levels)]
+            mean, variance = stacked(chunks)
+            return [normal_mixture_quantiles(mean, np.sqrt(variance), weights, levels)]
 
         chosen, weights = np.arange(len(self._weights)), self._weights
         if len(chosen) > _INTERVAL_DRAWS:
@@ -240,7 +227,7 @@ class DrawsForecast(MeansSweep):
             return length * tf.cos(direction), length * tf.sin(direction), length
 
         def reduce(values: tuple, weights: tf.Tensor) -> tuple:
-            return tuple(_weighted_sum(weights, value) for value in values)
+            return tuple(weighted_sum(weights, value) for value in values)
 
         def combine(chunks: Iterator[tuple]) -> list[np.ndarray]:
             return list(np.sum([sums for sums, _ in chunks], axis=0))
@@ -267,7 +254,7 @@ class DrawsForecast(MeansSweep):
             return (tf.reshape(distribution.sample(seed=seed), shape),)
 
         def combine(chunks: Iterator[tuple]) -> list[np.ndarray]:
-            return [summarise(*_stack(chunks))]
+            return [summarise(*stacked(chunks))]
 
         return np.moveaxis(self._sweep("sample", draw, None, combine, chosen, rng=rng)[0], -1, 0)
 
@@ -297,46 +284,3 @@ def _mean_and_variance(distribution: Distribution, *_: Nest) -> tuple:
             f"The {type(distribution).__name__} likelihood has no mean and variance in closed "
             "form. Use the prediction's sample, interval or log_prob."
         ) from error
-
-
-def _weighted_sum(weights: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-    """A matrix product, since XLA reduces a leading axis slowly on a CPU."""
-    # Padding has no weight, and must not turn an infinite variance into NaN.
-    weights = tf.maximum(tf.cast(weights, values.dtype), 1e-30)
-    return tf.cast(tf.tensordot(weights, values, 1), tf.float64)
-
-
-def _stack(chunks: Iterator[Nest]) -> list[np.ndarray]:
-    """Each output over all draws, with the draws as the last axis."""
-    return [np.moveaxis(np.concatenate(each), 0, -1) for each in zip(*chunks, strict=True)]
-
-
-def _normal_mixture_quantiles(
-    mean: np.ndarray, sd: np.ndarray, weights: np.ndarray, levels: np.ndarray
-) -> np.ndarray:
-    """Quantiles of a normal mixture. The last axis has the components in, and `levels` out."""
-    means, sds = (each.reshape(-1, len(weights)).astype(np.float64) for each in (mean, sd))
-
-    def excess(x: np.ndarray, rows: np.ndarray, score: np.ndarray) -> np.ndarray:
-        """The mixture's CDF less the level, in normal scores, where it is nearly linear."""
-        shares = scipy.special.ndtr((x[:, None] - means[rows]) / sds[rows]) @ weights
-        return scipy.special.ndtri(shares.clip(1e-300, 1 - 1e-16)) - score
-
-    found, rows = [], np.arange(len(means))
-    centre = means @ weights
-    spread = np.sqrt((np.square(means - centre[:, None]) + np.square(sds)) @ weights)
-    for score in scipy.special.ndtri(levels):
-        # Most mixtures are so nearly normal that a few steps along its slope suffice.
-        x, left = centre + spread * score, rows
-        for _ in range(_QUICK_STEPS):
-            errors = excess(x[left], left, score)
-            is_off = ~(np.abs(errors) < _SCORE_TOLERANCE)
-            left = left[is_off]
-            x[left] -= spread[left] * errors[is_off]
-        if left.size:  # A mixture's quantile lies between those of its components.
-            low = np.min(means[left] + sds[left] * (score - 0.01), 1)
-            high = np.max(means[left] + sds[left] * (score + 0.01), 1)
-            limit = {"fatol": _SCORE_TOLERANCE}
-            x[left] = find_root(excess, (low, high), args=(left, score), tolerances=limit).x
-        found.append(x)
-    return np.stack(found, -1).reshape(*mean.shape[:-1], -1)

@@ -11,14 +11,10 @@ from tfbayes.annotations import Distribution, Nest
 from tfbayes.errors import ModelError
 from tfbayes.likelihoods.support import outcome_of, unwrapped
 from tfbayes.likelihoods.tails import truncated_moments
-from tfbayes.prediction.sweep import Sweep
-from tfbayes.runtime.compiled.batching import MappedFunction, PointFunction
-from tfbayes.runtime.compiled.program import Mode
+from tfbayes.prediction.sweep import Sweep, length_of
 from tfbayes.runtime.memory import require_memory
 
 tfd = tfp.distributions
-
-_BLOCK_COST, _WORTH_COMPILING = 2**22, 2**28
 
 
 class Block(NamedTuple):
@@ -39,33 +35,23 @@ class MeansSweep(Sweep):
         self, with_variance: bool = False, of_exp: bool = False, chosen: np.ndarray | None = None
     ) -> Iterator[Block]:
         """Cover the `chosen` draws and all rows. `of_exp` takes exp(y), of a normal `y`."""
-        chosen = np.arange(len(self._weights)) if chosen is None else chosen
-        likelihood, (example, cost), rows = self._likelihood, self._example, self._rows
-        shape = (rows, *likelihood.row_shape, *[-1] * (outcome_of(example) == "categorical"))
-        size = min(int(np.clip(_BLOCK_COST // cost, 1, 4096)), 1 << (len(chosen) - 1).bit_length())
-        over_draws = MappedFunction if likelihood.is_of_network else PointFunction
+        is_categorical = outcome_of(self._example[0]) == "categorical"
+        shape = (self._rows, *self._likelihood.row_shape, *[-1] * is_categorical)
 
-        def one(draw: Nest, x: Nest, constants: Nest) -> list[tf.Tensor]:
-            distribution = likelihood.distribution(draw, x, constants)
-            return [tf.reshape(k, shape) for k in moments_of(distribution, with_variance, of_exp)]
+        def describe(distribution: Distribution, *_: Nest) -> tuple:
+            return (
+                *(tf.reshape(k, shape) for k in moments_of(distribution, with_variance, of_exp)),
+            )
 
-        def many(*arguments: Nest) -> list[tf.Tensor]:
-            """Rows first, which is how they are computed and how they are summed."""
-            order = [1, 0, *range(2, len(shape) + 1)]
-            return [tf.transpose(each, order) for each in over_draws(one)(*arguments)]
+        def rows_first(values: tuple, _: tf.Tensor) -> tuple:
+            """Which is how they are computed and how they are summed."""
+            return (*(tf.transpose(each, [1, 0, *range(2, len(shape) + 1)]) for each in values),)
 
-        is_large = cost * len(chosen) * self.num_rows / rows > _WORTH_COMPILING
-        mode: Mode = None if is_large else False if likelihood.is_of_network else "light"
-        program = likelihood.cache.program(("means", shape, with_variance, of_exp), many, mode)
-        for start in range(0, self.num_rows, rows):
-            span = slice(start, min(start + rows, self.num_rows))
-            x = tf.nest.map_structure(tf.constant, self._chunk(self._x, start, rows))
-            for done in range(0, len(chosen), size):
-                indices = chosen.take(np.arange(done, done + size), mode="clip")
-                draws = {name: value.take(indices, 0) for name, value in self._draws.items()}
-                found = map(np.asarray, program(draws, x, likelihood.constants))
-                real = (each[: span.stop - start, : len(chosen) - done] for each in found)
-                yield Block(slice(done, done + size), span, *(k.swapaxes(0, 1) for k in real))
+        name = "blocks", shape, with_variance, of_exp
+        for span, chunks in self._chunks(name, describe, rows_first, self._rows, chosen):
+            for draws, values, _ in chunks:
+                real = (each[: length_of(span), : length_of(draws)] for each in values)
+                yield Block(draws, span, *(each.swapaxes(0, 1) for each in real))
 
     def means_at(self, chosen: np.ndarray | None, of_exp: bool) -> np.ndarray:
         """The means of the `chosen` draws, by default all, as [draw, row, ...]."""

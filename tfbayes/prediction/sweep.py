@@ -1,7 +1,8 @@
 """Running a model's likelihood over many draws and many rows, in bounded memory."""
 
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Hashable, Iterator
+from functools import cache, cached_property
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -19,6 +20,16 @@ _FEW_ROWS, _MAX_ROWS = 16, 2048
 _CHUNK_COST = 2**21
 # Below this, compiling would take longer than the work.
 _WORTH_COMPILING = 2**28
+# Draws that take less room than this are copied into tensors once, for all spans of rows.
+_MOST_KEPT_BYTES = 2**26
+
+
+class Chunk(NamedTuple):
+    """What a program gave for some of the chosen draws, padding and all, and their total weight."""
+
+    draws: slice
+    values: list[np.ndarray]
+    mass: float
 
 
 class Sweep:
@@ -82,52 +93,78 @@ class Sweep:
 
         `reduce` shrinks a chunk of draws in the graph, and `combine` joins those on the host.
         """
-        chosen = np.arange(len(self._weights)) if chosen is None else chosen
-        likelihood, cost = self._likelihood, self._example[1]
         # Many samplers run for one draw at a time, so they need many rows in a call.
         rows = self._chunk_rows(most_chunks=1) if rng else self._rows
         if reduce is None:  # All draws of a row are then held at once.
-            most = _power_of_two(max(2**22 // len(chosen), 1) + 1) // 2
-            rows = min(rows, most)
+            count = len(self._weights if chosen is None else chosen)
+            rows = min(rows, _power_of_two(max(2**22 // count, 1) + 1) // 2)
+
+        def real(chunk: Chunk, span: slice) -> Nest:
+            if reduce:
+                return chunk.values, chunk.mass
+            return [each[: length_of(chunk.draws), : length_of(span)] for each in chunk.values]
+
+        outputs: list[np.ndarray] = []
+        for span, chunks in self._chunks(name, describe, reduce, rows, chosen, y, rng):
+            parts = combine(real(each, span) for each in chunks)
+            outputs = outputs or [np.empty((self.num_rows, *p.shape[1:]), p.dtype) for p in parts]
+            for output, part in zip(outputs, parts, strict=True):
+                output[span] = part[: length_of(span)]
+        return outputs
+
+    def _chunks(
+        self,
+        name: Hashable,
+        describe: Callable[..., tuple],
+        reduce: Callable[[tuple, tf.Tensor], tuple] | None,
+        rows: int,
+        chosen: np.ndarray | None,
+        y: Nest = (),
+        rng: np.random.Generator | None = None,
+    ) -> Iterator[tuple[slice, Iterator[Chunk]]]:
+        """Each span of so many `rows`, with what `describe` and `reduce` give for its draws."""
+        likelihood, cost = self._likelihood, self._example[1]
+        count = len(self._weights if chosen is None else chosen)
         size = int(np.clip(_CHUNK_COST * self._rows // (cost * rows), 1, 4096))
-        size = min(size, _power_of_two(len(chosen)))
+        size = min(size, _power_of_two(count))
 
         def one(point: tuple, x: Nest, y: Nest, constants: Nest) -> tuple:
             return describe(likelihood.distribution(point[0], x, constants), y, point[1])
 
         def many(points: tuple, weights: tf.Tensor, *shared: Nest) -> tuple:
-            values = (MappedFunction if likelihood.is_of_network else PointFunction)(one)(
-                points, *shared
-            )
+            over_draws = MappedFunction if likelihood.is_of_network else PointFunction
+            values = over_draws(one)(points, *shared)
             return reduce(values, weights) if reduce else values
 
-        large = cost * len(chosen) * self.num_rows / self._rows > _WORTH_COMPILING
+        large = cost * count * self.num_rows / self._rows > _WORTH_COMPILING
         mode: Mode = False if likelihood.is_of_network or rng else "light"
         key = "predict", name, likelihood.row_shape
         program = likelihood.cache.program(key, many, None if large and rng is None else mode)
 
-        def chunks(shared: tuple, num_rows: int) -> Iterator[Nest]:
-            for start in range(0, len(chosen), size):
-                places = start + np.arange(size)
-                indices, real = chosen[np.minimum(places, len(chosen) - 1)], places < len(chosen)
-                draws = {key: value.take(indices, 0) for key, value in self._draws.items()}
-                weights = self._weights[indices] * real
-                pairs = rng.integers(2**31, size=(size, 2), dtype=np.int32) if rng else ()
-                values = to_numpy(program((draws, pairs), weights, *shared))
-                yield (
-                    (values, weights.sum())
-                    if reduce
-                    else [k[: real.sum(), :num_rows] for k in values]
-                )
+        def padded_draws(start: int) -> tuple[Values, np.ndarray]:
+            places = np.minimum(np.arange(start, start + size), count - 1)
+            indices = places if chosen is None else chosen[places]
+            draws = {k: tf.constant(value.take(indices, 0)) for k, value in self._draws.items()}
+            return draws, self._weights[indices] * (np.arange(size) < count - start)
 
-        outputs: list[np.ndarray] = []
+        is_few = count * sum(each[0].nbytes for each in self._draws.values()) < _MOST_KEPT_BYTES
+        draws_from = cache(padded_draws) if is_few else padded_draws
+
+        def over_draws(*shared: Nest) -> Iterator[Chunk]:
+            for start in range(0, count, size):
+                draws, weights = draws_from(start)
+                pairs = rng.integers(2**31, size=(size, 2), dtype=np.int32) if rng else ()
+                values = [*map(np.asarray, program((draws, pairs), weights, *shared))]
+                yield Chunk(slice(start, min(start + size, count)), values, weights.sum())
+
         for start in range(0, self.num_rows, rows):
             own = tf.nest.map_structure(tf.constant, self._chunk((self._x, y), start, rows))
-            parts = combine(chunks((*own, likelihood.constants), min(rows, self.num_rows - start)))
-            outputs = outputs or [np.empty((self.num_rows, *p.shape[1:]), p.dtype) for p in parts]
-            for output, part in zip(outputs, parts, strict=True):
-                output[start : start + rows] = part[: self.num_rows - start]
-        return outputs
+            span = slice(start, min(start + rows, self.num_rows))
+            yield span, over_draws(*own, likelihood.constants)
+
+
+def length_of(span: slice) -> int:
+    return span.stop - span.start
 
 
 def _power_of_two(least: int) -> int:

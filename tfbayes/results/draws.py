@@ -63,7 +63,8 @@ class DrawSet:
 
     def equally_weighted(self, count: int) -> Values:
         """At most `count` draws that count equally, spread evenly over the run."""
-        return self.flat(self.evenly(count))
+        is_whole = self.weights is None and count >= np.prod(self.shape)
+        return self.flat(None if is_whole else self.evenly(count))
 
     def evenly(self, count: int) -> np.ndarray:
         """Flat indices of at most `count` equally weighted draws, spread evenly over the run."""

@@ -113,8 +113,10 @@ class Variable:
             value = value.values if isinstance(value, Categories) else value
         elif self.is_logical:
             value = _booleans(frame[self.text])
+        elif self.levels:
+            return columns.codes(frame[self.text], self.levels)
         else:
-            value = frame[self.text] if self.levels else columns.numbers(frame[self.text])
+            return columns.numbers(frame[self.text]).astype(float)[:, None]
         return self._encoded(self._as_table(value, frame))
 
     def require_rows_stand_alone(self, frame: pd.DataFrame) -> None:
