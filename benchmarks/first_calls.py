@@ -1,13 +1,14 @@
 """Time a first result, from a new model in a new process, beside the quickest Stans."""
 
+from argparse import Namespace
 from functools import partial
 from statistics import geometric_mean
 
-from benchmarks import harness, posteriordb
+from benchmarks import harness, posteriordb, samplers
 from benchmarks.formula_cases import CASES
 
 TARGET_ESS = 1000
-PARTS = ("formulas", "refits", "posteriors", "hierarchies", "later", "scale", "memory")
+PARTS = ("formulas", "refits", "posteriors", "hierarchies", "later", "centred", "scale", "memory")
 
 
 def quickest(job, options, python=None, **arguments):
@@ -63,6 +64,21 @@ def later_calls(options):
     harness.print_table(["ESS a second", *settings], rows)
 
 
+def centred(options):
+    """The warm ESS a second, measured as `samplers` does."""
+    settings = Namespace(**vars(options) | {"folder": options.posteriordb, "repeats": 3})
+    rows = []
+    for name in posteriordb.CENTRED:
+        both = [samplers.measure(each, name, settings).records for each in ("tfbayes", "nutpie")]
+        ours, theirs = (samplers.summarize(each, both[1]) for each in both)
+        rates = ours.get("rate"), theirs.get("rate")
+        rows.append(
+            [name, *rates, rates[0] / rates[1] if all(rates) else None, ours.get("accurate")]
+        )
+    header = ["ESS a second", "tfbayes", "nutpie", "Over nutpie", "Calls that match and pass"]
+    harness.print_table(header, rows)
+
+
 def print_jobs(options, *jobs):
     rows = []
     for title, job, arguments in jobs:
@@ -89,6 +105,8 @@ def main():
             posteriors(options, names)
     if "later" in options.parts and options.posteriordb:
         later_calls(options)
+    if "centred" in options.parts and options.posteriordb:
+        centred(options)
     if "scale" in options.parts:
         print_jobs(
             options,

@@ -1,4 +1,6 @@
-"""Five hierarchical models on posteriordb's data, each a plain log density in its usual form."""
+"""Hierarchical models on posteriordb's data, each a plain log density in its usual form."""
+
+from functools import partial
 
 import numpy as np
 import tensorflow as tf
@@ -113,6 +115,25 @@ def traffic_accident_nyc(data):
     return _target(log_prob, data, shapes, ["sigma"], rho=tfb.Sigmoid())
 
 
+def _centred_radon(data, varying):
+    """Of the intercept "a" and the slope "b", those in `varying` differ by county."""
+    scales = [f"sigma_{name}" for name in (*varying, "y")]
+
+    def log_prob(p, data):
+        a, b = (tf.gather(p[k], data["county"]) if k in varying else p[f"mu_{k}"] for k in "ab")
+        return _total(
+            *(tfd.Normal(ZERO, 10).log_prob(p[name]) for name in ("mu_a", "mu_b")),
+            *(tfd.HalfNormal(ONE).log_prob(p[name]) for name in scales),
+            *(tfd.Normal(p[f"mu_{k}"], p[f"sigma_{k}"]).log_prob(p[k]) for k in varying),
+            tfd.Normal(a + data["floor"] * b, p["sigma_y"]).log_prob(data["y"]),
+        )
+
+    shapes = {"mu_a": (), "mu_b": ()} | dict.fromkeys(varying, data["county"].max() + 1)
+    return _target(log_prob, data, shapes, scales)
+
+
 ARGUMENTS = {
-    each.__name__: each for each in (pilots, irt_2pl, radon_all, election88, traffic_accident_nyc)
+    **{k.__name__: k for k in (pilots, irt_2pl, radon_all, election88, traffic_accident_nyc)},
+    "centred_intercepts": partial(_centred_radon, varying="a"),
+    "centred_slopes": partial(_centred_radon, varying="ab"),
 }

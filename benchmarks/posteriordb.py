@@ -26,6 +26,8 @@ POSTERIORS = {
 
 # These have data but no reference draws, so they are checked against a peer's.
 HIERARCHIES = ("pilots", "irt_2pl", "radon_all", "election88", "traffic_accident_nyc")
+# Centred hierarchies of 89 and 65 parameters, on so many of radon_all's counties.
+CENTRED = {"centred_intercepts": 85, "centred_slopes": 30}
 ELECTION_GROUPS = ("age", "edu", "age_edu", "state", "region_full")
 
 
@@ -48,6 +50,9 @@ def _read(folder, stem):
 
 def load_data(folder, name):
     """The arrays that a model reads, with the response as `y` and indices counted from 0."""
+    if name in CENTRED:
+        whole = load_data(folder, "radon_all")
+        return {key: each[whole["county"] < CENTRED[name]] for key, each in whole.items()}
     raw = {k: np.asarray(v, np.float64) for k, v in _read(folder, f"data/data/{name}").items()}
 
     def indices(**keys):

@@ -1,5 +1,7 @@
 """The reference posteriors in PyMC, each to be called inside a `pm.Model`."""
 
+from functools import partial
+
 import numpy as np
 import pymc as pm
 import pytensor
@@ -101,6 +103,21 @@ def radon_all(county, floor, y):
         for k in "ab"
     )
     pm.Normal("y", a[county] + floor * b[county], pm.HalfNormal("sigma_y", 1), observed=y)
+
+
+def _centred_radon(county, floor, y, varying):
+    def effect(name):
+        mean = pm.Normal(f"mu_{name}", 0, 10)
+        if name not in varying:
+            return mean
+        scale = pm.HalfNormal(f"sigma_{name}", 1)
+        return pm.Normal(name, mean, scale, shape=int(county.max()) + 1)[county]
+
+    pm.Normal("y", effect("a") + floor * effect("b"), pm.HalfNormal("sigma_y", 1), observed=y)
+
+
+centred_intercepts = partial(_centred_radon, varying="a")
+centred_slopes = partial(_centred_radon, varying="ab")
 
 
 def election88(x, y, **groups):
