@@ -47,7 +47,7 @@ def run(fn):
     ],
 )
 def test_a_program_does_not_fall_back(monkeypatch, owner, name, fn):
-    monkeypatch.setattr(fused_loop, "_is_cpu_only", lambda: True)
+    monkeypatch.setattr(fused_loop, "is_cpu_only", lambda: True)
     monkeypatch.delattr(owner, name)
     with refused(name, "tensorflow"):
         run(fn)
@@ -80,7 +80,7 @@ def test_a_method_that_has_moved_is_named(monkeypatch, module, step, owner, name
         return result
 
     original = getattr(module, step)
-    monkeypatch.setattr(fused_loop, "_is_cpu_only", lambda: True)
+    monkeypatch.setattr(fused_loop, "is_cpu_only", lambda: True)
     monkeypatch.setattr(module, step, then_remove)
     with refused(name, "tensorflow"):
         run(scan)

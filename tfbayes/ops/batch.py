@@ -7,11 +7,17 @@ import tensorflow as tf
 from tfbayes.annotations import Nest
 from tfbayes.errors import ModelError
 
+# A choice among arrays of one shape is quicker than one that broadcasts, up to this size.
+_MOST_FILLED = 2**13
+
 
 def select(mask: tf.Tensor, chosen: Nest, other: Nest) -> Nest:
     """Pick whole batch members from two nests. `mask` covers the leading axes."""
 
     def pick(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+        is_alike = first.shape.is_fully_defined() and first.shape == second.shape
+        if is_alike and mask.shape in ((), first.shape[:1], first.shape):
+            return tf.raw_ops.Select(condition=mask, x=first, y=second)  # It takes half as long.
         trailing = (tf.newaxis,) * (first.shape.rank - mask.shape.rank)
         return tf.where(mask[(..., *trailing)] if trailing else mask, first, second)
 
@@ -30,7 +36,17 @@ def is_invalid(log_prob: tf.Tensor) -> tf.Tensor:
 
 def invalid_to_minus_inf(log_prob: tf.Tensor) -> tf.Tensor:
     """Replace NaN and +inf by -inf, so that such a point is never kept."""
-    return tf.where(is_invalid(log_prob), tf.constant(-math.inf, log_prob.dtype), log_prob)
+    return select(log_prob < math.inf, log_prob, _full_like(log_prob, -math.inf))
+
+
+def finite_or_zero(values: tf.Tensor) -> tf.Tensor:
+    return select(tf.math.is_finite(values), values, _full_like(values, 0.0))
+
+
+def _full_like(values: tf.Tensor, number: float) -> tf.Tensor:
+    """A constant that broadcasts to `values`: of their whole shape, if they are few."""
+    is_small = (values.shape.num_elements() or math.inf) <= _MOST_FILLED
+    return tf.constant(number, values.dtype, values.shape if is_small else ())
 
 
 def check_one_per_point(log_prob: tf.Tensor, count: int) -> tf.Tensor:

@@ -8,6 +8,7 @@ import weakref
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.special
 import tensorflow as tf
 import tensorflow_probability as tfp
 
@@ -80,6 +81,41 @@ def test_much_work_is_compiled_at_the_same_step_whatever_ran_before(traces, monk
     np.testing.assert_array_equal(tb.sample(target, **options).draws, first.draws)
     np.testing.assert_allclose(first.variance(), [0.25, 9], rtol=0.1)
     assert traces.count(True) == 1
+
+
+def test_a_gaussian_process_is_never_compiled(traces, monkeypatch):
+    monkeypatch.setattr(compiling, "_COMPILING", -10)
+    x, y = TABLE["x"].to_numpy()[:10], np.sin(TABLE["x"].to_numpy()[:10])
+    shape = np.exp(-np.abs(x[:, None] - x)) + 0.1 * np.eye(10)
+
+    def log_prob(log_variance):
+        factor = tf.linalg.cholesky(tf.exp(log_variance) * shape)
+        return tfd.MultivariateNormalTriL(scale_tril=factor).log_prob(y)
+
+    result = tb.sample(tb.Target(log_prob, np.float64(0)), seed=0)
+    # The variance is inverse gamma.
+    exact = np.log(y @ np.linalg.solve(shape, y) / 2) - scipy.special.digamma(5)
+    assert result.mean() == pytest.approx(
+        exact, abs=4 * np.sqrt(scipy.special.polygamma(1, 5) / 4000)
+    )
+    assert result.diagnostics.ok and not any(traces)
+
+
+@pytest.mark.parametrize(
+    "compiling_takes, programs", [(100, 1), pytest.param(-10, 2, marks=pytest.mark.slow)]
+)
+def test_a_loop_is_compiled_once_for_the_checks_and_the_chains(
+    traces, monkeypatch, compiling_takes, programs
+):
+    def log_prob(x):
+        return -0.5 * tf.reduce_sum(
+            tf.scan(lambda total, k: total + k * x, np.full(20, 0.1), 0 * x - 1)[-1] ** 2
+        )
+
+    monkeypatch.setattr(compiling, "_COMPILING", compiling_takes)
+    result = tb.sample(tb.Target(log_prob, np.zeros(2)), target_ess=1000, seed=0)
+    assert result.diagnostics.ok and traces.count(True) == programs
+    np.testing.assert_allclose([result.mean(), np.sqrt(result.variance())], 0.5, atol=0.07)
 
 
 @pytest.mark.filterwarnings("ignore:The fit does not match")

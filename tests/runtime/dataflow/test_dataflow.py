@@ -1,5 +1,8 @@
 """The compiler's values and gradients are TensorFlow's own."""
 
+import itertools
+from functools import partial
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -7,12 +10,12 @@ import tensorflow_probability as tfp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tfbayes.models.densities.hoisting import LightFunction
 from tfbayes.runtime.compiled import graphs
 from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.dataflow import gradients
 from tfbayes.runtime.dataflow.function import Dataflow
 from tfbayes.runtime.dataflow.node import Unsupported
-from tfbayes.runtime.dataflow.writing import bundle
 
 tfd, tfb = tfp.distributions, tfp.bijectors
 RNG = np.random.default_rng(0)
@@ -55,6 +58,11 @@ CASES = {
     "student": lambda b, d: tfd.StudentT(3 / b[0], b[1], b[2]).log_prob(d["x"][:, 0]),
     "beta": lambda b, d: tfd.Beta(b[0], b[1:3]).log_prob(b[3]),
     "simplex": lambda b, d: tfd.Dirichlet(b[:3]).log_prob(tfb.SoftmaxCentered()(b[4:])),
+    "cancelling": lambda b, d: b * b[0] / b[0] + b[1] / b[1] * b + 0.0 * b[2] - b * b,
+    "signs": lambda b, d: (
+        tfd.HalfCauchy(np.float64(0), 2).log_prob(tf.exp(b)) + tf.math.xlogy(0 * b, b)
+    ),
+    "underflow": lambda b, d: b * tf.cast(tf.exp(-1500 * b) > 0, b.dtype),
     "unused": lambda b, d: tf.cast(d["x"][0], b.dtype),
 }
 UNARY = [tf.abs, tf.negative, tf.math.reciprocal, tf.square, tf.sqrt, tf.math.rsqrt, tf.exp]
@@ -78,7 +86,11 @@ def flow_of(fn, points=POINTS, data=DATA):
 
 
 def assert_agrees(fn, points=POINTS, data=DATA, tolerance=1e-10):
-    found = ProgramCache().program("test", flow_of(fn, points, data), "light")(points, data)
+    flow = flow_of(fn, points, data)
+    found = ProgramCache().program("test", flow, "light")(points, data)
+    hoisted = LightFunction(flow, data, ProgramCache(), len(points))(points)
+    for own, other in zip(found, hoisted, strict=True):
+        np.testing.assert_allclose(own, other, tolerance, tolerance)
     for point, value, slope in zip(map(tf.constant, points), *found, strict=True):
         with tf.GradientTape() as tape:
             tape.watch(point)
@@ -101,6 +113,85 @@ def test_every_elementwise_rule(dtype, tolerance):
         return tf.stack([each(b) for each in UNARY] + [each(b, b[2]) for each in binary])
 
     assert_agrees(total_of(fn), POINTS.astype(dtype), {}, tolerance)
+
+
+def test_a_batch_that_is_transposed_by_a_gather():
+    assert_agrees(total_of(lambda b, d: tf.sin(b)), RNG.normal(size=(3, 600)), {})
+
+
+def kernel(b, size):
+    """Positive definite, and with no two entries of a triangle alike."""
+    x = np.sort(np.random.default_rng(size).uniform(0, 4, size))
+    return b[0] * tf.exp(-b[1] * np.abs(x[:, None] - x)) + b[2] * np.eye(size)
+
+
+def full(b, *shape):
+    """Its upper triangle is not zero, and its diagonal is large."""
+    entries = np.random.default_rng(0).normal(size=(6, *shape))
+    return tf.sin(tf.reduce_sum(tf.reshape(b, [6] + [1] * len(shape)) * entries, 0)) + 4 * np.eye(
+        *shape[-2:]
+    )
+
+
+def solved(matrix, x):
+    flags = itertools.product((False, True), repeat=2)
+    return tf.stack([tf.linalg.triangular_solve(matrix, x, *each) for each in flags])
+
+
+def process(b, n, kind=tfp.math.psd_kernels.MaternThreeHalves):
+    x, noise = DATA["x"][:n, :2], {"observation_noise_variance": b[2]}
+    return tfd.GaussianProcess(kind(b[0], b[1]), x, **noise).log_prob(DATA["x"][:n, 2])
+
+
+MATRIX_CASES = {
+    "factor": lambda b, n: tf.linalg.cholesky(kernel(b, n)),
+    "factors": lambda b, n: tf.linalg.cholesky(tf.stack([kernel(b, n), kernel(b[3:], n)])),
+    "solve": lambda b, n: solved(full(b, n, n), full(b, n, 2)),
+    "fixed matrix": lambda b, n: solved(full(POINTS[0], n, n), full(b, 3, n, 2)),
+    "fixed columns": lambda b, n: solved(full(b, 1, n, n), full(POINTS[0], 2, 3, n, 2)),
+    "many matrices": lambda b, n: solved(full(b, 2, n, n), full(b, n, 1)),
+    "many fixed matrices": lambda b, n: solved(full(POINTS[0], 2, n, n), full(b, 3, 1, n, 1)),
+    "multivariate normal": lambda b, n: tfd.MultivariateNormalTriL(
+        b[5] * np.ones(n), tf.linalg.cholesky(kernel(b, n))
+    ).log_prob(WIDE.reshape(-1, n)[:9]),
+    "process": process,
+    "smooth process": partial(process, kind=tfp.math.psd_kernels.ExponentiatedQuadratic),
+}
+
+
+@pytest.mark.parametrize("size", [3, 8], ids=["written out", "by TensorFlow's ops"])
+@pytest.mark.parametrize("fn", MATRIX_CASES.values(), ids=MATRIX_CASES)
+def test_linear_algebra(fn, size):
+    assert_agrees(total_of(lambda b, d: fn(b, size)), POINTS[:2], {}, 1e-9)
+
+
+@pytest.mark.parametrize("flags", itertools.product((False, True), repeat=2))
+def test_large_products(flags):
+    def fn(b, data):
+        sides = (full(b, 2, 14, 15), full(b, 15, 16)), flags
+        return tf.matmul(
+            *(tf.linalg.adjoint(k) if on else k for k, on in zip(*sides, strict=True)), *flags
+        )
+
+    assert_agrees(total_of(fn), POINTS[:2], {}, 1e-9)
+
+
+@pytest.mark.parametrize("size", [3, 8])
+def test_only_the_point_without_a_factor_gets_nan(size):
+    fn, points = total_of(lambda b, d: tf.linalg.cholesky(kernel(b, size))), POINTS.copy()
+    points[1, 2] = -5
+    values, _ = flow_of(fn, data={})(points, {})
+    assert np.isnan(values).tolist() == [False, True, False]
+
+
+def test_a_kernel_that_is_singular_by_rounding_has_a_factor():
+    x = np.linspace(0, 1, 12)
+
+    def fn(b, data):
+        return tf.reduce_sum(tf.linalg.cholesky(tf.exp(-b[0] * np.square(x[:, None] - x))) ** 2)
+
+    np.testing.assert_allclose(flow_of(fn, data={})(POINTS, {})[0], 12)
+    assert np.isnan(fn(tf.constant(POINTS[0]), {}))
 
 
 def test_a_wrong_rule_is_noticed(monkeypatch):
@@ -131,7 +222,7 @@ def test_regrouping_changes_nothing(first, second):
     "fn",
     [
         lambda b, d: tf.scan(tf.add, b),
-        lambda b, d: tf.linalg.cholesky(square(b)),
+        lambda b, d: tf.linalg.inv(square(b)),
         lambda b, d, kept=tf.Variable(POINTS[0]): b * kept,  # noqa: B008
         lambda b, d: tfd.Normal(b, b, validate_args=True).log_prob(b),
         lambda b, d: tf.gather(b, tf.argmax(b)),
@@ -152,9 +243,8 @@ def test_hoisted_code_is_shared_by_other_rows_and_numbers():
 
         data = {"x": DATA["x"][:count]}
         flow = flow_of(fn, data=data)
-        ahead, [code] = flow.hoisted(len(POINTS), ((0, 1),), is_bundled=True)
-        found = code(tf.constant(POINTS), bundle(ahead(tf.constant(data["x"]))))
+        found = LightFunction(flow, data, ProgramCache(), len(POINTS))(POINTS)
         for own, expected in zip(found, flow(POINTS, data), strict=True):
             np.testing.assert_allclose(own, expected, 1e-12)
-        digests.add(code.digest)
+        digests.add(flow.hoisted(len(POINTS), is_light=True).code().digest)
     assert len(digests) == 1

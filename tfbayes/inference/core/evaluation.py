@@ -2,24 +2,29 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Generic
 
 import numpy as np
 
 from tfbayes.annotations import Nest
-from tfbayes.models.densities.for_chains import ChainDensity
+from tfbayes.models.densities.for_chains import ChainDensity, usual_width
+from tfbayes.models.densities.hoisting import LightFunction
 from tfbayes.models.densities.summed import SummedDensity
 from tfbayes.models.parameters.layout import constrain
 from tfbayes.models.probe import Probe
 from tfbayes.models.problem import Problem, Structure
-from tfbayes.runtime.compiled.program import Mode, map_rows
+from tfbayes.runtime.compiled.fused_loop import is_cpu_only
+from tfbayes.runtime.compiled.program import ProgramCache, map_rows
 from tfbayes.runtime.dataflow.function import Dataflow
 
 _BATCH_COST = 2**24
 # Compiling takes about as long as this much work. Searches make about so many small calls.
 _WORTH_COMPILING, _USUAL_CALLS = 2**31, 16
-# With more work than these in a point, it is not padded to a batch, and its rows are pooled.
-_WORTH_A_CALL, _WORTH_POOLING = 2**17, 2**13
+# The most work in a call that is mostly padding. Past the second in a point, rows are pooled.
+_WORTH_A_CALL, _WORTH_POOLING = 2**21, 2**13
+# The batch for a loop or for much work, where padding is costly. So many chains share a thread.
+_NARROW = 4
 
 
 class Evaluator(Generic[Structure]):
@@ -40,6 +45,7 @@ class Evaluator(Generic[Structure]):
         self.sums: SummedDensity | None = None
         self.num_gradients = 0
         self._pooled: ChainDensity | None = None
+        self._light = ProgramCache()
 
     @property
     def _call_cost(self) -> int:
@@ -53,7 +59,9 @@ class Evaluator(Generic[Structure]):
     def takes_batches(self) -> bool:
         """Whether a few points are better padded to a batch than evaluated one by one."""
         flow = None if self.sums else self._flow(self.has_gradient)
-        return flow.work <= _WORTH_A_CALL if flow else not self.is_expensive
+        if flow:
+            return _NARROW * flow.work <= _WORTH_A_CALL
+        return not self.is_expensive or (self.density.has_small_loop and not self.sums)
 
     @contextlib.contextmanager
     def on_sample(self) -> Iterator[None]:
@@ -83,20 +91,33 @@ class Evaluator(Generic[Structure]):
         return self._evaluate("values_and_gradients", points)
 
     def _evaluate(self, name: str, points: np.ndarray) -> Nest:
-        # Only a few sizes, since each is compiled.
-        size = self.batch_size(1024 if len(points) > 256 else 16)
         flow = None if self.sums else self._flow(with_gradient=name != "values")
-        size = 1 if len(points) < size <= 16 and not self.takes_batches else size
+        size = self._size_for(len(points), flow)
         if self.sums:
             return self.sums.evaluate(name, self.cast(points), size)
-        is_quick = flow and max(len(points), _USUAL_CALLS * size) * flow.work < _WORTH_COMPILING
-        mode: Mode = "light" if is_quick and not self.jit_compile else self.jit_compile
-        if self._pooled:
-            program = self.cache.program(flow, self._pooled.values_and_gradients, mode)
-            found = map_rows(program, self.cast(points), size, self._pooled.data)
-            return found[0] if name == "values" else found
-        program = self.cache.program(name, getattr(self.density, name), mode)
-        return map_rows(program, self.cast(points), size, self.data)
+        data = self._pooled.data if self._pooled else self.data
+        if flow and self._is_light(flow, max(len(points), _USUAL_CALLS * size)):
+            make = partial(LightFunction, flow, data, self.cache, size)
+            found = self._light.get((flow, size), make)(self.cast(points))
+        else:
+            code: Nest = self._pooled.flow if self._pooled else getattr(self.density, name)
+            program = self.cache.program(code if self._pooled else name, code, self.jit_compile)
+            found = map_rows(program, self.cast(points), size, data)
+        return found[0] if self._pooled and name == "values" else found
+
+    def _size_for(self, count: int, flow: Dataflow | None) -> int:
+        """Only a few sizes, since each is compiled. The small ones are those that chains take."""
+        if count > 256:
+            return self.batch_size(1024)
+        if not (flow or self.sums) and self.density.has_small_loop:
+            return _NARROW
+        is_heavy = flow and flow.work > _WORTH_A_CALL // 16
+        size = self.batch_size(_NARROW if is_heavy else usual_width(flow, self.dim) or 16)
+        return 1 if count < size and not self.takes_batches else size
+
+    def _is_light(self, flow: Dataflow, count: int) -> bool:
+        is_quick = count * flow.work < _WORTH_COMPILING
+        return not self.jit_compile and (is_quick or (is_cpu_only() and not flow.suits_xla))
 
     def _flow(self, with_gradient: bool) -> Dataflow | None:
         return self._pooled.flow if self._pooled else self.density.flow(self.data, with_gradient)

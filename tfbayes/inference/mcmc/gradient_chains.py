@@ -59,8 +59,7 @@ class GradientChains(Chains):
         replicas = replicas or run.num_replicas(num_chains, 4 * self._density.cost)
         super().__init__(run, num_chains, replicas)
         self.shared["centre"], self._num_draws = run.start, num_draws
-        can_wait = self._density.flow and (run.replicas.on_cpu or run.jit_compile is False)
-        self.is_light, self._light_seconds = bool(can_wait and not run.jit_compile), 0.0
+        self.is_light, self._light_seconds = self._can_wait(), 0.0
         self.fitter, self.scale = fitter, np.ones(run.dim)
         self.max_steps = MAX_STEPS
         self.extra_warm_ups = 0
@@ -73,6 +72,18 @@ class GradientChains(Chains):
     def place(self, positions: np.ndarray) -> None:
         self.state |= state_at(self.run, positions)
 
+    def _can_wait(self) -> bool:
+        """Whether the steps can begin as a plain graph."""
+        run = self.run
+        if self._density.flow:
+            return not run.jit_compile and (run.replicas.on_cpu or run.jit_compile is False)
+        is_open = run.jit_compile is None and not self._density.is_summed
+        return is_open and run.density.has_small_loop and self._compiled_apart() is not None
+
+    def _compiled_apart(self) -> ChainDensity | None:
+        points = np.tile(self.run.start, (self.num_chains // self.replicas, 1))
+        return self._density.compiled_apart(self.run.cache, points)
+
     def use(self, move: str) -> None:
         self.move = move
         density, problem = self._density, self.run.problem
@@ -80,6 +91,8 @@ class GradientChains(Chains):
             form = self.num_chains // self.replicas, self.is_light
             make = partial(density.hoisted, problem.cache, *form)
             density = problem.memo.get((density.key, *form), make)
+        elif self.is_light:
+            density = self._compiled_apart() or density
         self.shared["data"], self._num_ops = density.data, density.num_ops
         self.stepper = _stepper(self, density, is_shared=bool(self._density.flow))
 
@@ -92,14 +105,18 @@ class GradientChains(Chains):
 
     def _compile_if_worthwhile(self, steps: int, is_drawing: bool) -> None:
         """Go by the work that is ahead or, as that is unsure in warm-up, by what has been done."""
-        assert self._density.flow
-        sizes = self.run.dim, self.num_chains // self.replicas, self.reparameterisation is not None
-        each = compiling.seconds_a_gradient(self._density.flow.work, self._num_ops, *sizes)
+        if (flow := self._density.flow) and not flow.suits_xla:
+            return
+        is_curved = self.reparameterisation is not None
+        sizes = self._num_ops, self.run.dim, self.num_chains // self.replicas
+        each = compiling.saved_a_gradient(flow.work if flow else 0, *sizes, is_curved)
         most = AdaptationSettings(*self.shared["adaptation"]).max_steps
         length = min(self.length / self.step_size + 0.5, float(most))
         ahead = max(steps, self._num_draws) * length if is_drawing else self._num_draws * 2
         self._light_seconds += steps * length * each
-        if compiling.is_repaid(max(ahead * each, self._light_seconds), self._num_ops):
+        # Drawing goes on in rounds, each of which may be the last.
+        saved = max(ahead * each, self._light_seconds / (1 + is_drawing))
+        if saved > compiling.seconds_to_compile(self._num_ops, is_curved):
             self.is_light = False
             self.use(self.move)
 
@@ -200,7 +217,7 @@ def _stepper(chains: GradientChains, density: ChainDensity, is_shared: bool) -> 
     width = chains.num_chains // chains.replicas
     capacity, move = capacity_for(width * dim, 128), MOVES[chains.move]
     with_value, gradient_only = density.values_and_gradients, density.gradient_only
-    is_summed = density.is_summed
+    is_summed, parts = density.is_summed, _parts_in_use(chains)
 
     def noise(seed: tf.Tensor, *_: Nest) -> dict[str, tf.Tensor]:
         seeds = random.split(seed, 3)
@@ -215,6 +232,7 @@ def _stepper(chains: GradientChains, density: ChainDensity, is_shared: bool) -> 
     def step(state: State, shared: Nest, noise: Nest) -> tuple[State, Records]:
         settings = AdaptationSettings(*tf.unstack(shared["adaptation"]))
         change, level = shared.get("reparameterisation"), state["log_prob"]
+        change = getattr(change, parts[0]) if len(parts) == 1 else change
 
         def on_data(code: Callable) -> ValueAndGradient:
             def evaluate(points: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -246,14 +264,23 @@ def _stepper(chains: GradientChains, density: ChainDensity, is_shared: bool) -> 
         used = tf.exp(state["log_step"]) if step_size is None else step_size
         record |= {**report._asdict(), **extras, "step_size": used, "log_step": state["log_step"]}
         del record["is_invalid"]
-        log_step = _tuned_log_step(state["log_step"], rate, length[0, 0], settings)
+        log_length = tf.raw_ops.Slice(input=tf.reshape(length, [2]), begin=[0], size=[1])
+        log_step = _tuned_log_step(state["log_step"], rate, log_length, settings)
         counts = count_events(state["counts"], *events)
         state = {**point._asdict(), "log_step": log_step, "length": length, "counts": counts}
-        return state, {**record, "log_length": length[:, 0]}
+        return state, {**record, "log_length": log_length}
 
-    key = chains.move, move, width, chains.reparameterisation is not None, density.key
+    key = chains.move, move, width, parts, density.key
     kind = {"is_collective": is_summed, "is_light": chains.is_light, "is_shared": is_shared}
     return Stepper(key, noise, step, capacity, 30 * width * density.cost, chains.replicas, **kind)
+
+
+def _parts_in_use(chains: GradientChains) -> tuple[str, ...]:
+    """Of the reparameterisation. A compiled program takes both, so that one serves every fit."""
+    if (change := chains.reparameterisation) is None:
+        return ()
+    is_used = {"curve": change.curve.slopes.any(), "shear": change.shear.place.any()}
+    return tuple(name for name, each in is_used.items() if each or not chains.is_light)
 
 
 def _tuned_log_step(
@@ -261,11 +288,11 @@ def _tuned_log_step(
 ) -> tf.Tensor:
     # An acceptance rate near 0 does not say how much too long the step is, so shrink it faster.
     alone = rate - tf.cast(rate < 1e-3, rate.dtype)
-    signal = settings.pooled * chees.harmonic_mean(rate) + (1 - settings.pooled) * alone
+    signal = alone + settings.pooled * (chees.harmonic_mean(rate) - alone)
     tuned = log_step + settings.step_rate * (signal - settings.target_accept)
     # A step much longer than the whole trajectory is never taken, so nothing would limit it.
     tuned = tf.clip_by_value(tuned, -40.0, log_length + 0.2)
-    return tf.where(settings.step_rate > 0, tuned, log_step)
+    return select(settings.step_rate > 0, tuned, log_step)
 
 
 def _density_over_rows(run: Run, num_chains: int) -> ChainDensity:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tfbayes.diagnostics import checks, convergence
 from tfbayes.inference.core.run import Run
-from tfbayes.inference.mcmc import compiling, drawing
+from tfbayes.inference.mcmc import drawing
 from tfbayes.inference.mcmc.chains import default_num_chains
 from tfbayes.inference.mcmc.drawing import Draws, Goal
 from tfbayes.inference.mcmc.driver import run_chains
@@ -15,7 +15,7 @@ from tfbayes.inference.mcmc.geometry.metric_fit import DenseOrLowRank
 from tfbayes.inference.mcmc.gradient_chains import GradientChains
 from tfbayes.inference.mcmc.policy import ChainOptions, Findings, Ledger, Policy
 from tfbayes.inference.mcmc.schedule import WindowedSchedule
-from tfbayes.models.densities.for_chains import ChainDensity
+from tfbayes.models.densities.for_chains import ChainDensity, usual_width
 from tfbayes.results.posterior import Posterior
 
 _REMEDY = "Raise num_draws and num_warmup, or reparameterise the model."
@@ -160,19 +160,20 @@ POLICY = Policy(WindowedSchedule(), RetryBudget(), _judge, METRIC)
 def sample_by_gradients(run: Run, options: ChainOptions) -> Posterior:
     density = None if run.split == "rows" else ChainDensity.cheapest(run.problem, run.probe)
     cost = density.cost if density else run.problem.cost
-    is_small = bool(density and compiling.is_small(density.flow, run.dim)) and not run.jit_compile
-    count = options.num_chains or default_num_chains(run, _affordable_chains(run, cost, is_small))
+    flow = density.flow if density and run.replicas.on_cpu and not run.jit_compile else None
+    width = usual_width(flow, run.dim)
+    count = options.num_chains or default_num_chains(run, width or _affordable_chains(run, cost))
     drawing.require_room(run, count, options.num_draws)
-    replicas = run.num_replicas(count, 0) if is_small else None
+    replicas = run.num_replicas(count, 0) if width else None
     steps = options.thin * (options.num_draws or options.target_ess // count)
     accept = options.target_accept
     chains = GradientChains(run, options.method, count, METRIC, accept, replicas, density, steps)
     return run_chains(chains, POLICY, options)
 
 
-def _affordable_chains(run: Run, cost: int, is_small: bool) -> int:
+def _affordable_chains(run: Run, cost: int) -> int:
     """The default number of chains. Each needs a warm-up, so many pay only if they are cheap."""
     if not run.replicas.on_cpu:
         return 256 if cost < 2**16 else 64 if cost < 2**20 else 8
     # Split by rows, all chains are one batch, and eight fill a CPU's vector registers.
-    return 16 if is_small or cost < 2**11 else 8 if cost < 2**21 or run.split == "rows" else 4
+    return 16 if cost < 2**11 else 8 if cost < 2**21 or run.split == "rows" else 4

@@ -1,8 +1,6 @@
 """A problem's log density on batches of flat, unconstrained points."""
 
-import contextlib
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,10 +11,9 @@ from tfbayes.data.rows.nests import length, take
 from tfbayes.errors import ModelError, PrivateAPIError
 from tfbayes.models.parameters.layout import Layout
 from tfbayes.runtime.compiled import graphs, randomness
-from tfbayes.runtime.compiled.batching import MappedFunction, UserFunction
+from tfbayes.runtime.compiled.batching import PointFunction, UserFunction
 from tfbayes.runtime.dataflow.algebra import apply, plus
 from tfbayes.runtime.dataflow.function import Dataflow, arguments_like, call
-from tfbayes.runtime.dataflow.node import Unsupported, argument
 from tfbayes.runtime.dataflow.shapes import reshape
 
 
@@ -45,7 +42,10 @@ class Density:
             raise randomness.refusal("The log density")
         self.is_batched = self._user.batched
         self._may_flow = not (self.is_batched or is_network)
-        self._flows: dict[tuple[str, bool], Dataflow | None] = {}
+        self._point = tf.TensorSpec([layout.size], layout.dtype)
+        self._values = PointFunction(self.value, self._read)
+        # The tape goes inside the map. Around it, XLA compiles again at every call.
+        self._both = PointFunction(with_gradient(self.value), self._read_with_gradient)
         self.cost = self._user.cost + 4 * layout.size
         self.in_python, self.broadcast = self._user.in_python, self._user.broadcast
         if batched:
@@ -58,6 +58,10 @@ class Density:
                 "return one number: add its terms up with tf.reduce_sum. If it takes a batch of "
                 "points, pass batched=True."
             )
+
+    @property
+    def has_small_loop(self) -> bool:
+        return self._may_flow and self._user.has_small_loop
 
     def _params_at(self, flat: np.ndarray) -> Nest:
         layout = self._layout
@@ -80,35 +84,27 @@ class Density:
 
     def flow(self, data: Nest, with_gradient: bool = False) -> Dataflow | None:
         """The density of one flat point on such data, or None if TensorFlow must map it."""
-        if (key := (graphs.structure(data), with_gradient)) not in self._flows:
-            self._flows[key] = None
-            with contextlib.suppress(Unsupported):
-                if with_gradient and (plain := self.flow(data)):
-                    self._flows[key] = plain.with_gradient()
-                elif self._may_flow and not with_gradient:
-                    self._flows[key] = self._read(data)
-        return self._flows[key]
+        return (self._both if with_gradient else self._values).flow(self._point, data)
 
-    def _read(self, data: Nest) -> Dataflow:
+    def _read(self, point: tf.TensorSpec, data: Nest) -> Dataflow | None:
         layout = self._layout
-        point = argument(tf.TensorSpec([layout.size], layout.dtype), varies=True)
-        values, log_det = call(layout.traced(), point)
-        shared = arguments_like(data, varies=False)
+        if not (self._may_flow and (constrained := layout.flow())):
+            return None
+        (values, log_det), shared = constrained.outputs, arguments_like(data, varies=False)
         value = reshape(call(self._user.traced_for(data), layout.schema.pack(values), shared), ())
         value = apply("Cast", value, dtype=tf.float64 if self._is_term else layout.dtype)
-        return Dataflow(point, (shared,), value if self._is_term else plus(value, log_det))
+        total = value if self._is_term else plus(value, log_det)
+        return Dataflow(constrained.point, (shared,), total)
+
+    def _read_with_gradient(self, point: tf.TensorSpec, data: Nest) -> Dataflow | None:
+        plain = self.flow(data)
+        return plain and plain.with_gradient()
 
     def values(self, points: tf.Tensor, data: Nest) -> tf.Tensor:
-        return (self.flow(data) or self._mapped[0])(points, data)
+        return (self.value if self.is_batched else self._values)(points, data)
 
     def values_and_gradients(self, points: tf.Tensor, data: Nest) -> tuple[tf.Tensor, tf.Tensor]:
-        return (self.flow(data, with_gradient=True) or self._mapped[1])(points, data)
-
-    @cached_property
-    def _mapped(self) -> list[Callable]:
-        # The tape goes inside the map. Around it, XLA compiles again at every call.
-        both = [self.value, with_gradient(self.value)]
-        return both if self.is_batched else [*map(MappedFunction, both)]
+        return (with_gradient(self.value) if self.is_batched else self._both)(points, data)
 
     def value(self, flat: tf.Tensor, data: Nest) -> tf.Tensor:
         layout = self._layout

@@ -1,5 +1,6 @@
 """The cheapest form of a problem's density, for chains that take very many gradients of it."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -10,18 +11,26 @@ import tensorflow as tf
 from tfbayes.annotations import Nest
 from tfbayes.data.pooling import pool
 from tfbayes.models.densities.density import Density
+from tfbayes.models.densities.hoisting import hoist, on_this_device
 from tfbayes.models.problem import Problem
 from tfbayes.runtime.checkpoints.identity import is_close
+from tfbayes.runtime.compiled import graphs
 from tfbayes.runtime.compiled.program import ProgramCache, to_numpy
 from tfbayes.runtime.dataflow import row_sums
 from tfbayes.runtime.dataflow.function import Dataflow, arguments_like, fixed_code, work_of
-from tfbayes.runtime.dataflow.writing import Code, bundle
+from tfbayes.runtime.dataflow.node import varying
+from tfbayes.runtime.dataflow.writing import Code
 
 # A sum over fewer rows costs little beside the rest of a step.
 _LEAST_ROWS = 256
 # Leaving the value out puts the density in the program twice, so it must save this much work, and
 # this share.
 _LEAST_SAVED, _LEAST_SHARE_SAVED = 2**10, 0.3
+# In a plain graph, starting an op takes as long as this much work, and calling XLA as so many ops.
+_AN_OP, _OPS_IN_A_CALL = 600, 60
+# Below these, starting a leapfrog step's ops takes longer than their work for 32 or 16 points.
+_TINY_WORK, _SMALL_WORK = 10_000, 2**14
+_LEAPFROG_WORK = 40  # For each coordinate.
 
 
 class ChainDensity(NamedTuple):
@@ -33,7 +42,7 @@ class ChainDensity(NamedTuple):
     key: tuple = ()  # Identifies the code among the forms of one problem's density.
     gradient_only: Nest = None  # Code for steps that ignore the values, if that saves much.
     is_summed: bool = False  # Whether it is a float64 sum over parts, which XLA cannot compile.
-    num_ops: int = 0  # Known once it is `hoisted`.
+    num_ops: int = 0  # What a plain graph runs for one gradient, once that is known.
 
     @classmethod
     def plain(cls, problem: Problem) -> "ChainDensity":
@@ -61,18 +70,29 @@ class ChainDensity(NamedTuple):
         Its key then stands for the code alone, which problems of one form share.
         """
         assert self.flow
-        choices = ((0, 1), (1,))[: 1 + value_is_expensive(self.flow)]
-        ahead, codes = self.flow.hoisted(width, choices, is_bundled=is_light)
-        data = cache.program(ahead, ahead, "light")(*_on_this_device(self.data))
-        data = [bundle(data)] if is_light and data else data
+        flow, hoisted = self.flow, self.flow.hoisted(width, is_light)
+        codes = [hoisted.code()]
+        if value_is_expensive(flow, _AN_OP // width if is_light else 0):
+            codes.append(hoisted.code(skipped=1))
+        data = hoist(flow, self.data, cache, width, is_light)
         whole, *others = (partial(_run, each) for each in codes)
         key, cheaper = tuple(each.digest for each in codes), next(iter(others), None)
         return ChainDensity(whole, data, self.cost, key, cheaper, num_ops=codes[-1].num_ops)
 
+    def compiled_apart(self, cache: ProgramCache, points: np.ndarray) -> "ChainDensity | None":
+        """For a light sampler: a call of the program that XLA compiled to check the start."""
+        program = cache.program("values_and_gradients", self.values_and_gradients, None)
+        compiled = program.trace_for(points, self.data).compiled_part
+        if not graphs.is_for_xla(compiled):
+            return None
+        return self._replace(values_and_gradients=compiled, key=(compiled,), num_ops=_OPS_IN_A_CALL)
 
-def _on_this_device(data: Nest) -> list[tf.Tensor]:
-    """A program that passes an argument on would leave it where it was."""
-    return [*map(tf.identity, tf.nest.flatten(data))]
+
+def usual_width(flow: Dataflow | None, dim: int) -> int | None:
+    """So many points take little longer than one does. None if a single one is much work."""
+    work = flow.work + _LEAPFROG_WORK * dim if flow else math.inf
+    is_tiny = work + dim**2 / 2 < _TINY_WORK  # With the products by a dense mass matrix.
+    return 32 if is_tiny else 16 if work < _SMALL_WORK else None
 
 
 def _run(code: Code, points: tf.Tensor, data: list) -> tuple[tf.Tensor, tf.Tensor]:
@@ -80,12 +100,15 @@ def _run(code: Code, points: tf.Tensor, data: list) -> tuple[tf.Tensor, tf.Tenso
     return values[0] if values else tf.zeros(points.shape[:1], points.dtype), gradients
 
 
-def value_is_expensive(flow: Dataflow | None) -> bool:
-    """Whether the gradient of a density alone is much less work than both it and the value."""
+def value_is_expensive(flow: Dataflow | None, an_op: int = 0) -> bool:
+    """Whether the gradient of a density alone is much less work than both it and the value.
+
+    `an_op` is the work that starting an op counts for.
+    """
     if flow is None:
         return False
-    saved = flow.work - work_of(flow.outputs[1:])
-    return saved > max(_LEAST_SAVED, _LEAST_SHARE_SAVED * flow.work)
+    whole, alone = (work_of(k) + an_op * len(varying(k)) for k in (flow.outputs, flow.outputs[1:]))
+    return whole - alone > max(_LEAST_SAVED, _LEAST_SHARE_SAVED * whole)
 
 
 def pooled(
@@ -103,7 +126,7 @@ def pooled(
         columns = cache.get(found, partial(fixed_code, flow.shared, found.columns))
         program, pieces = cache.program(columns, columns, "light"), []
         for part in parts:
-            if not (own := pool(to_numpy(program(*_on_this_device(part))), found.degree)):
+            if not (own := pool(to_numpy(program(*on_this_device(part))), found.degree)):
                 break
             pieces.append(own)
         else:

@@ -14,10 +14,9 @@ from tfbayes.errors import ModelError
 from tfbayes.models.parameters import stored_bijectors
 from tfbayes.models.parameters.schema import LONE_NAME, AxisLabels, Schema
 from tfbayes.models.parameters.supports import corrected
-from tfbayes.runtime.compiled import graphs
+from tfbayes.runtime.compiled.batching import PointFunction
 from tfbayes.runtime.compiled.program import Program, ProgramCache, map_rows
 from tfbayes.runtime.dataflow.function import Dataflow
-from tfbayes.runtime.dataflow.node import Unsupported
 
 tfb = tfp.bijectors
 
@@ -116,10 +115,10 @@ class Layout:
     def constrain_with_log_det(self, flat: tf.Tensor) -> tuple[Values, tf.Tensor]:
         return self.constrain(flat), self.log_det(flat)
 
-    def traced(self) -> graphs.Traced:
-        """`constrain_with_log_det` of one point. The density and `constrain` both read it."""
-        point = tf.TensorSpec([self.size], self.dtype)
-        return self._traces.get("trace", lambda: graphs.trace(self.constrain_with_log_det, point))
+    def flow(self) -> Dataflow | None:
+        """`constrain_with_log_det` of one point. The density and `constrain` both start from it."""
+        function = self._traces.get("flow", lambda: PointFunction(self.constrain_with_log_det))
+        return function.flow(tf.TensorSpec([self.size], self.dtype))
 
     def bijector(self) -> Bijector:
         """One TFP bijector from the flat vector to the values as users see them."""
@@ -161,9 +160,7 @@ def constrain(layout: Layout, cache: ProgramCache, flat: np.ndarray) -> dict[str
         return {name: everything[name] for name in names}
 
     def make_program() -> Program:
-        try:
-            flow = Dataflow.of(layout.traced(), tf.TensorSpec([layout.size], layout.dtype))
-        except Unsupported:
+        if not (flow := layout.flow()):
             return Program(constrained_only, None, False, cache)
         flow = replace(flow, outputs={name: flow.outputs[0][name] for name in names})
         return Program(flow, None, "light", cache)

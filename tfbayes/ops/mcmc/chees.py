@@ -6,6 +6,7 @@ Hamiltonian Monte Carlo".
 
 import tensorflow as tf
 
+from tfbayes.ops.batch import finite_or_zero
 from tfbayes.ops.mcmc import hamiltonian
 from tfbayes.ops.mcmc.hamiltonian import PhasePoint, Point, Transition, ValueAndGradient
 from tfbayes.ops.mcmc.metric import Metric
@@ -39,10 +40,10 @@ def length_gradient(
     """
     change = tf.reduce_sum(tf.square(end) - tf.square(start), -1)
     rise = length * tf.reduce_sum(end * momentum, -1)
-    slopes = acceptance * change * (rise - _COST_POWER * change / 4)
-    return tf.reduce_mean(tf.where(tf.math.is_finite(slopes), slopes, tf.zeros_like(slopes)))
+    slopes = acceptance * change * (rise - _COST_POWER / 4 * change)
+    return tf.reduce_mean(finite_or_zero(slopes))
 
 
 def harmonic_mean(acceptance: tf.Tensor) -> tf.Tensor:
     """The harmonic mean acceptance rate. Unlike the plain mean, it is low if any chain's is."""
-    return 1 / tf.reduce_mean(1 / tf.maximum(acceptance, 1e-6))
+    return 1 / tf.reduce_mean(tf.math.reciprocal(tf.maximum(acceptance, 1e-6)))

@@ -35,12 +35,12 @@ def step(
 
     # One loop runs all three trajectories, so that the density is compiled once.
     def run(stage: tf.Tensor, usual: PhasePoint, end: PhasePoint, _: PhasePoint) -> tuple:
-        parts = tf.where(stage == _FINE, _FINER_BY, 1)
-        origin = _either(stage == _BACK, end._replace(momentum=-end.momentum), start)
+        parts = 1 + (_FINER_BY - 1) * tf.cast(stage == _FINE, tf.int32)
+        origin = select(stage == _BACK, end._replace(momentum=-end.momentum), start)
         size, count = step_size / tf.cast(parts, step_size.dtype), num_steps * parts
         new = hamiltonian.trajectory(density, metric, origin, size, count, gradient_only)
-        usual = _either(stage == _USUAL, new, usual)
-        return stage + 1, usual, _either(stage == _BACK, end, new), new
+        usual = select(stage == _USUAL, new, usual)
+        return stage + 1, usual, select(stage == _BACK, end, new), new
 
     def continues(stage: tf.Tensor, usual: PhasePoint, *_: PhasePoint) -> tf.Tensor:
         return (stage == _USUAL) | ((stage <= _BACK) & tf.reduce_any(_fails(start, usual)))
@@ -58,7 +58,3 @@ def step(
 
 def _fails(start: PhasePoint, end: PhasePoint) -> tf.Tensor:
     return invalid_to_minus_inf(-tf.abs(end.energy - start.energy)) < -TOLERANCE
-
-
-def _either(condition: tf.Tensor, one: PhasePoint, other: PhasePoint) -> PhasePoint:
-    return tf.nest.map_structure(lambda a, b: tf.where(condition, a, b), one, other)

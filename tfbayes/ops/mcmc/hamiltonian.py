@@ -6,7 +6,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tfbayes.annotations import Nest
-from tfbayes.ops.batch import invalid_to_minus_inf, is_invalid
+from tfbayes.ops.batch import finite_or_zero, invalid_to_minus_inf, is_invalid
 from tfbayes.ops.mcmc import metropolis
 from tfbayes.ops.mcmc.metric import Metric
 
@@ -32,8 +32,12 @@ class PhasePoint(NamedTuple):
     force: tf.Tensor
 
     @property
+    def squared_speed(self) -> tf.Tensor:
+        return tf.reduce_sum(tf.square(self.momentum), -1)
+
+    @property
     def energy(self) -> tf.Tensor:
-        return 0.5 * tf.reduce_sum(tf.square(self.momentum), -1) - self.point.log_prob
+        return 0.5 * self.squared_speed - self.point.log_prob
 
 
 class Transition(NamedTuple):
@@ -74,29 +78,27 @@ def trajectory(
     With `gradient_only`, all steps but the last call that density and use only its gradient. The
     density is then compiled twice, and XLA drops the logs and gamma functions from those steps.
     """
-    size = step_size[:, None]
-    skips_values = gradient_only is not None
+    size = tf.expand_dims(step_size, 1)
+    squared_size = tf.square(size)
 
     def evaluate(fn: ValueAndGradient, position: tf.Tensor) -> Point:
         log_prob, gradient = fn(position)
         # Any force that depends on the position alone leaves the target invariant.
-        gradient = tf.where(tf.math.is_finite(gradient), gradient, tf.zeros_like(gradient))
-        return Point(position, log_prob, gradient)
+        return Point(position, log_prob, finite_or_zero(gradient))
 
-    # The loop follows the velocity of the position. The momentum is found once, from the impulse.
-    def advance(count: tf.Tensor, last: Point, velocity: tf.Tensor, impulse: tf.Tensor) -> tuple:
-        new = evaluate(gradient_only or density, last.position + size * velocity)
-        new = new._replace(log_prob=last.log_prob) if skips_values else new
-        velocity += size * metric.accelerate(new.gradient)
-        return count + 1, new, velocity, impulse + new.gradient
+    # The loop follows the position's stride. The momentum is found once, from the impulse.
+    def advance(count: tf.Tensor, last: tuple, stride: tf.Tensor, impulse: tf.Tensor) -> tuple:
+        new = evaluate(gradient_only or density, last[0] + stride)
+        stride += squared_size * metric.accelerate(new.gradient)
+        return count + 1, new[: len(last)], stride, impulse + new.gradient
 
     halfway = start.momentum + 0.5 * size * start.force
-    first = int(skips_values), start.point, metric.push(halfway), tf.zeros_like(start.force)
-    _, last, velocity, impulse = tf.while_loop(lambda count, *_: count < num_steps, advance, first)
-    if skips_values:
-        last = evaluate(density, last.position + size * velocity)
-    impulse += (0.5 if skips_values else -0.5) * last.gradient
-    return launch(metric, last, halfway + size * metric.pull(impulse))
+    count, carried = (1, start.point[:1]) if gradient_only else (0, start.point[:])
+    first = count, carried, size * metric.push(halfway), tf.zeros_like(start.force)
+    _, last, stride, impulse = tf.while_loop(lambda count, *_: count < num_steps, advance, first)
+    end = evaluate(density, last[0] + stride) if gradient_only else Point(*last)
+    impulse += (0.5 if gradient_only else -0.5) * end.gradient
+    return launch(metric, end, halfway + size * metric.pull(impulse))
 
 
 def accept_or_reject(
@@ -107,7 +109,7 @@ def accept_or_reject(
     (point, minus_energy), decision = metropolis.step(old, new, correction, log_uniform)
     diverging = invalid_to_minus_inf(new[1] - old[1]) < -MAX_ENERGY_ERROR
     # A NaN or +inf is the density's fault only if the trajectory did not diverge, and gain speed.
-    before, after = (tf.norm(each.momentum, axis=-1) for each in (start, end))
+    before, after = (tf.sqrt(each.squared_speed) for each in (start, end))
     invalid = is_invalid(end.point.log_prob) & (after < before + _MAX_STABLE_MOMENTUM_GAIN)
     n_steps = tf.fill(invalid.shape, steps)
     return point, Transition(decision.probability, diverging, -minus_energy, n_steps, invalid)

@@ -5,6 +5,7 @@ maps a displacement in x to one in z. `accelerate` is a pull and then a push, at
 them. All act on rows.
 """
 
+import contextlib
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -26,7 +27,11 @@ class DenseMetric(NamedTuple):
         return tf.matmul(displacement, self.inverse, transpose_b=True)
 
     def accelerate(self, gradient: tf.Tensor) -> tf.Tensor:
-        return tf.matmul(gradient, tf.matmul(self.factor, self.factor, transpose_b=True))
+        # In the factor's own graph, which is outside any loop that calls this.
+        is_traced = tf.is_symbolic_tensor(self.factor)
+        with self.factor.graph.as_default() if is_traced else contextlib.nullcontext():
+            covariance = tf.matmul(self.factor, self.factor, transpose_b=True)
+        return tf.matmul(gradient, covariance)
 
 
 class LowRankMetric(NamedTuple):

@@ -3,14 +3,14 @@
 import contextlib
 import contextvars
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfbayes.annotations import Nest
-from tfbayes.errors import FunctionError, ModelError, PrivateAPIError
+from tfbayes.errors import ModelError, PrivateAPIError
 from tfbayes.runtime import seeds
 from tfbayes.runtime.compiled import (
     batch_last,
@@ -20,9 +20,9 @@ from tfbayes.runtime.compiled import (
     randomness,
     rehearsal,
 )
+from tfbayes.runtime.compiled.in_python import called_from_graph
 from tfbayes.runtime.dataflow.function import Dataflow
 from tfbayes.runtime.dataflow.node import Unsupported
-from tfbayes.runtime.memory import is_out_of_memory, out_of_memory
 
 # Set while a program is traced again because its vectorised or fused form failed.
 one_at_a_time: contextvars.ContextVar[bool] = contextvars.ContextVar("one_at_a_time", default=False)
@@ -36,24 +36,34 @@ _MOST_REPEATS, _REPEATED_OPS = 12, 200
 
 
 class PointFunction:
-    """`fn(point, *shared)`, traced once and mapped over the leading axis of a nest of points."""
+    """`fn(point, *shared)`, traced once and mapped over the leading axis of a nest of points.
 
-    def __init__(self, fn: Callable[..., Nest]) -> None:
-        self._fn, self._mapped = fn, MappedFunction(fn)
+    Args:
+        read: Gives the `Dataflow` for such arguments, if there is a better way than to trace `fn`.
+    """
+
+    def __init__(
+        self, fn: Callable[..., Nest], read: Callable[..., Dataflow | None] | None = None
+    ) -> None:
+        self._read = read or (lambda *args: Dataflow.of(graphs.trace(fn, *args), *args))
+        self._mapped = MappedFunction(fn)
         self._flows: dict[str, Dataflow | None] = {}
+
+    def flow(self, point: Nest, *shared: Nest) -> Dataflow | None:
+        """The nodes for arguments of these shapes, or None if TensorFlow must map the function."""
+        if (key := graphs.structure((point, *shared))) not in self._flows:
+            try:
+                with graphs.without_collecting():
+                    self._flows[key] = self._read(point, *shared)
+            except Unsupported:
+                self._flows[key] = None
+        return self._flows[key]
 
     def __call__(self, points: Nest, *shared: Nest) -> Nest:
         if tf.nest.flatten(points)[0].shape[0] is None:
             return self._mapped(points, *shared)
-        arguments = (
-            tf.nest.map_structure(lambda k: tf.TensorSpec(k.shape[1:], k.dtype), points),
-            *shared,
-        )
-        if (key := graphs.structure(arguments)) not in self._flows:
-            self._flows[key] = None
-            with contextlib.suppress(Unsupported):
-                self._flows[key] = Dataflow.of(graphs.trace(self._fn, *arguments), *arguments)
-        return (self._flows[key] or self._mapped)(points, *shared)
+        point = tf.nest.map_structure(lambda k: tf.TensorSpec(k.shape[1:], k.dtype), points)
+        return (self.flow(point, *shared) or self._mapped)(points, *shared)
 
 
 class MappedFunction:
@@ -142,6 +152,11 @@ class UserFunction:
     def _arguments(self) -> tuple:
         return _add_batch_axis(self._point) if self.batched else self._point, *self._shared
 
+    @cached_property
+    def has_small_loop(self) -> bool:
+        """Whether it holds a loop that XLA makes one kernel of."""
+        return not self.in_python and fused_loop.is_worthwhile(self._traced)
+
     def traced_for(self, *shared: Nest) -> graphs.Traced:
         if graphs.structure(shared) == graphs.structure(self._shared):
             return self._traced
@@ -153,7 +168,7 @@ class UserFunction:
     def _call_back(self) -> graphs.Traced:
         """Have the graph call the user's function in Python, and trace that."""
         example = self._arguments[0]
-        self.fn = _called_from_graph(self._given, example, self._shared, self._name, self.batched)
+        self.fn = called_from_graph(self._given, example, self._shared, self._name, self.batched)
         self.batched = True
         return self._trace()
 
@@ -234,68 +249,3 @@ def _with_autograph(fn: Callable[..., Nest]) -> Callable[..., Nest]:
 
     # Inline, since the gradient of a branch inside a nested `tf.function` does not compile.
     return tf.autograph.to_graph(call)
-
-
-def _called_from_graph(
-    fn: Callable[..., Nest], example: Nest, shared: tuple, name: str, batched: bool
-) -> Callable[..., Nest]:
-    """A batched graph op that calls `fn` on NumPy arrays or, if it needs them, eager tensors."""
-    failure = None
-    for convert in (lambda value: np.asarray(value)[()], tf.convert_to_tensor):
-        try:
-            result = fn(*tf.nest.map_structure(convert, (example, *shared)))
-            first = _as_arrays(result)
-            # TensorFlow code that runs only on NumPy input has a fault, such as a wrong dtype.
-            if convert is tf.convert_to_tensor or not any(
-                map(tf.is_tensor, tf.nest.flatten(result))
-            ):
-                break
-        except Exception as error:
-            rehearsal.refuse_bad_index(error, name)
-            if is_out_of_memory(error):
-                raise ModelError(out_of_memory(name, error)) from error
-            failure = error
-    else:
-        raise FunctionError(
-            f"{name} failed at the starting point with {type(failure).__name__}: {failure}\n"
-            "Check that it takes the structure and shapes that it is given, and that its "
-            f"constants have their dtype, {tf.nest.flatten(example)[0].dtype.name}."
-        ) from failure
-    shapes = [part.shape[1:] if batched else part.shape for part in tf.nest.flatten(first)]
-    num_parts = len(tf.nest.flatten(example))
-
-    def on_host(*flat: np.ndarray) -> list[np.ndarray]:
-        parts, rest = flat[:num_parts], tf.nest.pack_sequence_as(shared, flat[num_parts:])
-        rest = tf.nest.map_structure(convert, rest)
-
-        def call(values: Nest) -> list[np.ndarray]:
-            if not tf.nest.is_nested(example):
-                result = fn(convert(values[0]), *rest)
-            else:
-                result = fn(tf.nest.pack_sequence_as(example, [convert(v) for v in values]), *rest)
-            found = _as_arrays(result)
-            return tf.nest.flatten(found) if isinstance(found, dict) else [found]
-
-        with np.errstate(all="ignore"):  # Values that are not finite are counted by the caller.
-            if batched:
-                return call(parts)
-            rows = map(call, zip(*parts, strict=True))
-            return [np.array(each) for each in zip(*rows, strict=True)]
-
-    def in_graph(points: Nest, *inner: Nest) -> Nest:
-        flat = tf.nest.flatten((points, inner))
-        values = tf.nest.flatten(tf.numpy_function(on_host, flat, [tf.float64] * len(shapes)))
-        pairs = zip(values, shapes, strict=True)
-        shaped = [tf.ensure_shape(value, [flat[0].shape[0], *shape]) for value, shape in pairs]
-        return tf.nest.pack_sequence_as(first, shaped)
-
-    return in_graph
-
-
-def _as_arrays(result: Any) -> Nest:
-    """A float64 array, or a dict of them. Each is a copy, since the function may reuse its own."""
-    if result is None:
-        raise TypeError("it returned None.")
-    if isinstance(result, dict):
-        return {key: _as_arrays(part) for key, part in result.items()}
-    return np.asarray(result, np.float64).copy()

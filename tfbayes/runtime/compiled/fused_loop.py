@@ -31,17 +31,17 @@ _NOT_IN_A_BLOCK = (
 def is_worthwhile(concrete: graphs.Traced) -> bool:
     """Whether a traced function holds a loop that is small enough to fuse."""
     has_loop = bool(graphs.op_types(concrete) & graphs.LOOP_OPS)
-    return has_loop and graphs.largest_tensor(concrete) < _TOO_LARGE and _is_cpu_only()
+    return has_loop and graphs.largest_tensor(concrete) < _TOO_LARGE and is_cpu_only()
 
 
 def suits_a_block(step: graphs.Traced) -> bool:
     """Whether a traced step is so small that a block of them is faster as one piece of code."""
-    if graphs.op_types(step) & _NOT_IN_A_BLOCK or not _is_cpu_only():
+    if graphs.op_types(step) & _NOT_IN_A_BLOCK or not is_cpu_only():
         return False
     return graphs.largest_anywhere(step) <= _SMALL_STEP
 
 
-def _is_cpu_only() -> bool:
+def is_cpu_only() -> bool:
     return all(device.device_type == "CPU" for device in tf.config.list_logical_devices())
 
 

@@ -1,5 +1,6 @@
 """Reading traced graphs: which ops they hold, and roughly what they cost."""
 
+import contextlib
 import gc
 import hashlib
 import math
@@ -18,6 +19,7 @@ PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 LOOP_OPS = frozenset({"While", "StatelessWhile"})
 BRANCH_OPS = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 CALL_OPS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+XLA_MARK = "_XlaMustCompile"
 BINARY_OPS = frozenset(
     {"AddV2", "Add", "Sub", "Mul", "RealDiv", "DivNoNan", "MulNoNan", "Pow", "SquaredDifference"}
     | {"Maximum", "Minimum", "Xlogy", "Xlog1py", "Xdivy", "SelectV2"}
@@ -41,12 +43,17 @@ def trace(fn: Callable, *args: Nest) -> Traced:
     specs = tf.nest.map_structure(lambda arg: tf.TensorSpec(arg.shape, arg.dtype), args)
     # The lambda hides `fn`'s signature, and lets any callable be traced.
     function = tf.function(lambda *inner: fn(*inner), autograph=False)
-    # Tracing makes so many objects that it would set off a walk of all that TensorFlow holds.
+    with without_collecting(), keeping_interrupts():
+        return function.get_concrete_function(*specs)
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """A graph's many new objects would set off a walk of all that TensorFlow holds."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        with keeping_interrupts():
-            return function.get_concrete_function(*specs)
+        yield
     finally:
         if was_collecting:
             gc.enable()
@@ -68,6 +75,11 @@ def nodes(concrete: Traced, add_shapes: bool = False) -> Iterator[tf.compat.v1.N
 
 def op_types(concrete: Traced) -> frozenset[str]:
     return frozenset(node.op for node in nodes(concrete))
+
+
+def is_for_xla(concrete: Traced) -> bool:
+    attributes = concrete.function_def.attr
+    return XLA_MARK in attributes and attributes[XLA_MARK].b
 
 
 def upstream(tensor: tf.Tensor, follows: Callable = lambda op, each: True) -> list[tf.Operation]:

@@ -15,7 +15,18 @@ _WAITING_OPS = graphs.BRANCH_OPS | graphs.CALL_OPS | graphs.PYTHON_OPS
 
 
 def suits_one_thread(traced: graphs.Traced) -> bool:
-    return not graphs.op_types(traced) & _WAITING_OPS
+    """XLA runs a function that it compiled on the caller's thread, whatever that holds."""
+    definition = traced.graph.as_graph_def()
+    functions = {each.signature.name: each.node_def for each in definition.library.function}
+    waiting = list(definition.node)
+    while waiting:
+        node = waiting.pop()
+        if node.op in graphs.LOOP_OPS:
+            for part in ("cond", "body"):
+                waiting += functions[node.attr[part].func.name]
+        elif node.op in _WAITING_OPS and not node.attr[graphs.XLA_MARK].b:
+            return False
+    return True
 
 
 @contextlib.contextmanager

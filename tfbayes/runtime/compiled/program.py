@@ -74,7 +74,7 @@ class ProgramCache:
 
 
 # For programs that hold nothing of any one problem, so that all problems of one form share them.
-SHARED_PROGRAMS = ProgramCache(size=24)
+SHARED_PROGRAMS = ProgramCache(size=48)
 
 
 class Trace:
@@ -94,7 +94,7 @@ class Trace:
         tensors = [part if isinstance(part, tf.Tensor) else tf.constant(part) for part in flat]
         with self._context():
             outputs = self._call(*tensors, *self.concrete.captured_inputs)
-        return tf.nest.pack_sequence_as(self._outputs, outputs)
+        return tf.nest.pack_sequence_as(self._outputs, outputs or [])
 
 
 class Program:

@@ -6,6 +6,7 @@ is done only in float64, whose range and precision have room for it.
 
 import math
 from collections.abc import Callable, Iterable
+from itertools import permutations
 
 import numpy as np
 import tensorflow as tf
@@ -75,6 +76,10 @@ def _without_identity(op: str, inputs: list[Node], dtype: tf.DType) -> Node | No
             return times(first, last)
         case "SelectV2" if first.value is not None and first.value.all() == first.value.any():
             return inputs[1] if first.value.all() else last
+        case "Xlogy" | "Xlog1py" | "Xdivy" if first.equals(0):
+            return first
+        case "MulNoNan" if last.equals(0):
+            return last
         case "SquaredDifference":
             return apply("Square", apply("Sub", first, last))
     return None
@@ -89,6 +94,9 @@ def _regrouped(op: str, inputs: list[Node]) -> Node | None:
             return times(first, apply("Reciprocal", last))
         case "Log" if first.op == "Exp":
             return first.inputs[0]
+        case "Less" | "GreaterEqual" if first.op == "Exp" and last.equals(0):
+            # Not the other comparisons, which may guard against its underflow.
+            return constant(op != "Less", tf.bool)
         case "Mul":
             return _product(first, last)
         case "Square" if factor := _factor(first):
@@ -97,6 +105,8 @@ def _regrouped(op: str, inputs: list[Node]) -> Node | None:
             return times(apply(op, first.inputs[0], last.inputs[0]), factor)
         case "AddV2" if (factor := _factor(last)) and factor.equals(-1):
             return apply("Sub", first, last.inputs[0])
+        case "AddV2" if (factor := _factor(first)) and factor.equals(-1):
+            return apply("Sub", last, first.inputs[0])
     return None
 
 
@@ -114,6 +124,12 @@ def _factor(x: Node) -> Node | None:
 
 def _product(a: Node, b: Node) -> Node:
     a, b = sorted((a, b), key=_weight, reverse=True)
+    if b.equals(0):
+        return b
+    if a is b:
+        return apply("Square", a)
+    if left := _cancelled(a, b) or _cancelled(b, a):
+        return left
     if a.op == "Mul" and a.varies and not (a.inputs[1].varies or b.varies):
         return times(a.inputs[0], times(a.inputs[1], b))
     if factor := _factor(a):
@@ -124,6 +140,19 @@ def _product(a: Node, b: Node) -> Node:
     if (factor := _factor(b)) and (b.size > 1 or a.size == 1):
         return times(times(a, b.inputs[0]), factor)
     return _as_written("Mul", [a, b], a.dtype)
+
+
+def _cancelled(x: Node, factor: Node) -> Node | None:
+    """What is left of a product, if `factor` is the reciprocal of `x` or of a factor of it."""
+
+    def is_inverse(part: Node) -> bool:
+        both_ways = permutations((part, factor))
+        return any(one.op == "Reciprocal" and one.inputs[0] is other for one, other in both_ways)
+
+    if is_inverse(x):
+        return constant(1, x.dtype)
+    pairs = permutations(x.inputs) if x.op == "Mul" else ()
+    return next((rest for part, rest in pairs if is_inverse(part)), None)
 
 
 def reduce(op: str, x: Node, axes: Iterable[int]) -> Node:

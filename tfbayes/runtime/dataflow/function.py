@@ -1,9 +1,10 @@
 """`Dataflow`: a function of one point as nodes, and its graph code for a batch of points."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import tensorflow as tf
@@ -19,6 +20,8 @@ from tfbayes.runtime.dataflow.writing import Code
 _SLOWER_BY = {"Lgamma": 24, "Digamma": 48, "Softplus": 20, "Xlogy": 12, "Xlog1py": 12}
 _SLOWER_BY |= dict.fromkeys(("Exp", "Expm1", "Log", "Log1p", "Sigmoid", "Tanh", "Pow"), 8)
 _SLOWER_BY |= {"SegmentSum": 4, "Reshape": 0, "Custom": 0, "StopGradient": 0, "Argument": 0}
+# Starting on one matrix takes about as long as this many.
+_A_MATRIX = 1200
 # A larger size in a shape is likely to count rows, so code that is shared must not fix it.
 _SMALL_SIZE = 32
 
@@ -34,15 +37,30 @@ def arguments_like(nest: Nest, varies: bool) -> Nest:
     return tf.nest.map_structure(lambda each: argument(each, varies), nest)
 
 
-class Hoisted(NamedTuple):
-    """A function in two parts. `ahead` gives all that does not depend on the point.
+class Hoisted:
+    """A function in two parts. The code `ahead` gives all that does not depend on the point.
 
-    The `codes` take the points and that. They hold none of a model's numbers, so models of one
-    form have equal ones.
+    For a light program, what it gives is to be passed on as one `bundle`.
     """
 
-    ahead: Code
-    codes: list[Code]
+    def __init__(
+        self, points: list[Node], shared: list[Node], outputs: list[Node], is_light: bool
+    ) -> None:
+        used = (each for node in varying(outputs) for each in node.inputs)
+        fixed = [k for k in dict.fromkeys([*used, *outputs]) if _is_hoisted(k, is_light)]
+        self.ahead, self._outputs = Code(shared, fixed), outputs
+        self._arguments = (points, fixed) if is_light else ([*points, *fixed], [])
+        self._codes: dict[int, Code] = {}
+
+    def code(self, skipped: int = 0) -> Code:
+        """From the points and what `ahead` gives, to the outputs after the first `skipped`.
+
+        It holds none of a model's numbers, so models of one form have equal code.
+        """
+        if skipped not in self._codes:
+            arguments, bundled = self._arguments
+            self._codes[skipped] = Code(arguments, self._outputs[skipped:], bundled)
+        return self._codes[skipped]
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,45 +90,44 @@ class Dataflow:
         """About how long one point takes, in sums or products."""
         return work_of(tf.nest.flatten(self.outputs))
 
+    @cached_property
+    def suits_xla(self) -> bool:
+        """On a CPU, XLA's factorisations and solves are several times as slow as TensorFlow's."""
+        nodes = varying(tf.nest.flatten(self.outputs))
+        return not any(each.op in ("Cholesky", "TriangularSolve") for each in nodes)
+
     def __call__(self, points: Nest, *shared: Nest) -> Nest:
         """Graph code for points with one more, leading axis, whose size must be known."""
         count = tf.nest.flatten(points)[0].shape[0]
 
         def write() -> Code:
-            outputs, given = self._lowered(tf.nest.flatten(self.outputs), count)
+            outputs, given = self._lowered(count)
             return Code([*given, *tf.nest.flatten(self.shared)], outputs)
 
         found = self._once(count, write)(*tf.nest.flatten((points, shared)))
         return tf.nest.pack_sequence_as(self.outputs, found)
 
-    def hoisted(
-        self, count: int, choices: tuple[tuple[int, ...], ...], is_bundled: bool
-    ) -> Hoisted:
-        """Code for each of some choices among the flattened outputs, by their places."""
-
+    def hoisted(self, count: int, is_light: bool) -> Hoisted:
         def write() -> Hoisted:
-            outputs, given = self._lowered(tf.nest.flatten(self.outputs), count)
-            used = (each for node in varying(outputs) for each in node.inputs)
-            fixed = [k for k in dict.fromkeys([*used, *outputs]) if _is_hoisted(k, is_bundled)]
-            arguments, bundled = (given, fixed) if is_bundled else ([*given, *fixed], ())
-            codes = [Code(arguments, [outputs[at] for at in each], bundled) for each in choices]
-            return Hoisted(Code(tf.nest.flatten(self.shared), fixed), codes)
+            outputs, given = self._lowered(count, is_light)
+            return Hoisted(given, tf.nest.flatten(self.shared), outputs, is_light)
 
-        return self._once((count, choices, is_bundled), write)
+        return self._once((count, is_light), write)
 
-    def _lowered(self, outputs: list[Node], count: int) -> tuple[list[Node], list[Node]]:
-        lowered, given = lowering.lower(outputs, count)
+    def _lowered(self, count: int, is_light: bool = False) -> tuple[list[Node], list[Node]]:
+        lowered, given = lowering.lower(tf.nest.flatten(self.outputs), count, is_light)
         return lowered, [given.get(each, each) for each in tf.nest.flatten(self.point)]
 
     def _once(self, key: Nest, make: Callable[[], Nest]) -> Nest:
         if key not in self._made:
-            self._made[key] = make()
+            with graphs.without_collecting():
+                self._made[key] = make()
         return self._made[key]
 
 
-def _is_hoisted(node: Node, is_bundled: bool) -> bool:
+def _is_hoisted(node: Node, is_light: bool) -> bool:
     if node.op == "Static":
-        return is_bundled and np.max(node.detail, initial=0) > _SMALL_SIZE
+        return is_light and np.max(node.detail, initial=0) > _SMALL_SIZE
     return not node.varies
 
 
@@ -118,6 +135,9 @@ def work_of(outputs: Sequence[Node]) -> int:
     def of(node: Node) -> float:
         if node.op == "MatMul":
             return node.size + node.size * node.inputs[1].shape[0] / 4
+        if node.op in lowering.MATRIX_OPS:
+            inner = math.prod(node.inputs[0].shape[-2:]) / node.shape[-2]
+            return _A_MATRIX * math.prod(node.shape[:-2]) + node.size * (4 + inner / 8)
         is_reduced = node.op in lowering.REDUCTIONS or node.op == "SegmentSum"
         return (node.inputs[0] if is_reduced else node).size * _SLOWER_BY.get(node.op, 1)
 

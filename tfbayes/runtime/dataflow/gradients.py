@@ -7,7 +7,7 @@ from functools import reduce as fold
 import numpy as np
 import tensorflow as tf
 
-from tfbayes.runtime.dataflow import shapes
+from tfbayes.runtime.dataflow import matrices, shapes
 from tfbayes.runtime.dataflow.algebra import apply, matmul, plus, reduce, segment_sum, times
 from tfbayes.runtime.dataflow.node import Node, Unsupported, constant, in_order, make
 from tfbayes.runtime.dataflow.shapes import aligned, broadcast, rearrange, reshape
@@ -140,6 +140,8 @@ def _pull_back(node: Node, g: Node) -> list[Node | None]:
             return [shapes.gather(g, last)]
         case "MatMul":
             return [None, matmul(x, g, not node.detail)]
+        case "MatrixProduct" | "TriangularSolve" | "Cholesky":
+            return [*map(_summed_to, matrices.pull_back(node, g), node.inputs)]
         case "Cumsum":
             axis, is_exclusive, is_reversed = node.detail
             return [make("Cumsum", [g], g.shape, g.dtype, (axis, is_exclusive, not is_reversed))]

@@ -13,11 +13,11 @@ import tensorflow as tf
 from tfbayes.annotations import Nest
 from tfbayes.errors import private_member
 from tfbayes.runtime.compiled.graphs import CALL_OPS
-from tfbayes.runtime.dataflow import shapes
-from tfbayes.runtime.dataflow.algebra import apply, matmul, plus, reduce, segment_sum, times
+from tfbayes.runtime.dataflow import matrices, shapes
+from tfbayes.runtime.dataflow.algebra import apply, plus, reduce, segment_sum
 from tfbayes.runtime.dataflow.gradients import RULES
 from tfbayes.runtime.dataflow.node import Node, Unsupported, constant, make
-from tfbayes.runtime.dataflow.shapes import broadcast, rearrange, reshape
+from tfbayes.runtime.dataflow.shapes import broadcast, rearrange, reshape, transposed
 
 # Elementwise ops that have no rule of ours. TensorFlow gives the gradients of those that have one.
 _ELEMENTWISE = frozenset(
@@ -43,8 +43,6 @@ _MOVES = {
 }
 # A gather by fewer fixed indices than this is taken for a move. More are likely to be data.
 _FEW_INDICES = 64
-# A product of two varying matrices is written out up to this many terms.
-_MOST_PRODUCTS = 2**12
 
 _ADDING_OPS = threading.RLock()
 
@@ -204,17 +202,21 @@ def _computed(op: tf.Operation, inputs: list[Node]) -> Node | None:
             if inputs[1].value is not None and inputs[1].size < _FEW_INDICES:
                 return None
             axis = int(_value(last)) % len(x.shape)
-            first = _transposed(x, [axis, *range(axis), *range(axis + 1, len(x.shape))])
+            first = transposed(x, [axis, *range(axis), *range(axis + 1, len(x.shape))])
             found, rank = shapes.gather(first, inputs[1]), len(inputs[1].shape)
             order = *range(rank, rank + axis), *range(rank), *range(rank + axis, len(found.shape))
-            return _transposed(found, order)
+            return transposed(found, order)
         case "UnsortedSegmentSum" if not inputs[1].varies and inputs[1].value is not None:
             if inputs[1].value.min(initial=0) >= 0:  # A gather cannot undo a negative one.
                 return segment_sum(x, inputs[1], int(_value(last)))
         case "MatMul":
-            return _matrix_product(x, last, op.get_attr("transpose_a"), op.get_attr("transpose_b"))
+            return matrices.product(x, last, *map(op.get_attr, ("transpose_a", "transpose_b")))
         case "BatchMatMulV2":
-            return _matrix_product(x, last, op.get_attr("adj_x"), op.get_attr("adj_y"))
+            return matrices.product(x, last, op.get_attr("adj_x"), op.get_attr("adj_y"))
+        case "Cholesky":
+            return matrices.cholesky(x)
+        case "MatrixTriangularSolve":
+            return matrices.solve(x, last, op.get_attr("lower"), op.get_attr("adjoint"))
     return None
 
 
@@ -234,29 +236,6 @@ def _cross_entropy(logits: Node, labels: Node) -> list[Node]:
         reshape(loss, labels.shape),
         apply("Sub", shares, apply("Cast", is_own, dtype=logs.dtype)),
     ]
-
-
-def _transposed(x: Node, order: Sequence[int]) -> Node:
-    long_axes = [at for at in order if x.shape[at] != 1]
-    if long_axes == sorted(long_axes):
-        return reshape(x, [x.shape[at] for at in order])
-    return rearrange([x], shapes.places_in([x])[0].transpose(order))
-
-
-def _matrix_product(a: Node, b: Node, a_is_transposed: bool, b_is_transposed: bool) -> Node:
-    def swapped(x: Node, is_wanted: bool = True) -> Node:
-        rank = len(x.shape)
-        return _transposed(x, [*range(rank - 2), rank - 1, rank - 2]) if is_wanted else x
-
-    if len(a.shape) == len(b.shape) == 2 and not a.varies:
-        return matmul(a, swapped(b, b_is_transposed), a_is_transposed)
-    if len(a.shape) == len(b.shape) == 2 and not b.varies:
-        return swapped(matmul(b, swapped(a, not a_is_transposed), not b_is_transposed))
-    a, b = swapped(a, a_is_transposed), swapped(b, b_is_transposed)
-    terms = times(reshape(a, (*a.shape, 1)), reshape(b, (*b.shape[:-2], 1, *b.shape[-2:])))
-    if terms.size > max(_MOST_PRODUCTS, a.size, b.size):
-        raise Unsupported("a large product of two varying matrices")
-    return reshape(reduce("Sum", terms, [-2]), (*terms.shape[:-2], terms.shape[-1]))
 
 
 def _moved(op: tf.Operation, inputs: list[Node]) -> list[Node]:

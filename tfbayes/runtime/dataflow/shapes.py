@@ -76,6 +76,13 @@ def rearrange(parts: Sequence[Node], places: np.ndarray) -> Node:
     return reshape(_taken(_joined(flat), origins + (new_firsts - firsts)[owners]), places.shape)
 
 
+def transposed(x: Node, order: Sequence[int]) -> Node:
+    long_axes = [at for at in order if x.shape[at] != 1]
+    if long_axes == sorted(long_axes):
+        return reshape(x, [x.shape[at] for at in order])
+    return rearrange([x], places_in([x])[0].transpose(order))
+
+
 def _origins(x: Node, starts: dict[Node, int]) -> np.ndarray:
     """Where each entry of `x` was computed, among sources that are added to `starts`."""
     if x.op == "Concat":

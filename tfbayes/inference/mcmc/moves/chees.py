@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfbayes.inference.mcmc.moves.move import Inputs, Move, Outputs
 from tfbayes.ops import random
+from tfbayes.ops.batch import select
 from tfbayes.ops.mcmc import chees, delayed
 
 
@@ -16,7 +17,7 @@ def _log_uniforms(seed: tf.Tensor, steps: int, chains: int, dtype: tf.DType) -> 
 
 def _transition(step: Callable[..., tuple], given: Inputs) -> Outputs:
     settings, metric = given.settings, given.metric
-    log_length, mean_square = tf.unstack(given.length[0])
+    log_length, mean_square = tf.unstack(tf.reshape(given.length, [2]))
     length = tf.exp(log_length) * (0.5 + given.jitter)
     count = tf.math.ceil(length * tf.exp(-tf.reduce_mean(given.log_step)))
     count = tf.clip_by_value(count, 1.0, settings.max_steps)
@@ -31,15 +32,15 @@ def _transition(step: Callable[..., tuple], given: Inputs) -> Outputs:
         given.choice,
         given.gradient_only,
     )
-    ends = metric.whiten(tf.concat([given.point.position, end.point.position], 0) - given.centre)
-    first, last = tf.split(ends, 2)
+    first, last = (metric.whiten(k.position - given.centre) for k in (given.point, end.point))
     slope = chees.length_gradient(first, last, end.momentum, report.acceptance_rate, length)
     # RMSprop on the log length, since the criterion's scale is unknown.
     slope = tf.clip_by_value(slope, -1e15, 1e15)
-    mean_square = tf.where(mean_square > 0, 0.9 * mean_square + 0.1 * slope**2, slope**2)
+    square = tf.square(slope)
+    mean_square = select(mean_square > 0, 0.9 * mean_square + 0.1 * square, square)
     change = settings.length_rate * slope * tf.math.rsqrt(mean_square + 1e-20)
-    change = tf.where(count < settings.max_steps, change, tf.minimum(change, 0))
-    adapted = tf.stack([log_length + change, mean_square])[None]
+    change = select(count < settings.max_steps, change, tf.minimum(change, 0))
+    adapted = tf.reshape(tf.stack([log_length + change, mean_square]), [1, 2])
     return Outputs(new, report, adapted, {}, step_size, count)
 
 
