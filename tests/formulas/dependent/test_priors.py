@@ -165,7 +165,7 @@ def test_new_places_are_joint_draws_of_kriging():
     np.testing.assert_allclose(extended(model, process, values, past, rows[1:2]), found[:, 1:2])
 
 
-@pytest.mark.parametrize("text", ["ar(t, order=3)", "trend(t, slope=True)", "(x | t)"])
+@pytest.mark.parametrize("text", ["ar(t, order=3)", "spatial(t, graph)", "(x | t)"])
 def test_the_refined_coordinates_have_the_jacobian_that_they_state(text):
     known = {"t": KNOWN} if "|" in text else None
     layout = problem_of(tb.regression(f"y ~ {text}", TABLE, covariances=known)).refined().layout

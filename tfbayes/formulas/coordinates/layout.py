@@ -22,7 +22,7 @@ Stacks = dict[str, list[str]]
 BLOCKS = (
     *(blocks.Affine, blocks.Elementwise, blocks.Increasing, blocks.MixedCovariance),
     *(blocks.PartialCorrelations, blocks.Rotated, blocks.Saturated, blocks.Standardised),
-    *(processes.Spectral, processes.Stationary, processes.Unchanged),
+    *(processes.Convolved, processes.Spectral, processes.Stationary, processes.Unchanged),
 )
 
 _stack_last = partial(tf.stack, axis=-1)

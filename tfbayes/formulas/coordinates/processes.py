@@ -49,10 +49,10 @@ class Spectral(Unchanged):
     A wave that the rows say little of is then non-centred, and one that they fix is centred. With
     t the free coordinates of the `parents`, a weight has the precision
 
-        exp(log_prior + prior_slope t) + information exp(information_slope t),
+        exp(log_prior + prior_slope t) + gain information,   where gain = exp(gain_slope t),
 
-    and that times its mean is `pull + slope (t, d)`, where d is how far the `fixed` intercept and
-    coefficients are from their `origin`. Without `waves`, each effect stands for itself.
+    and that times its mean is `gain (pull + slope (t, d))`, where d is how far the `fixed` intercept
+    and coefficients are from their `origin`. Without `waves`, each effect stands for itself.
     """
 
     parents: dict[str, tuple[int, ...]]
@@ -64,18 +64,29 @@ class Spectral(Unchanged):
     log_prior: np.ndarray
     prior_slope: np.ndarray
     information: np.ndarray
-    information_slope: np.ndarray
+    gain_slope: np.ndarray
     pull: np.ndarray
     slope: np.ndarray
 
+    def _moves(self, free: Values, values: Values) -> tuple[tf.Tensor, tf.Tensor]:
+        """t, and (t, d)."""
+        own = Unchanged(self.parents).join(free)
+        fixed = [join_fixed(self.fixed, values) - self.origin] if any(self.fixed) else []
+        return own, tf.concat([own, *fixed], -1)
+
+    def _gain(self, moved: tf.Tensor, values: Values) -> Nest:
+        if not self.gain_slope.any():
+            return 1.0
+        return tf.exp(tf.reduce_sum(moved * self.gain_slope, -1, keepdims=True))
+
     def _conditional(self, free: Values, values: Values) -> tuple[tf.Tensor, tf.Tensor]:
-        moved = Unchanged(self.parents).join(free)
-        precision = tf.exp(self.log_prior + tf.tensordot(moved, self.prior_slope.T, 1))
-        gain = tf.exp(tf.reduce_sum(moved * self.information_slope, -1, keepdims=True))
-        precision += self.information * gain
-        if any(self.fixed):
-            moved = tf.concat([moved, join_fixed(self.fixed, values) - self.origin], -1)
-        return (self.pull + tf.tensordot(moved, self.slope.T, 1)) / precision, precision
+        own, moved = self._moves(free, values)
+        precision = tf.exp(self.log_prior + tf.tensordot(own, self.prior_slope.T, 1))
+        precision += self.information * (gain := self._gain(own, values))
+        return gain * (self.pull + tf.tensordot(moved, self.slope.T, 1)) / precision, precision
+
+    def _free_parents(self, values: Values) -> Values:
+        return {name: values[free_name(name)] for name in self.parents}
 
     def constrain(self, free: Values, earlier: Values) -> tuple[Values, Nest]:
         mean, precision = self._conditional(free, earlier)
@@ -84,10 +95,54 @@ class Spectral(Unchanged):
         return self.split(effects), self.log_det - 0.5 * tf.reduce_sum(tf.math.log(precision), -1)
 
     def unconstrain(self, values: Values) -> Values:
-        free = {name: values[free_name(name)] for name in self.parents}
-        (mean, precision), effects = self._conditional(free, values), self.join(values)
+        mean, precision = self._conditional(self._free_parents(values), values)
+        effects = self.join(values)
         weights = effects if self.inverse is None else tf.tensordot(effects, self.inverse.T, 1)
         return self.split((weights - mean) * tf.sqrt(precision))
+
+
+@dataclass(frozen=True, eq=False)
+class Convolved(Spectral):
+    """Such effects, and then those of `name`, which add independent noise to them, as BYM2's do.
+
+    The noise has the variance `scale**2 (1 - share)`. As that grows past its `typical` value, the
+    rows say less of each wave, by its `saturation`. Given the waves, an effect of `name` has the
+    log likelihood of `own_information`, `own_pull` and `own_slope`.
+    """
+
+    name: str
+    scale: str
+    share: str
+    typical: float
+    saturation: np.ndarray
+    own_information: np.ndarray
+    own_pull: np.ndarray
+    own_slope: np.ndarray
+
+    def _variance(self, values: Values) -> tf.Tensor:
+        return (tf.square(values[self.scale]) * (1 - values[self.share]))[..., None]
+
+    def _gain(self, moved: tf.Tensor, values: Values) -> Nest:
+        extra = self._variance(values) - self.typical
+        return 1 / (1 / super()._gain(moved, values) + extra * self.saturation)
+
+    def _own(self, free: Values, values: Values) -> tuple[tf.Tensor, tf.Tensor]:
+        own, moved = self._moves(free, values)
+        gain, prior = super()._gain(own, values), 1 / self._variance(values)
+        pull = self.own_pull + tf.tensordot(moved, self.own_slope.T, 1)
+        precision = prior + gain * self.own_information
+        return (prior * self.join(values) + gain * pull) / precision, precision
+
+    def constrain(self, free: Values, earlier: Values) -> tuple[Values, Nest]:
+        values, log_det = super().constrain(free, earlier)
+        mean, precision = self._own(free, earlier | values)
+        values[self.name] = mean + free[self.name] * tf.math.rsqrt(precision)
+        return values, log_det - 0.5 * tf.reduce_sum(tf.math.log(precision), -1)
+
+    def unconstrain(self, values: Values) -> Values:
+        mean, precision = self._own(self._free_parents(values), values)
+        own = (values[self.name] - mean) * tf.sqrt(precision)
+        return super().unconstrain(values) | {self.name: own}
 
 
 def coefficients_of(partial: list[Nest]) -> list[Nest]:

@@ -8,13 +8,14 @@ import scipy.linalg
 import scipy.sparse
 import tensorflow as tf
 
-from tfbayes.annotations import Stored
+from tfbayes.annotations import Stored, Values
 from tfbayes.data.rows.nests import as_arrays
 from tfbayes.formulas import pilot
 from tfbayes.formulas.coordinates.layout import RegressionLayout, unstacked
 from tfbayes.formulas.laplace.marginal import Marginal
 from tfbayes.formulas.laplace.modes import Peak, find_peaks
 from tfbayes.formulas.latent.expansion import expansion
+from tfbayes.formulas.latent.waves import Neighbourhood, spectrum
 from tfbayes.formulas.linear_predictor import LinearPredictor
 from tfbayes.formulas.model import FormulaModel
 from tfbayes.formulas.parameters.component import Estimates, Positive
@@ -23,8 +24,6 @@ from tfbayes.formulas.terms.term import EffectsTerm
 from tfbayes.models.problem import Problem
 from tfbayes.runtime.compiled.program import to_numpy
 
-# A larger process has no waves, since they are a dense matrix.
-_MOST_WAVES = 1000
 _NUDGE = 0.01
 
 
@@ -55,7 +54,7 @@ def refined_pilot(problem: Problem[FormulaModel]) -> Estimates:
     for each in model.predictors:
         for term, effects in each.effects.items():
             if isinstance(effects, Process):
-                estimates[effects.name] = _spectrum(marginal, peak, layout, each, term)
+                estimates[effects.name] = _block_fields(marginal, peak, layout, each, term)
     return estimates
 
 
@@ -66,20 +65,20 @@ def _covariances(marginal: Marginal, peak: Peak, span: np.ndarray) -> np.ndarray
     return peak.mode.factors.solve(units)
 
 
-def _spectrum(
+def _block_fields(
     marginal: Marginal,
     peak: Peak,
     layout: RegressionLayout,
     predictor: LinearPredictor,
     term: EffectsTerm,
 ) -> Stored:
-    """The fields of the `Spectral` block. `layout` has the coordinates of its parents."""
+    """The fields of a process's block. `layout` has the coordinates of its parents."""
     model, latent, process = marginal.model, marginal.latent, predictor.effects[term]
     assert isinstance(process, Process)
     at_peak, fixed = marginal.constrain(peak.mode.point), predictor.fixed
-    values = unstacked(model.stacks, to_numpy(at_peak))
-    _, weights, powers = expansion(model, predictor, to_numpy(at_peak))
-    matrix = term.matrix(predictor.own(term, as_arrays(model.rows.sample["x"])))
+    values, x = to_numpy(at_peak), as_arrays(model.rows.sample["x"])
+    _, weights, powers = expansion(model, predictor, values)
+    matrix = term.matrix(predictor.own(term, x))
     information = matrix.T @ (scipy.sparse.diags_array(weights) @ matrix)
 
     # Move each free coordinate of the parents, and of the auxiliary parameters, in turn.
@@ -97,59 +96,17 @@ def _spectrum(
     # How the conditional mode follows the coefficients and, with those held, the parents.
     span, mode = latent.spans[process], peak.mode.point[latent.places]
     moves = (modes[:, latent.places] - mode).T / _NUDGE
-    follows = moves[span]
+    follows, origin = moves[span], np.zeros(0)
     if fixed:
         own = _covariances(marginal, peak, held := latent.spans[fixed])
         by_fixed = np.linalg.solve(own[held], own[span].T).T
         follows = np.c_[follows - by_fixed @ moves[held], by_fixed @ fixed.uncentring(-1)]
+        origin = fixed.uncentring() @ mode[held]
 
-    waves, inverse = _waves(process, values, information)
-
-    def by_wave(matrix: scipy.sparse.sparray) -> np.ndarray:
-        return matrix.diagonal() if waves is None else np.vecdot(waves, matrix @ waves, axis=0)
-
-    def log_prior(values: Stored) -> np.ndarray:
-        total, rows = by_wave(process.precision(values)), process.constraints(values)
-        if rows is not None:
-            total = total + np.square(rows if waves is None else rows @ waves).sum(0)
-        return np.log(np.maximum(total, 1e-300))
-
-    def log_gain(values: Stored) -> float:
+    def log_gain(values: Values) -> float:
         return sum(power * model.links[k].forward(values[k]) for k, power in powers.items())
 
-    level, known = log_prior(values), np.maximum(by_wave(information), 0)
-    prior_slope = np.array([log_prior(each) - level for each in nudged]).T / _NUDGE
     gain_slope = np.array([log_gain(each) - log_gain(values) for each in nudged]) / _NUDGE
-    mean, follows = (k if inverse is None else inverse @ k for k in (mode[span], follows))
-    slope = (precision := np.exp(level) + known)[:, None] * follows
-    growth = np.exp(level)[:, None] * prior_slope + np.outer(known, gain_slope)
-    slope[:, : len(places)] += mean[:, None] * growth
-    return {
-        "parents": shapes,
-        "fixed": fixed.names if fixed else (None, None),
-        "origin": fixed.uncentring() @ mode[latent.spans[fixed]] if fixed else np.zeros(0),
-        "waves": waves,
-        "inverse": inverse,
-        "log_det": 0.0 if waves is None else np.linalg.slogdet(waves)[1],
-        "log_prior": level - prior_slope @ centre[places],
-        "prior_slope": prior_slope,
-        "information": known,
-        "information_slope": gain_slope,
-        "pull": precision * mean - slope[:, : len(places)] @ centre[places],
-        "slope": slope,
-    }
-
-
-def _waves(
-    process: Process, values: Stored, information: scipy.sparse.sparray
-) -> tuple[np.ndarray, np.ndarray] | tuple[None, None]:
-    """The basis in which both the prior and the rows separate, and its inverse."""
-    if process.size > _MOST_WAVES and not process.is_dense:
-        return None, None
-    whole, rows = (information + process.precision(values)).toarray(), process.constraints(values)
-    whole += 0 if rows is None else rows.T @ rows
-    try:
-        waves = scipy.linalg.eigh(information.toarray(), whole)[1]
-    except np.linalg.LinAlgError:
-        return None, None
-    return waves, np.linalg.inv(waves)
+    near = Neighbourhood(values, nudged, _NUDGE, centre[places], mode[span], follows, gain_slope)
+    names = {"parents": shapes, "fixed": fixed.names if fixed else (None, None), "origin": origin}
+    return names | spectrum(process, information, near)

@@ -37,6 +37,10 @@ class Process(Effects):
     def from_noise(self, values: Values, noise: np.ndarray) -> np.ndarray:
         """Flattened draws of the prior, from standard normal noise of shape [draw, size]."""
 
+    def own_variance(self, values: Values) -> float:
+        """If the first of two arrays is the second plus independent noise, that noise's variance."""
+        return 0.0
+
     def describe(self) -> dict[str, str]:
         parents = ", ".join(name for each in self.parents for name in each.shapes)
         return {self.name: f"{type(self).__name__}({parents})"}

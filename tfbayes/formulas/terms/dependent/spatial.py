@@ -17,8 +17,10 @@ import tensorflow as tf
 from tfbayes.annotations import Nest, Values
 from tfbayes.data.frames import as_pandas
 from tfbayes.errors import ModelError
+from tfbayes.formulas.coordinates.blocks import Block
+from tfbayes.formulas.coordinates.processes import Convolved
 from tfbayes.formulas.parameters import defaults
-from tfbayes.formulas.parameters.component import Positive
+from tfbayes.formulas.parameters.component import Estimates, Positive
 from tfbayes.formulas.parameters.effects import Effects
 from tfbayes.formulas.parameters.priors import Priors
 from tfbayes.formulas.parameters.process import Innovations, Process, white_noise
@@ -162,6 +164,15 @@ class BYM2(Process):
 
     def entries(self, values: Values) -> np.ndarray:
         return self._innovations.entries(*self._sds(values))
+
+    def block(self, estimates: Estimates) -> Block:
+        if not (own := estimates.get(self.name)):
+            return super().block(estimates)
+        names = {"name": self.name, "scale": self.scale.name, "share": self._share.name}
+        return Convolved({self._smooth: self.shapes[self._smooth]}, **own, **names)
+
+    def own_variance(self, values: Values) -> float:
+        return float(self._sds(values)[0] ** 2)
 
     def constraints(self, values: Values) -> np.ndarray:
         return self._sums / np.asarray(self._sds(values)[1])[..., None, None]
