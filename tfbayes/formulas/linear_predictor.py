@@ -59,17 +59,19 @@ class LinearPredictor:
         return tf.broadcast_to(sum(parts, self.offset(x)), columns.shape[:1])
 
     def by_term(self, draws: Values, x: Arrays) -> Values:
-        """What each term adds, as [draw, row]. A trend holds the intercept, and a smooth its line."""
-        design, columns, found = self.design, x[f"{self.role.key}fixed"], {}
+        """What each term adds, as [draw, row]. A trend has the intercept, a smooth its line."""
+        design, columns = self.design, x[f"{self.role.key}fixed"]
+        found: Values = {}
         zero = np.zeros((len(next(iter(draws.values()))), len(columns)))
         intercept, name = self.fixed.names if self.fixed else (None, None)
         level = next((each.name for each in design.terms if each.holds_level), "intercept")
         parts = [(level, draws[intercept][:, None])] if intercept else []
         for owner in dict.fromkeys(design.owners):
             own, is_line = np.equal(design.owners, owner), owner in {k.name for k in design.terms}
-            at_centre = draws[name][:, own] @ design.centre[own, None]
+            coefficients = draws[name or ""][:, own]
+            at_centre = coefficients @ design.centre[own, None]
             parts.append((level if is_line else owner, at_centre))
-            parts.append((owner, draws[name][:, own] @ columns[:, own].T))
+            parts.append((owner, coefficients @ columns[:, own].T))
         for term, each in self.effects.items():
             parts.append((term.name, term.at_rows(draws[each.name], self.own(term, x))))
         for owner, part in parts + [("offset", self.offset(x))] * (f"{self.role.key}offset" in x):

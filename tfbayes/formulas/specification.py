@@ -78,8 +78,8 @@ class Specification(NamedTuple):
         groups = [k.factor[0] for each in (first, *others) for k in each.groups if not k.factor[1:]]
         if unknown := [name for name in self.covariances if name not in groups]:
             raise ModelError(
-                f"covariances names {unknown}, but the groups of one column are {groups}. Add a term "
-                f"such as (1 | {unknown[0]})."
+                f"covariances names {unknown}, but the groups of one column are {groups}. Add a "
+                f"term such as (1 | {unknown[0]})."
             )
         return [first, *others]
 

@@ -83,10 +83,8 @@ def _loop(step: Callable, state: Nest, inputs: Nest, outputs: int, backwards: bo
     return state, [each.stack() for each in arrays]
 
 
-def _filter(
-    system: System, residuals: tf.Tensor, counts: Nest, drift: Nest, means: Nest, keeps: bool
-) -> Nest:
-    """Filter `residuals` [step, series, batch], of which a step counts if its `counts` is 1."""
+def _filter(system: System, residuals: tf.Tensor, counts: Nest, keeps: bool) -> Nest:
+    """Filter `residuals` [step, 1, batch], of which a step counts if its `counts` is 1."""
     transitions, variance = tf.convert_to_tensor(system.transitions), tf.square(system.noise)
     pairs = system.roots[:, :, None] * system.roots[:, None]
     added = tf.tensordot(pairs, tf.square(system.scales), 1)
@@ -102,13 +100,14 @@ def _filter(
             [error, weight, across, _times(parts, mean), _times(parts, covariance)] if keeps else []
         )
         gain, transition = (across * weight)[:, None], tf.gather(transitions, kind)
-        mean = _forwards(system, transition, mean + gain * error) + drift
+        mean = _forwards(system, transition, mean + gain * error) + system.drift[:, None]
         covariance = _on_both_sides(_forwards, system, transition, covariance - gain * across)
         total += count * tf.math.log(spread) + weight * tf.square(error[0])
         return (mean, covariance + tf.gather(added, kind), total), kept
 
     zeros = tf.zeros(variance.shape, tf.float64)
-    first = means + zeros, (system.first_root @ system.first_root.T)[..., None] + zeros, zeros
+    covariance = (system.first_root @ system.first_root.T)[..., None]
+    first = system.first_mean[:, None, None] + zeros, covariance + zeros, zeros
     readings = system.observations.sum(1, keepdims=True)
     inputs = residuals, counts, system.kinds, readings, system.observations
     return _loop(step, first, inputs, 5 * keeps)
@@ -119,17 +118,14 @@ def _residuals(system: System, y: Nest) -> tf.Tensor:
 
 
 def log_likelihood(system: System, y: Nest, counts: Nest) -> tf.Tensor:
-    first = system.drift[:, None], system.first_mean[:, None, None]
-    (_, _, total), _ = _filter(system, _residuals(system, y), counts, *first, False)
+    (_, _, total), _ = _filter(system, _residuals(system, y), counts, False)
     return -0.5 * (total + tf.reduce_sum(counts) * math.log(2 * math.pi))
 
 
-def _smooth(
-    system: System, residuals: Nest, counts: Nest, first: Nest, with_variances: bool
-) -> Nest:
+def _smooth(system: System, residuals: Nest, counts: Nest, with_variances: bool) -> Nest:
     """By step: the components' means, and the smoothing error. With variances, theirs follow."""
     transitions, size = tf.convert_to_tensor(system.transitions), len(system.first_mean)
-    kept = _filter(system, residuals, counts, *first, True)[1]
+    kept = _filter(system, residuals, counts, True)[1]
 
     def step(state: Nest, kind: Nest, reading: Nest, *kept: Nest) -> Nest:
         error, weight, across, means, by_part = kept
@@ -159,8 +155,7 @@ def moments(system: System, y: Nest, counts: Nest) -> dict[str, tf.Tensor]:
 
     For a step that counts, "left out" is its log density given the others.
     """
-    first = system.drift[:, None], system.first_mean[:, None, None]
-    means, error, variance, precision = _smooth(system, _residuals(system, y), counts, first, True)
+    means, error, variance, precision = _smooth(system, _residuals(system, y), counts, True)
     left_out = 0.5 * (tf.math.log(precision / (2 * math.pi)) - tf.square(error) / precision)
     found = {"mean": tf.reduce_sum(means + system.offsets, 1), "variance": variance}
     return {name: tf.transpose(each) for name, each in (found | {"left out": left_out}).items()}
@@ -181,6 +176,5 @@ def draw(system: System, y: Nest, counts: Nest, start: Nest, noise: Nest) -> tf.
     inputs = system.kinds, system.observations, noise
     drawn = _loop(step, tf.matmul(system.first_root, start), inputs, 1)[1][0]
     made = tf.reduce_sum(drawn, 1, True) + system.noise * noise[:, :1]
-    first = system.drift[:, None], system.first_mean[:, None, None]
-    means = _smooth(system, _residuals(system, y) - made, counts, first, False)[0]
+    means = _smooth(system, _residuals(system, y) - made, counts, False)[0]
     return tf.transpose(drawn + means + system.offsets, [2, 0, 1])

@@ -147,4 +147,4 @@ def collapsed(problem: Problem[Series]) -> Collapsed:
     cache.prefers_plain = True
     seconds = len(series.y) * (_A_STEP + _AN_ENTRY * series.space.size**2)
     plain = replace(problem, cache=cache, seeks_modes=False)
-    return Collapsed(plain, problem.start, seconds, least_batch=64)
+    return Collapsed(plain, problem.start[None], seconds, least_batch=64)

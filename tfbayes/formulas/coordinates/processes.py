@@ -51,8 +51,8 @@ class Spectral(Unchanged):
 
         exp(log_prior + prior_slope t) + gain information,   where gain = exp(gain_slope t),
 
-    and that times its mean is `gain (pull + slope (t, d))`, where d is how far the `fixed` intercept
-    and coefficients are from their `origin`. Without `waves`, each effect stands for itself.
+    and that times its mean is `gain (pull + slope (t, d))`, where d is how far the `fixed`
+    intercept and coefficients are from their `origin`. Without `waves`, each effect is its own.
     """
 
     parents: dict[str, tuple[int, ...]]
@@ -146,7 +146,7 @@ class Convolved(Spectral):
 
 
 def coefficients_of(partial: list[Nest]) -> list[Nest]:
-    """An autoregression's coefficients from its partial autocorrelations, by Durbin and Levinson."""
+    """An autoregression's coefficients from its partial autocorrelations (Durbin, 1960)."""
     found: list[Nest] = []
     for last in partial:
         found = [*(a - last * b for a, b in zip(found, found[::-1], strict=True)), last]

@@ -91,7 +91,7 @@ def _mismatch(run: Run, marginal: Marginal, mode: ConditionalMode, axes: np.ndar
 
 
 def _skew(marginal: Marginal, mode: ConditionalMode) -> float:
-    """The sd of the log ratio of the latent values' density to its normal, which bounds the bias."""
+    """The sd of the log of the latent values' density over its normal, which bounds the bias."""
     noise = np.random.default_rng(0).standard_normal((marginal.size, _TRIAL_DRAWS))
     points = np.tile(mode.point, (_TRIAL_DRAWS, 1))
     points[:, marginal.latent.places] += mode.factors.draws(noise).T

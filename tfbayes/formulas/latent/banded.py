@@ -102,7 +102,7 @@ class Cholesky:
         lower, fails = _factored(corner - self._across @ self._across.mT)
         self._inverse = np.linalg.inv(lower)
         roots = self._band[..., 0], np.einsum("bkk->bk", lower)
-        self.log_det = 2 * sum(np.log(each).sum(-1) for each in roots)
+        self.log_det = 2 * np.log(np.concatenate(roots, 1)).sum(1)
         self._axes = self._shrinkage = None
         if constraints is not None:
             white = np.nan_to_num(np.moveaxis(self._whiten(np.moveaxis(constraints, -2, 0)), 0, 1))

@@ -17,17 +17,19 @@ from tfbayes.models.parameters.layout import Layout
 from tfbayes.models.problem import Problem
 from tfbayes.runtime.compiled.program import ProgramCache, to_numpy
 
-# In seconds a draw. Past this, gradients are quicker or the memory is too much.
-_SLOWEST = 0.1
+# In seconds a draw: past these gradients are quicker, for groups and smooths and for processes.
+_SLOWEST, _SLOWEST_PROCESS = 5e-4, 0.1
 # The graph's time for each row, and a dense process's for each entry of its matrix.
 _A_ROW, _AN_ENTRY = 1e-8, 1e-7
 
 
 def collapsed(problem: Problem[FormulaModel]) -> Collapsed | None:
     """The problem with its latent values drawn together, if that suits it."""
-    model, main = problem.structure, problem.structure.main[0]
-    is_plain = len(model.predictors) == 1 and model.family.outcome != "categorical"
-    if not (is_plain and model.processes) or (main.fixed and main.fixed.bounds):
+    model = problem.structure
+    slowest = _SLOWEST_PROCESS if model.processes else _SLOWEST
+    dense = sum(each.size**2 for each in model.processes if each.is_dense)
+    seconds = _A_ROW * problem.num_rows + _AN_ENTRY * dense
+    if problem.is_streamed or seconds > slowest or not _has_one_gaussian(model):
         return None
     problem = problem if is_normal(model) else problem.refined()
     # With units of 1, a scale's coordinate is its log.
@@ -35,17 +37,28 @@ def collapsed(problem: Problem[FormulaModel]) -> Collapsed | None:
         k: v | {"unit": 1.0} if "unit" in v else v for k, v in problem.learned["pilot"].items()
     }
     latent = Latent(model, pilot)
-    dense = sum(each.size**2 for each in model.processes if each.is_dense)
-    seconds = latent.ordering.seconds + _A_ROW * problem.num_rows + _AN_ENTRY * dense
-    if seconds > _SLOWEST:
+    if (seconds := seconds + latent.ordering.seconds) > slowest:
         return None
-    values = problem.layout.constrain(tf.constant(problem.start))
-    conditional = Conditional(latent, model.layout(pilot, without=latent.spans), to_numpy(values))
-    start = latent.layout.unconstrain(values).numpy()
-    parameters = replace(problem.parameters, layout=latent.layout, start=start)
-    changes = {"refine": None, "seeks_modes": False, "own_modes": None, "cache": ProgramCache()}
-    natural = replace(problem, parameters=parameters, **changes)
-    return Collapsed(natural, start[latent.outer], seconds, conditional.complete)
+    layouts = [problem.layout, *map(model.layout, problem.learned.get("rivals", ()))]
+    fits = [each.constrain(tf.constant(problem.start)) for each in layouts]
+    starts = np.array([latent.layout.unconstrain(each) for each in fits])
+    conditional = Conditional(latent, model.layout(pilot, without=latent.spans), to_numpy(fits[0]))
+    parameters = replace(problem.parameters, layout=latent.layout, start=starts[0])
+    natural = replace(problem, parameters=parameters, cache=ProgramCache(), refine=None)
+    natural = replace(natural, seeks_modes=False, own_modes=None)
+    return Collapsed(natural, starts[:, latent.outer], seconds, conditional.complete)
+
+
+def _has_one_gaussian(model: FormulaModel) -> bool:
+    """Whether one Gaussian is exact for the latent values or, with processes, worth a trial."""
+    fixed = model.main[0].fixed
+    if (
+        len(model.predictors) > 1
+        or model.family.outcome == "categorical"
+        or (fixed and fixed.bounds)
+    ):
+        return False
+    return bool(model.processes) or (is_normal(model) and (not fixed or fixed.is_normal))
 
 
 class Conditional:

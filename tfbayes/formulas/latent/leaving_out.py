@@ -1,7 +1,7 @@
 """A row's likelihood with its own effects integrated out (Vehtari et al., 2016).
 
-An effect that only one row reads follows that row closely, so reweighting its draws cannot leave the
-row out. Integrated over their prior given all other effects, the same terms give the same
+An effect that only one row reads follows that row closely, so reweighting its draws cannot leave
+the row out. Integrated over their prior given all other effects, the same terms give the same
 leave-one-out densities, with far lighter tails.
 """
 

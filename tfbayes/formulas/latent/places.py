@@ -1,4 +1,4 @@
-"""`Latent`: where a regression's coefficients and effects lie, and how rows and priors link them."""
+"""`Latent`: where a regression's coefficients and effects lie, and what links them."""
 
 from functools import cached_property
 
@@ -57,7 +57,8 @@ class Latent:
         """The quickest way to factor their precision, for the rows in memory."""
         rows, size = self.model.rows.sample, len(self.places)
         # A smooth's columns are dense, so it is in the band only if nothing else can be.
-        terms = [k for k in self.effects if not isinstance(k, BasisEffects)] or [*self.spans]
+        terms: list[Component] = [k for k in self.effects if not isinstance(k, BasisEffects)]
+        terms = terms or [*self.spans]
         in_terms, steps = np.zeros(size), np.full(size, np.nan)
         links: Nest = scipy.sparse.csr_array((size, size))
         for each in terms:
@@ -72,7 +73,7 @@ class Latent:
         )
         used = same_row @ abs(self.matrix(rows)) @ scipy.sparse.diags_array(in_terms)
         return cheapest_ordering(
-            links + links.T + used.T @ used, [*map(self.spans.get, terms)], steps
+            links + links.T + used.T @ used, [self.spans[k] for k in terms], steps
         )
 
 

@@ -61,7 +61,7 @@ def spectrum(process: Process, information: scipy.sparse.sparray, near: Neighbou
     inverse = None if waves is None else np.linalg.inv(waves)
 
     def by_wave(matrix: scipy.sparse.sparray) -> np.ndarray:
-        return matrix.diagonal() if waves is None else np.vecdot(waves, matrix @ waves, axis=0)
+        return matrix.diagonal() if waves is None else np.sum(waves * (matrix @ waves), 0)
 
     def log_prior(values: Values) -> np.ndarray:
         precision, sums = prior(values)

@@ -62,7 +62,7 @@ class Effects(Component):
         """The prior precision of the flattened effects, as [..., entry], on the host."""
 
     def constraints(self, values: Values) -> np.ndarray | None:
-        """C, [..., constraint, effect], if the precision has a dense part C'C beside the entries."""
+        """C, [..., constraint, effect], if the precision also has a dense part C'C."""
         return None
 
     def precision(self, values: Values) -> scipy.sparse.sparray:

@@ -110,6 +110,10 @@ class Coefficients(Component):
         return dict(zip(self._labels, texts, strict=True))
 
     @property
+    def is_normal(self) -> bool:
+        return all(isinstance(prior, tfd.Normal) for _, prior in self._given)
+
+    @property
     def is_mixed(self) -> bool:
         """Whether the default prior ties any coefficients together."""
         return self._mixing is not None and bool(self._is_default[bool(self.names[0]) :].any())

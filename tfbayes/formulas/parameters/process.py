@@ -38,7 +38,7 @@ class Process(Effects):
         """Flattened draws of the prior, from standard normal noise of shape [draw, size]."""
 
     def own_variance(self, values: Values) -> float:
-        """If the first of two arrays is the second plus independent noise, that noise's variance."""
+        """If the first of two arrays is the second plus independent noise, its variance."""
         return 0.0
 
     def describe(self) -> dict[str, str]:

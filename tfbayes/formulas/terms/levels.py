@@ -42,7 +42,7 @@ class Levels:
         return codes.astype(np.int32)
 
     def find(self, table: pd.DataFrame, allows_new: bool = False) -> tuple[np.ndarray, Any]:
-        """The rows' codes, with any new levels past the known ones, and then their labels' hashes."""
+        """The rows' codes, with any new levels past the known ones, and their labels' hashes."""
         if not allows_new:
             remedy = "To draw its effects from the population, pass new_groups=True."
             return self.known(table, "a group that was not in the data", remedy), 0

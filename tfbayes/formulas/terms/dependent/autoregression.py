@@ -105,7 +105,8 @@ class Autoregressive(Markov):
 
     def _filters(self, coefficients: list[Nest]) -> list[list[Nest]]:
         """For each number of earlier effects, the weights by lag that give an innovation."""
-        gain, found = coefficients[0] * 0 + 1, []
+        found: list[list[Nest]] = []
+        gain = coefficients[0] * 0 + 1
         for own in [*lower_orders(coefficients)[::-1], []]:
             spare = [0 * gain] * (len(coefficients) - len(own))
             found.insert(0, [gain, *(-gain * each for each in own), *spare])
@@ -114,7 +115,7 @@ class Autoregressive(Markov):
 
     def _table(self, values: Values) -> np.ndarray:
         """The `_filters` over the innovations' sd, as [..., order, lag]."""
-        found = np.array(self._filters([*np.moveaxis(values[self._lags.name], -1, 0)]))
+        found: np.ndarray = np.array(self._filters([*np.moveaxis(values[self._lags.name], -1, 0)]))
         return np.moveaxis(found / values[self.scale.name], (0, 1), (-2, -1))
 
     def entries(self, values: Values) -> np.ndarray:

@@ -53,8 +53,8 @@ class GaussianProcess(DependentTerm):
         if self.size > MOST_PLACES:
             raise ModelError(
                 f"There are {self.size:,} different places, past the limit of {MOST_PLACES}. Round "
-                "the coordinates, or use a smooth, as in s(x) or s(x, z). In time, ar() and trend() "
-                "take long series."
+                "the coordinates, or use a smooth, as in s(x) or s(x, z). In time, ar() and "
+                "trend() take long series."
             )
 
     def _read(self, frame: pd.DataFrame) -> np.ndarray:

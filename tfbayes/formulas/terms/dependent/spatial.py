@@ -30,7 +30,7 @@ from tfbayes.formulas.terms.term import Arrays, Role
 from tfbayes.prediction.predictor import Groups
 
 MOST_AREAS, MOST_PARTS = 20_000, 200
-# A part's spatial effects sum to 0 softly: their mean has this share of the sd of independent ones'.
+# A part's spatial effects sum to 0 softly, with this share of the sd that independent ones have.
 _SOFTNESS = 0.1
 # Keeps the precision invertible before that constraint is added to it.
 _RIDGE = 1e-5
@@ -168,7 +168,7 @@ class BYM2(Process):
     def block(self, estimates: Estimates) -> Block:
         if not (own := estimates.get(self.name)):
             return super().block(estimates)
-        names = {"name": self.name, "scale": self.scale.name, "share": self._share.name}
+        names: Nest = {"name": self.name, "scale": self.scale.name, "share": self._share.name}
         return Convolved({self._smooth: self.shapes[self._smooth]}, **own, **names)
 
     def own_variance(self, values: Values) -> float:

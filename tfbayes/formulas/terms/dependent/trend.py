@@ -22,7 +22,7 @@ class Trend(TimeTerm):
     holds_level = True
 
     def learn(self, frame: pd.DataFrame, /, t: Any, *, slope: Any = False) -> None:  # type: ignore[override]
-        self._has_slope = options.flag("slope", slope)
+        self._has_slope = bool(options.flag("slope", slope))
         self.learn_times(frame, t)
 
     def effects(self, role: Role, priors: Priors, arrays: Arrays, weights: np.ndarray) -> Markov:
@@ -30,12 +30,14 @@ class Trend(TimeTerm):
         if self._has_slope:
             usual = defaults.slope_scale(role.unit, self.size)
             scales.append(self.parameter(role, priors, "slope_scale", usual))
-        # An intercept is the level before the first step. Without one, the level may start anywhere.
+        # An intercept is the level before the first step. Without one, it may start anywhere.
         start = None if role.has_intercept else defaults.WEAK * np.hypot(role.unit, role.level)
         return RandomWalk(role.prefix + self.name, self.step_labels, scales, start, role.unit)
 
     def matrix(self, arrays: Arrays) -> scipy.sparse.sparray:
-        (found := super().matrix(arrays)).resize(len(arrays["codes"]), self.size << self._has_slope)
+        (found := super().matrix(arrays)).resize(
+            len(arrays["codes"]), self.size * (1 + self._has_slope)
+        )
         return found
 
 

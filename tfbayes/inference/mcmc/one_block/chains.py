@@ -53,6 +53,7 @@ class OneBlockChains(Chains):
             (point, weight), decision = metropolis.step(old, (noise[:2], noise[2]), 0.0, noise[3])
             counts = count_events(state["counts"], decision.is_accepted)
             record = {"position": point[0], "lp": point[1], "acceptance_rate": decision.probability}
+            record["diverging"] = tf.zeros_like(decision.is_accepted)
             state = {"position": point[0], "log_prob": point[1], "log_weight": weight}
             return state | {"counts": counts}, record
 

@@ -17,7 +17,7 @@ class Collapsed(NamedTuple):
     """A problem whose latent values can be drawn given a few "outer" coordinates.
 
     Attributes:
-        start: A guess at those coordinates, in which 1 is a large change.
+        starts: Guesses at those coordinates, with the best first. In each, 1 is a large change.
         seconds: About what a point costs. It is counted from the work, and not timed.
         complete: Graph code from outer points, a seed and a spread of 0 or 1 to whole flat points
             and the log density of their latent part. None if there is no such part.
@@ -25,7 +25,7 @@ class Collapsed(NamedTuple):
     """
 
     problem: Problem
-    start: np.ndarray
+    starts: np.ndarray
     seconds: float
     complete: Callable[[tf.Tensor, tf.Tensor, tf.Tensor], list[tf.Tensor]] | None = None
     least_batch: int = 8
@@ -36,7 +36,7 @@ class Collapsed(NamedTuple):
         return int(np.clip(size, self.least_batch, _MOST_BATCH))
 
     def weigh(self, outer: tf.Tensor, seed: Nest, spread: Nest, data: Nest) -> list[tf.Tensor]:
-        """Whole points, their log density, and its estimate with the latent values integrated out."""
+        """Whole points, their log density, and an estimate of that of their outer part."""
         points, of_latent = self.complete(outer, seed, spread) if self.complete else (outer, 0.0)
         points = tf.cast(points, self.problem.dtype)
         log_prob = self.problem.density().values(points, data)

@@ -157,7 +157,7 @@ def fitted(
 
 
 def patched(mixture: Mixture, points: np.ndarray, heights: Nest, weights: np.ndarray) -> Mixture:
-    """Add components where the log densities `heights` are furthest above it, as a chain sticks there.
+    """Add components where the log densities `heights` are furthest above it, and a chain sticks.
 
     Each takes the shape of its nearest neighbour (after Raftery and Bao, 2010).
     """

@@ -37,14 +37,14 @@ class Proposal(NamedTuple):
 
 def fit_proposal(collapsed: Collapsed) -> Proposal | None:
     """None if it would do badly. It has a seed of its own, so a problem needs it only once."""
-    rng, start, dim = np.random.default_rng(0), collapsed.start, len(collapsed.start)
+    rng, start, dim = np.random.default_rng(0), collapsed.starts[0], collapsed.starts.shape[1]
     if dim > _MOST_OUTER:
         return None
     if collapsed.complete and not _is_steady(collapsed, rng):
         return None
     is_slow = collapsed.seconds > _SLOW
     signs = rng.choice([-1.0, 1.0], ((_STARTS_IF_SLOW if is_slow else _STARTS) // 2, dim))
-    starts = start + _START_RADIUS * np.r_[np.zeros((1, dim)), signs, -signs]
+    starts = np.r_[collapsed.starts, start + _START_RADIUS * np.r_[signs, -signs]]
     narrowest = _NARROW * is_slow
     centres, covariances, masses = find_peaks(
         collapsed.log_marginal, np.unique(starts, axis=0), narrowest
@@ -77,7 +77,7 @@ def fit_proposal(collapsed: Collapsed) -> Proposal | None:
 
 
 def _is_steady(collapsed: Collapsed, rng: np.random.Generator) -> bool:
-    heights = collapsed.log_marginal(np.tile(collapsed.start, (_TRIALS, 1)), rng)
+    heights = collapsed.log_marginal(np.tile(collapsed.starts[0], (_TRIALS, 1)), rng)
     return bool(np.isfinite(heights).all() and heights.std() < _MOST_NOISE)
 
 
