@@ -5,13 +5,13 @@ import sys
 
 import numpy as np
 
-from benchmarks.calibration import outcomes, ranks
+from benchmarks.calibration import outcomes, ranks, terms
 from benchmarks.harness import print_table
 
 
-def report_ranks(num_data_sets):
+def report_ranks(found):
     rows, passed = [], True
-    for model, sampler, p_value in ranks.run(num_data_sets):
+    for model, sampler, p_value in found:
         uniform = p_value > ranks.FALSE_FAILURE_RATE
         passed &= uniform != sampler.startswith("broken")
         rows.append([model, sampler, f"{p_value:.2g}", "uniform" if uniform else "not uniform"])
@@ -36,7 +36,7 @@ def report_outcomes(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", default=["ranks", "outcomes"])
+    parser.add_argument("--parts", nargs="+", default=["ranks", "terms", "outcomes"])
     parser.add_argument("--data-sets", type=int, default=200)
     parser.add_argument("--seeds", type=int, default=4)
     parser.add_argument("--first-seed", type=int, default=100)
@@ -45,8 +45,9 @@ def main():
     options = parser.parse_args()
     if "outcomes" in options.parts:
         report_outcomes(options)
-    if "ranks" in options.parts and not report_ranks(options.data_sets):
-        sys.exit("A sampler's ranks are not uniform, or the broken one's are.")
+    for name, part in {"ranks": ranks, "terms": terms}.items():
+        if name in options.parts and not report_ranks(part.run(options.data_sets)):
+            sys.exit("A sampler's ranks are not uniform, or the broken one's are.")
 
 
 if __name__ == "__main__":

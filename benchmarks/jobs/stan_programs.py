@@ -146,3 +146,36 @@ def formula(case, table, is_centred):
             data[f"z{at}"] = (table[slope] / table[slope].std()).to_numpy()
     model += f"vector[rows(x)] eta = {' + '.join(terms)}; y ~ {_LIKELIHOODS[family]};"
     return program(parameters, model, data)
+
+
+def series(case, is_centred):
+    """A structural time series with its states as parameters, under about our default priors."""
+    count, unit = len(case.y), case.y.std()
+    data = {"y": case.y - case.y.mean(), "unit": np.float64(unit)}
+    parameters = f"real start; real<lower=0> noise, step; vector[{count}] a;"
+    model = "start ~ normal(0, 10 * unit); noise ~ exponential(1 / unit);"
+    model += f"step ~ normal(0, 2.5 * unit); vector[{count}] drift = rep_vector(0, {count});"
+    if case.has_slope:
+        parameters += f"real first; real<lower=0> bend; vector[{count}] b;"
+        model += (
+            f"first ~ normal(0, unit); bend ~ lognormal(log(unit * sqrt(3.0 / {count**3})), 3);"
+        )
+        model += "b ~ std_normal(); drift = first + bend * cumulative_sum(b);"
+    if is_centred:
+        model += f"a ~ normal(append_row(start, head(a, {count - 1})) + drift, step);"
+        model += f"vector[{count}] mu = a;"
+    else:
+        model += f"a ~ std_normal(); vector[{count}] mu = start + cumulative_sum(drift + step * a);"
+    if period := case.period:
+        # The effects are a fixed matrix times the first ones and the noise of the sums.
+        sums = np.tri(count) - np.tri(count, k=-period)
+        sums[: period - 1] = np.eye(period - 1, count)
+        data["seasons"], rest = np.linalg.inv(sums), count - period + 1
+        parameters += f"real<lower=0> wander; vector[{period - 1}] c; vector[{rest}] d;"
+        model += "wander ~ normal(0, 2.5 * unit); c ~ normal(0, 5 * unit); d ~ std_normal();"
+        model += "mu += seasons * append_row(c, wander * d);"
+    if case.columns is not None:
+        data["x"] = (case.columns - case.columns.mean(0)) / case.columns.std(0)
+        parameters += f"vector[{case.columns.shape[1]}] beta;"
+        model += "beta ~ normal(0, 10 * unit); mu += x * beta;"
+    return program(parameters, model + "y ~ normal(mu, noise);", data)

@@ -9,6 +9,7 @@ from benchmarks import posteriordb
 from benchmarks.formula_cases import CASES
 from benchmarks.harness import timed
 from benchmarks.jobs import stan_programs
+from benchmarks.series_cases import case
 
 WARM_UP, TRIAL_DRAWS = 300, 250
 # A longer run is not made, and its time is scaled up from the trial's.
@@ -35,7 +36,16 @@ def posterior(folder, name, target_ess):
 
 
 def formula(name, target_ess):
-    case = CASES[name]
-    for form in ("centred", "non-centred")[: 1 + bool(case.groups)]:
-        program = stan_programs.formula(case, case.data(), form == "centred")
+    own = CASES[name]
+    for form in ("centred", "non-centred")[: 1 + bool(own.groups)]:
+        program = stan_programs.formula(own, own.data(), form == "centred")
         yield from _settings(*program, target_ess, form)
+
+
+def series(name, target_ess=4000):
+    """The quicker of the centred and the non-centred form, with the diagonal metric."""
+    forms = (stan_programs.series(case(name), is_centred) for is_centred in (True, False))
+    yield {
+        "seconds": min(next(_settings(*k, target_ess))["seconds"] for k in forms),
+        "ess": target_ess,
+    }

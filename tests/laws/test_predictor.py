@@ -78,6 +78,12 @@ def grouped():
     return tb.regression("z ~ a + b + (1 | g)", TABLE), TABLE, TABLE["z"].to_numpy()
 
 
+def in_time():
+    table = TABLE.assign(t=np.arange(ROWS) // 4)
+    table["z"] = Y + 2 * np.sin(table["t"] / 2)
+    return tb.regression("z ~ a + b + trend(t)", table), table, table["z"].to_numpy()
+
+
 def curved(activation=None, loss="mse", y=Y):
     """A hidden layer whose weights are near those that training would give."""
     body = [keras.layers.Dense(1, "tanh"), keras.layers.Dense(1, activation)]
@@ -112,6 +118,8 @@ PAIRS = [
         for pair in [
             (line, "fit_vi"),
             (curved, "sample"),
+            (in_time, "sample"),
+            (in_time, "fit_laplace"),
             (linear, "metropolis_hastings"),
             (written, "rejection_sample"),
             (written, "smc_sample"),
@@ -156,7 +164,7 @@ def assert_answers_agree(result, x, y, wanted):
     for mean, variance in ((rows.mean(), rows.variance()), (means.mean(0), means.var(0))):
         assert_agrees(mean, variance + wanted.aleatoric_variance(), wanted, 1000)
         np.testing.assert_allclose(variance, wanted.epistemic_variance(), 0.2)
-    column, moved = ("a", x.assign(a=x["a"] + 1)) if x is TABLE else (0, x + [1, 0])
+    column, moved = ("a", x.assign(a=x["a"] + 1)) if hasattr(x, "assign") else (0, x + [1, 0])
     change = result.contrast(column)
     gain = result.predict(moved).mean().mean() - wanted.mean().mean()
     assert abs(change.mean() - gain) < 5 * np.sqrt(change.variance() / 1000) < gain / 10

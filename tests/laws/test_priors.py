@@ -10,6 +10,8 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 import tfbayes as tb
+from tests.laws.test_rows import CALLS
+from tfbayes.formulas.terms import TERMS
 from tfbayes.likelihoods.families import FAMILIES
 from tfbayes.models.target import as_problem
 
@@ -74,6 +76,15 @@ def test_scaling_a_gaussian_response_scales_the_predictions():
     second = fingerprint(tb.regression(formula, table.assign(y=1e3 * table["y"] - 5e4)))
     second[1:] += np.log(1e3)
     np.testing.assert_allclose(first, second, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name, kind in TERMS.items() if hasattr(kind, "usage")])
+def test_origin_and_units_change_nothing_of_a_process(name):
+    table = simulated("gaussian", 30)[0].assign(t=range(30), g=[*"uvw"] * 10)
+    formula = f"y ~ x + {CALLS.get(name, f'{name}(x, z)')}"
+    moved = table.assign(x=2015 + 3 * table["x"], z=1e-4 * table["z"] - 7, t=table["t"] + 1990)
+    first, second = (fingerprint(tb.regression(formula, k)) for k in (table, moved))
+    np.testing.assert_allclose(first, second, 1e-5, 1e-3)
 
 
 def test_a_model_that_does_depend_on_the_origin_is_told_apart():

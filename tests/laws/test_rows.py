@@ -28,6 +28,10 @@ CALLS = {
     "ifelse": "ifelse(a, x, z)",
     "c": "I(g %in% c('u', 'w'))",
     "cut": "cut(x, c(0, 0.5, 1))",
+    "trend": "trend(t, slope=True)",
+    "season": "season(t, period=4)",
+    "ar": "ar(t, by=g)",
+    "spatial": "spatial(g, [('u', 'v'), ('v', 'w')])",
 }
 OTHERS = ["z", "g", "a", "I(k^2)", "I(z / z.max())", "C(g, Sum)", "I(scale(z) * scale(z))"]
 GROUPS = ["", "+ (1 | g)", "+ (scale(z) | k)", "+ (a || g:k)"]
@@ -42,6 +46,7 @@ def table(rng, count=40):
     numbers["x"] = rng.uniform(0.05, 0.95, count)
     labels = {"g": ["u", "v", "w"], "k": [1, 2, 5, 7], "a": [True, False]}
     labels = {name: rng.permutation(np.resize(each, count)) for name, each in labels.items()}
+    numbers["t"] = np.argsort(numbers["z"])
     return pd.DataFrame(numbers | labels, rng.permutation(count))
 
 

@@ -47,17 +47,19 @@ class Season(TimeTerm):
 
     def effects(self, role: Role, priors: Priors, arrays: Arrays, weights: np.ndarray) -> Markov:
         scale = self.parameter(role, priors, "scale", defaults.step_scale(role.unit))
-        return Seasonal(role.prefix + self.name, self.step_labels, scale, self._period, role.unit)
+        first = self.first_sd(role, priors, "", _FIRST_SD * role.unit)
+        found = Seasonal(role.prefix + self.name, self.step_labels, scale, self._period, first)
+        found.guesses = {scale.name: 0.1 * role.unit}
+        return found
 
 
 class Seasonal(Markov):
     def __init__(
-        self, name: str, labels: list[str], scale: Positive, period: int, unit: float
+        self, name: str, labels: list[str], scale: Positive, period: int, first_sd: float
     ) -> None:
         self.name, self.scale, self.parents, self._period = name, scale, [scale], period
         self.shapes, self.axes = {name: (count := len(labels),)}, {name: [labels]}
-        self.steps, self._first_sd = np.arange(count), _FIRST_SD * unit
-        self.guesses = {scale.name: 0.1 * unit}
+        self.steps, self._first_sd = np.arange(count), first_sd
         sums = scipy.sparse.diags_array(
             [1.0] * period, offsets=range(period), shape=(count - period + 1, count)
         )

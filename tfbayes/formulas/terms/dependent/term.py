@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 import tensorflow as tf
+import tensorflow_probability as tfp
 
 from tfbayes.annotations import Distribution, Nest
 from tfbayes.data.table import require_columns
@@ -22,6 +23,8 @@ from tfbayes.formulas.parameters.priors import Priors
 from tfbayes.formulas.terms.columns import learn_variables
 from tfbayes.formulas.terms.term import Arrays, EffectsTerm, Role
 from tfbayes.prediction.predictor import Groups
+
+tfd = tfp.distributions
 
 
 class Column:
@@ -112,6 +115,11 @@ class DependentTerm(EffectsTerm):
         shape = (len(labels),) if labels else ()
         given = priors.given(f"{role.prior_prefix}{self.name}_{suffix}", shape)
         return Positive(name, given or priors.default(name, usual), not given, **others)
+
+    def first_sd(self, role: Role, priors: Priors, suffix: str, usual: float) -> float:
+        """The sd of the effects that a series starts from, which files store as a default prior."""
+        name = f"{role.prefix}{self.name}{suffix} at the start"
+        return float(priors.default(name, tfd.Normal(np.float64(0), usual)).scale)
 
     def value(self, effects: tf.Tensor, arrays: Arrays) -> tf.Tensor:
         return tf.gather(effects, arrays["codes"])

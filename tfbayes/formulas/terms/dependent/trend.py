@@ -31,8 +31,10 @@ class Trend(TimeTerm):
             usual = defaults.slope_scale(role.unit, self.size)
             scales.append(self.parameter(role, priors, "slope_scale", usual))
         # An intercept is the level before the first step. Without one, it may start anywhere.
-        start = None if role.has_intercept else defaults.WEAK * np.hypot(role.unit, role.level)
-        return RandomWalk(role.prefix + self.name, self.step_labels, scales, start, role.unit)
+        wide = defaults.WEAK * np.hypot(role.unit, role.level)
+        start = None if role.has_intercept else self.first_sd(role, priors, "", wide)
+        slope = self.first_sd(role, priors, "_slope", role.unit)
+        return RandomWalk(role.prefix + self.name, self.step_labels, scales, start, slope)
 
     def matrix(self, arrays: Arrays) -> scipy.sparse.sparray:
         (found := super().matrix(arrays)).resize(
