@@ -137,8 +137,7 @@ class Approximation(Result):
         layout, moments = self._known_layout, self._surrogate.moments()
         if layout is None or moments is None or isinstance(self._surrogate, GaussianMixture):
             return None
-        elementwise = all(each.forward_min_event_ndims == 0 for each in layout.bijectors.values())
-        is_normal = elementwise and not layout.schema.angles
+        is_normal = layout.is_elementwise and not layout.schema.angles
         return (moments[0], np.sqrt(moments[1])) if is_normal else None
 
     def _at_scores(self, name: str, scores: np.ndarray) -> np.ndarray:
@@ -155,7 +154,11 @@ class Approximation(Result):
         if self._stored_summary is not None:
             return self._stored_summary["mean"], self._stored_summary["variance"]
         layout, exact = self._known_layout, self._surrogate.moments()
-        if layout is None or exact is None or (layout.bijectors and not self._normal_marginals):
+        if (
+            layout is None
+            or exact is None
+            or (layout.is_constrained() and not self._normal_marginals)
+        ):
             return self._draws.moments
         means, variances = (layout.free.from_columns(each) for each in exact)
         nodes, weights = scipy.special.roots_hermitenorm(48)

@@ -54,7 +54,7 @@ class Report:
         model = self.signature or (problem and self.probe and signature(problem, self.probe))
         return {
             "method": self.method,
-            "schema": vars(self.schema),
+            "schema": self.schema.stored(),
             "model": model or None,
             "info": self.info,
             "problems": self.diagnostics.problems,
@@ -68,16 +68,18 @@ class Report:
 
     @classmethod
     def restored(cls, stored: Stored) -> "Report":
-        shapes = {name: tuple(shape) for name, shape in stored["schema"]["shapes"].items()}
+        schema, info = Schema.restored(stored["schema"]), dict(stored["info"])
+        if schema.tree is not None and "mode" in info:  # A file holds tuples as lists.
+            info["mode"] = schema.pack(schema.unpack(info["mode"]))
         doubts = (Doubt(*each) for each in zip(stored["codes"], stored["problems"], strict=True))
         verdict = Diagnostics(tuple(doubts), tuple(stored["unchecked"]))
         evidence = stored["log_evidence"]
         return cls(
             stored["method"],
-            Schema(**stored["schema"] | {"shapes": shapes}),
+            schema,
             None,
             None,
-            dict(stored["info"]),
+            info,
             verdict,
             evidence and Estimate(np.float64(evidence[0]), np.float64(evidence[1]), verdict),
             stored["history"],

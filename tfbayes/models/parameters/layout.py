@@ -75,6 +75,11 @@ class Layout:
     def is_constrained(self, name: str | None = None) -> bool:
         return bool(self.bijectors) if name is None else name in self.bijectors
 
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether each value is a function of one coordinate."""
+        return all(each.forward_min_event_ndims == 0 for each in self.bijectors.values())
+
     def split(self, flat: tf.Tensor) -> Values:
         batch = [-1 if size is None else size for size in flat.shape[:-1]]
         parts = tf.split(flat, self._sizes, -1) if len(self._sizes) > 1 else [flat]
@@ -129,8 +134,9 @@ class Layout:
             each[name] = tfb.Chain([self.bijectors.get(name, tfb.Identity()), reshape])
         if self.schema.lone:
             return each[LONE_NAME]
-        order = {name: index for index, name in enumerate(each)}
-        return tfb.Chain([tfb.JointMap(each), tfb.Restructure(order), tfb.Split(self._sizes)])
+        order = self.schema.pack({name: index for index, name in enumerate(each)})
+        parts = tfb.JointMap(self.schema.pack(each)), tfb.Restructure(order)
+        return tfb.Chain([*parts, tfb.Split(self._sizes)])
 
 
 def with_bijectors(layout: Layout, bijectors: dict[str, Bijector], **schema: Nest) -> Layout:
@@ -154,7 +160,7 @@ def constrain(layout: Layout, cache: ProgramCache, flat: np.ndarray) -> dict[str
         return values
     if not flat.size:
         return layout.schema.from_columns(np.empty((*flat.shape[:-1], layout.schema.size)))
-    names = [name for name in values if layout.is_constrained(name)]
+    names = [name for name in layout.schema.shapes if layout.is_constrained(name)]
 
     def constrained_only(points: np.ndarray) -> dict:
         everything = layout.constrain(points)
@@ -174,4 +180,4 @@ def constrain(layout: Layout, cache: ProgramCache, flat: np.ndarray) -> dict[str
     )
     for name, value in map_rows(program, flat.reshape(-1, layout.size), size).items():
         values[name] = value.reshape(flat.shape[:-1] + value.shape[1:])
-    return values
+    return {name: values[name] for name in layout.schema.shapes}

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from tfbayes import options
-from tfbayes.annotations import Values
+from tfbayes.annotations import Nest, Stored, Values
 from tfbayes.errors import ModelError
+from tfbayes.models.parameters import trees
 from tfbayes.ops.circle import wrap
 
 LONE_NAME = "x"
@@ -26,12 +27,27 @@ class Schema:
     coordinates: dict[str, list[str]] = field(default_factory=dict)  # The labels of vectors.
     angles: dict[str, float] = field(default_factory=dict)  # The low end of each angle's range.
     axes: AxisLabels = field(default_factory=dict)  # The labels of arrays with several axes.
+    tree: Nest = None  # The names in the user's structure, unless that is an array or a flat dict.
 
     def pack(self, values: Values) -> Any:
+        if self.tree is not None:
+            return trees.packed(self.tree, values)
         return values[self._first] if self.lone else {name: values[name] for name in self.shapes}
 
     def unpack(self, structure: Any) -> Values:
+        if self.tree is not None:
+            return dict(trees.leaves(self.tree, structure))
         return {self._first: structure} if self.lone else dict(structure)
+
+    def stored(self) -> Stored:
+        fields = {name: value for name, value in vars(self).items() if name != "tree"}
+        return fields if self.tree is None else fields | {"tree": trees.stored(self.tree)}
+
+    @classmethod
+    def restored(cls, stored: Stored) -> "Schema":
+        shapes = {name: tuple(shape) for name, shape in stored["shapes"].items()}
+        tree = trees.restored(stored["tree"]) if "tree" in stored else None
+        return cls(**stored | {"shapes": shapes, "tree": tree})
 
     @property
     def _first(self) -> str:

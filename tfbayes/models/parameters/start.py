@@ -1,6 +1,6 @@
 """Starting points: from the user's `init`, or from draws of the prior, with checks on both."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,13 +8,17 @@ import pandas as pd
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfbayes.annotations import Bijector, Values
+from tfbayes.annotations import Bijector, Nest, Values
 from tfbayes.data.alignment import in_order
 from tfbayes.errors import ModelError
+from tfbayes.models.parameters import trees
+from tfbayes.models.parameters.coupled import JointBijectorLayout
 from tfbayes.models.parameters.distributions import Independent, Named, kind_of
 from tfbayes.models.parameters.layout import Layout, float_dtype
 from tfbayes.models.parameters.schema import LONE_NAME, Schema
 from tfbayes.models.parameters.supports import Correlation, Covariance, Simplex
+
+tfb = tfp.bijectors
 
 _NUM_DRAWS = 21
 
@@ -82,49 +86,81 @@ def start_with(layout: Layout, start: np.ndarray, init: Any) -> tuple[np.ndarray
 
 def layout_from_init(init: Any, constraints: Any, dtype: Any) -> tuple[Layout, Values]:
     """The layout that `init` and `constraints` describe, and `init` as named arrays."""
-    lone = not isinstance(init, Mapping)
-    given = {LONE_NAME: init} if lone else dict(init)
+    constraints = _by_part(constraints)
+    is_joint = _is_joint(constraints)
+    guide = constraints.inverse_min_event_ndims if is_joint else constraints
+    tree = trees.tree_of(init, guide)
+    given = {LONE_NAME: init} if (lone := isinstance(tree, str)) else dict(trees.leaves(tree, init))
+    if len(given) < len(tf.nest.flatten(tree)):
+        raise ModelError(f"Two parts of init would have one name, among {list(given)}. Rename one.")
     if dtype is None:
         wide = any(getattr(value, "dtype", None) == "float64" for value in given.values())
         dtype = tf.float64 if wide else tf.float32
     dtype = float_dtype(dtype)
     values = {name: _initial_value(name, value, dtype) for name, value in given.items()}
-    schema = Schema({name: value.shape for name, value in values.items()}, lone)
-    bijectors = {} if constraints is None else _named_constraints(constraints, schema)
-    return Layout(schema, bijectors, dtype), values
+    is_flat = isinstance(tree, Mapping) and all(isinstance(each, str) for each in tree.values())
+    shapes = {name: value.shape for name, value in values.items()}
+    schema = Schema(shapes, lone, tree=None if lone or is_flat else tree)
+    if is_joint and not lone:
+        return JointBijectorLayout(schema, constraints, dtype, values), values
+    bijectors = _named_constraints(constraints, LONE_NAME if lone else tree, schema)
+    return Layout(schema, dict(bijectors), dtype), values
+
+
+def _by_part(constraints: Any) -> Any:
+    return constraints.bijectors if isinstance(constraints, tfb.JointMap) else constraints
+
+
+def _is_joint(constraints: Any) -> bool:
+    is_bijector = isinstance(constraints, tfb.Bijector)
+    return is_bijector and tf.nest.is_nested(constraints.inverse_min_event_ndims)
 
 
 def _initial_value(name: Any, value: Any, dtype: tf.DType) -> np.ndarray:
     try:
-        if not isinstance(name, str) or value is None:
-            raise TypeError("a name must be a string, and a value must be given")
+        if value is None:
+            raise TypeError("a value must be given")
         array = np.array(value, dtype.as_numpy_dtype)
     except (TypeError, ValueError) as error:
         raise ModelError(
-            f"init must be a number, an array or a flat dict of them, but {name!r} is not: {error}"
+            f"init must be a number, an array or a nest of them, but {name!r} is not: {error}"
         ) from error
     if not np.isfinite(array).all():
         raise ModelError(f"The starting value of '{name}' is not finite. Give finite numbers.")
     return array
 
 
-def _named_constraints(constraints: Any, schema: Schema) -> dict[str, Bijector]:
-    if not isinstance(constraints, Mapping):
-        if not schema.lone:
-            raise ModelError("init is a dict, so constraints must be a dict of bijectors by name.")
-        constraints = {LONE_NAME: constraints}
-    for name, bijector in constraints.items():
-        if name not in schema.shapes:
+def _named_constraints(given: Any, tree: Nest, schema: Schema) -> Iterator[tuple[str, Bijector]]:
+    """The bijector of each name in `tree` that has one. A dict may leave parts out."""
+    if (given := _by_part(given)) is None:
+        return
+    if schema.lone and isinstance(given, Mapping):
+        tree = {LONE_NAME: tree}
+    if isinstance(tree, str):
+        if not isinstance(given, tfb.Bijector) or _is_joint(given):
             raise ModelError(
-                f"constraints names '{name}', which is not in init. The parameters are "
+                f"The constraint on '{tree}' must be a TFP bijector of one array, such as "
+                f"tfb.Exp() for a positive value, not {given!r}."
+            )
+        yield tree, given
+        return
+    parts, named = dict(trees.items(tree)), dict(trees.items(given))
+    if not isinstance(given, Mapping):
+        is_named = isinstance(tree, Mapping) and not hasattr(given, "_fields")
+        if is_named or len(named) != len(parts):
+            raise ModelError(
+                f"init has the parts {list(parts)}, so constraints must be a dict of bijectors by "
+                "name, mirror its structure, or be one joint bijector of all the parameters."
+            )
+        if not (hasattr(given, "_fields") and set(named) == set(parts)):
+            named = dict(zip(parts, given, strict=True))
+    for key, part in named.items():
+        if key not in parts:
+            raise ModelError(
+                f"constraints names '{key}', which is not in init. The parameters are "
                 f"{', '.join(schema.shapes)}."
             )
-        if bijector is not None and not isinstance(bijector, tfp.bijectors.Bijector):
-            raise ModelError(
-                f"The constraint on '{name}' must be a TFP bijector, such as tfb.Exp() for a "
-                f"positive value, not {bijector!r}."
-            )
-    return {name: bijector for name, bijector in constraints.items() if bijector is not None}
+        yield from _named_constraints(part, parts[key], schema)
 
 
 def _check_batch_shape(name: str, bijector: Bijector, shape: tuple[int, ...]) -> None:
@@ -151,12 +187,14 @@ def flat_start(layout: Layout, values: Values) -> np.ndarray:
         back = layout.constrain(tf.identity(flat))
     except (TypeError, ValueError, tf.errors.OpError) as error:
         raise ModelError(
-            f"The constraints on {', '.join(layout.bijectors)} do not accept the starting values. "
-            f"Their own numbers must be {layout.dtype.name}, like the parameters: {error}"
+            f"The constraints on {', '.join(layout.bijectors or values)} do not accept the "
+            f"starting values. Their own numbers must be {layout.dtype.name}, like the "
+            f"parameters: {error}"
         ) from error
     free = layout.split(flat)
     for name, value in values.items():
-        if not (np.isfinite(free[name]).all() and np.allclose(back[name], value, 1e-3, 1e-6)):
+        is_inside = np.isfinite(free.get(name, 0)).all()
+        if not (is_inside and np.allclose(back[name], value, 1e-3, 1e-6)):
             raise ModelError(
                 f"The starting value of '{name}', {np.array2string(np.asarray(value), threshold=8)}"
                 ", is on or outside the boundary of its constraint. Start strictly inside it."

@@ -18,7 +18,7 @@ _PAIRS, _FAR = 8, 1e6
 
 def with_entries(fn: Callable[[Any], Any], schema: Schema) -> Callable[[Any], Any]:
     """`fn`, given parameters in which "coefficients[x]" finds an entry."""
-    if schema.lone or not callable(fn):
+    if schema.lone or schema.tree is not None or not callable(fn):
         return fn
     fn = fn.python_function if isinstance(fn, TFFunction) else fn  # It would make a plain dict.
     locate = functools.cache(lambda label: schema.locate(schema.find([label])[0]))
