@@ -18,6 +18,7 @@ from tfbayes.models.target import Target
 from tfbayes.networks.keras_predictive import keras_predictive
 from tfbayes.networks.model import neural_network
 from tfbayes.prediction.predictive import Predictive
+from tfbayes.results import impact as _impact  # noqa: F401 (it serves Predictive.impact)
 from tfbayes.results.approximation import Approximation
 from tfbayes.results.estimate import Estimate
 from tfbayes.results.posterior import Posterior

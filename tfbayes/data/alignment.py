@@ -34,7 +34,7 @@ def check_rows(values: dict[str, Any], num_rows: int | None = None) -> None:
             if num_rows in (None, len(labelled)):
                 other = first.setdefault(len(labelled), (part, labelled.index))
                 _compare(other, (part, labelled.index), same_rows=num_rows is not None)
-                if _is_unlabelled(other[1]):
+                if is_unlabelled(other[1]):
                     first[len(labelled)] = part, labelled.index
 
 
@@ -51,7 +51,7 @@ def _compare(one: tuple[str, pd.Index], other: tuple[str, pd.Index], same_rows: 
             f"{other_name}.loc[{name}.index] to pair rows by label, {by_position}"
         )
     # A default index beside one with which it shares nothing, such as dates, contradicts nothing.
-    has_default_index = _is_unlabelled(own) or _is_unlabelled(others)
+    has_default_index = is_unlabelled(own) or is_unlabelled(others)
     if len(only_own) == len(own) and (has_default_index or not same_rows):
         if not (same_rows and (_is_shuffled(own) or _is_shuffled(others))):
             return
@@ -66,7 +66,7 @@ def _compare(one: tuple[str, pd.Index], other: tuple[str, pd.Index], same_rows: 
     )
 
 
-def _is_unlabelled(labels: pd.Index) -> bool:
+def is_unlabelled(labels: pd.Index) -> bool:
     return labels.name is None and labels.equals(pd.RangeIndex(len(labels)))
 
 
@@ -85,7 +85,7 @@ def _some(labels: pd.Index) -> str:
 def row_index(value: Any, count: int) -> pd.Index:
     """The labels of the rows: those of a pandas object in `value`, else their positions."""
     labels = [part.index for _, part in pandas_parts(value, "") if len(part) == count]
-    return min(labels, key=_is_unlabelled, default=pd.RangeIndex(count))
+    return min(labels, key=is_unlabelled, default=pd.RangeIndex(count))
 
 
 def names_of(value: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """`Predictive`: the distribution of new observations."""
 
 import warnings
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +11,7 @@ import scipy.special
 
 from tfbayes import options
 from tfbayes.data import picking
-from tfbayes.data.alignment import check_rows, pandas_parts, row_index
+from tfbayes.data.alignment import check_rows, is_unlabelled, pandas_parts, row_index
 from tfbayes.data.encoder import censoring_masks
 from tfbayes.data.frames import as_pandas, is_container
 from tfbayes.data.reader import to_array
@@ -27,6 +28,9 @@ from tfbayes.prediction.predictor import Predictor
 from tfbayes.runtime import seeds
 from tfbayes.runtime.memory import require_memory
 from tfbayes.runtime.pickling import Picklable
+
+# Results lie above predictions, so `results/` fills in the functions that make one.
+RESULT_MAKERS: dict[str, Callable[..., Any]] = {}
 
 
 class Predictive(Picklable):
@@ -234,6 +238,35 @@ class Predictive(Picklable):
         n, rows = options.count("n", n), self._forecast.num_rows
         require_memory(16.0 * n * rows, f"{n:,} draws at {rows:,} rows", "Ask for fewer of either.")
         return self._names.labelled(self._forecast.sample(n, seeds.generator(seed)))
+
+    def impact(self, y: Any, *, num_draws: int = 4000, seed: Any = None) -> Any:
+        """A `Posterior` of `y` less its prediction: the effect of what the model did not know.
+
+        Fit to the rows before an intervention, and predict those after it. The result has the
+        `average` and the `total` over the rows, the `relative` one, which is the total over the
+        predicted total, and the `pointwise` one at each row. Its `plot()` shows them over time.
+
+        Args:
+            y: What was observed. A Series or a DataFrame is matched with the rows by its labels.
+        """
+        count, forecast = options.count("num_draws", num_draws, 2), self._forecast
+        if forecast.outcome == "categorical":
+            raise ModelError(
+                "impact subtracts numbers, and y has classes. Compare its shares with "
+                "probabilities(), or model one class as a Bernoulli."
+            )
+        y, index = as_pandas(y), self._index
+        if isinstance(y, pd.Series | pd.DataFrame):
+            has_labels = any(pandas_parts(self._x, "x"))
+            may_match = has_labels and (len(y) == len(index) or not is_unlabelled(index))
+            if may_match and y.index.is_unique and index.isin(y.index).all():
+                y = y.reindex(index)
+        observed = forecast.read_y(y := self._aligned(y)).astype(np.float64)
+        index = row_index(y, len(index)) if is_unlabelled(index) else index
+        what = f"{count:,} draws at {len(index):,} rows"
+        require_memory(32.0 * count * observed.size, what, "Lower num_draws.")
+        draws = forecast.sample(count, seeds.generator(seed)).reshape(count, *observed.shape)
+        return RESULT_MAKERS["impact"](observed, draws, index, self._diagnostics)
 
     def to_dataframe(self) -> pd.DataFrame:
         """A table of means and variances, or of probabilities and entropies, indexed like `x`."""

@@ -13,6 +13,7 @@ from tfbayes.results.draws import DrawSet
 from tfbayes.results.plots.check import check
 from tfbayes.results.plots.effects import effects
 from tfbayes.results.plots.forest import forest
+from tfbayes.results.plots.impact import impact
 from tfbayes.results.plots.pairs import pairs
 from tfbayes.results.plots.request import Request
 from tfbayes.results.plots.run import run
@@ -37,6 +38,8 @@ def plot(result: Plotted, kind: str | None, request: Request, flags: dict[str, b
     for name, value in flags.items():
         if value is not None and kind != _OWNERS[name]:
             raise ModelError(f'{name} is an option of plot("{_OWNERS[name]}"). Leave it out.')
+    if kind is None and request.names is None and "observed" in result.report.history:
+        return impact(result.draws().flat()["pointwise"], result.report, request)
     if kind == "check":
         return check(*result.model(), request)
     if kind == "effects":
