@@ -13,6 +13,7 @@ from tfbayes.methods.metropolis import metropolis_hastings
 from tfbayes.methods.sample import sample
 from tfbayes.methods.vi import fit_vi
 from tfbayes.methods.weighted import importance_sample, rejection_sample, smc_sample
+from tfbayes.models.joints.model import joint_model
 from tfbayes.models.model import Model
 from tfbayes.models.target import Target
 from tfbayes.networks.keras_predictive import keras_predictive
@@ -49,6 +50,7 @@ __all__ = [
     "fit_vi",
     "importance_sample",
     "integrate",
+    "joint_model",
     "keep_tf32",
     "keras_predictive",
     "layers",

@@ -35,6 +35,7 @@ def prior_of_predictor(formula, table=TABLE):
     return np.c_[fixed @ np.linalg.pinv(fixed), basis @ basis.T]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("term", TRUTHS)
 def test_it_finds_the_truth_and_is_stored(term, tmp_path):
     table = TABLE.assign(y=TABLE["y"] + TRUTHS[term])

@@ -59,6 +59,17 @@ def written():
     )
 
 
+def joint():
+    def build(x):
+        def y(coefficients, intercept):
+            return tfd.Normal(tf.linalg.matvec(x, coefficients) + intercept, NOISE)
+
+        prior = {"coefficients": normal(PRIOR, 2), "intercept": normal(PRIOR)}
+        return tfd.JointDistributionNamedAutoBatched(prior | {"y": y})
+
+    return tb.joint_model(build, X, Y), X, Y
+
+
 def target():
     def log_prob(p):
         errors = Y - tf.linalg.matvec(X, p["coefficients"]) - p["intercept"]
@@ -92,8 +103,8 @@ def classifier():
     return curved(lambda z: 1 / (1 + keras.ops.exp(-z)), "binary_crossentropy", 1.0 * labels)
 
 
-LINEAR_MODELS = [formula, linear, written, target, line]
-MODELS = [formula, linear, written, line, grouped, curved, classifier]
+LINEAR_MODELS = [formula, linear, written, joint, target, line]
+MODELS = [formula, linear, written, joint, line, grouped, curved, classifier]
 METHODS = {
     "fit_laplace": {"jit_compile": False},
     "fit_vi": {"num_steps": 800},
@@ -115,6 +126,7 @@ PAIRS = [
             (linear, "metropolis_hastings"),
             (written, "rejection_sample"),
             (written, "smc_sample"),
+            (joint, "smc_sample"),
         ]
     ),
 ]
@@ -174,7 +186,7 @@ def quick_or_slow(build, method):
     ("build", "method"),
     [
         quick_or_slow(build, method)
-        for build in (formula, written, line)
+        for build in (formula, written, joint, line)
         for method in ("fit_laplace", "sample", "importance_sample")
     ],
 )
@@ -216,6 +228,7 @@ def test_a_linear_models_answers_have_closed_forms(build, method):
         pytest.param(formula, marks=pytest.mark.slow),
         linear,
         written,
+        pytest.param(joint, marks=pytest.mark.slow),
         pytest.param(line, marks=pytest.mark.slow),
     ],
 )

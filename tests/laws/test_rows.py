@@ -84,6 +84,15 @@ def written(x, y):
     return tb.Model(prior, likelihood, x, y)
 
 
+def joint(x, y):
+    def build(x):
+        parts = {"slope": tfd.Normal(0.0, 1.0), "level": tfd.Normal(tf.zeros(3), 1.0)}
+        parts["y"] = lambda slope, level: tfd.Normal(slope * x["x"] + tf.gather(level, x["g"]), 1.0)
+        return tfd.JointDistributionNamedAutoBatched(parts)
+
+    return tb.joint_model(build, x, y)
+
+
 def network(x, y):
     layers = [keras.layers.Dense(4, "tanh"), keras.layers.BatchNormalization()]
     return tb.neural_network(
@@ -95,7 +104,7 @@ def formula(x, y):
     return tb.regression("y ~ I(x - mean(x)) + s(z, k=4) + (1 | g)", x.assign(y=y))
 
 
-@pytest.mark.parametrize("build", [formula, written, tb.linear_regression, network])
+@pytest.mark.parametrize("build", [formula, written, joint, tb.linear_regression, network])
 def test_for_every_kind_of_model(build):
     frame = table(rng := generator())
     x = frame[["x", "z", "g"]]
@@ -107,4 +116,8 @@ def test_for_every_kind_of_model(build):
 
     whole = assert_rows_stand_alone(predicted, x, rng)
     dataset = tf.data.Dataset.from_tensor_slices({name: x[name].to_numpy() for name in x})
-    np.testing.assert_allclose(predicted(dataset.batch(7)), whole, 1e-5, 1e-6)
+    if build is joint:
+        with pytest.raises(tb.ModelError, match="all its rows at once"):
+            predicted(dataset.batch(7))
+    else:
+        np.testing.assert_allclose(predicted(dataset.batch(7)), whole, 1e-5, 1e-6)

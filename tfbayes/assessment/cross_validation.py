@@ -82,7 +82,7 @@ def by_folds(
         outside[held], inside[seen] = np.split(found, [len(held)])
     kept = np.flatnonzero(numbers != 0) if folds.is_forwards else np.arange(len(numbers))
     scored = Scored(*(each[kept] if len(each) else each for each in rows[:5]))  # type: ignore
-    scored = scored._replace(is_by_folds=True)
+    scored = scored._replace(is_by_folds=True, is_by_blocks=rows.is_by_blocks)
     if folds.is_forwards:
         scored = scored._replace(spans=numbers[kept])
     elif folds.units is not None:

@@ -34,6 +34,7 @@ class Scored(NamedTuple):
     units: np.ndarray | None = None  # Each row's group, if whole groups were held out.
     spans: np.ndarray | None = None  # Each row's span of time, if only earlier ones predicted it.
     is_by_folds: bool = False  # Whether a weighted row was held out whole, and not one copy of it.
+    is_by_blocks: bool = False  # Whether a fold's rows were scored together, and share the score.
 
 
 class Assessable(ABC):
@@ -190,6 +191,11 @@ def _difference(one: Scored, other: Scored) -> str | None:
         return (
             "they were fitted to different rows or responses. Drop the same rows from both. For "
             'log y, use family="lognormal", which keeps the units of y.'
+        )
+    if one.is_by_blocks != other.is_by_blocks:
+        return (
+            "one scores each row, and the other only whole folds, as its observed node does not "
+            "split into rows. Write that node as a multivariate normal, or as independent rows."
         )
     if one.is_by_folds != other.is_by_folds and one.weights.max() > 1:
         return (

@@ -113,7 +113,8 @@ def require_rows_stand_alone(by_row: Callable[[Nest], Nest], x: Nest, name: str)
         raise ModelError(
             f"What {name} gives for one row changes with the other rows of x, but each row must "
             "not depend on other rows: predictions and mini-batches see other ones. Compute a "
-            "mean, a scale or a lag beforehand, and use it as a constant or a column."
+            "mean, a scale or a lag beforehand, and use it as a constant or a column. For rows "
+            "that do depend on one another, as by carry-over, use joint_model."
         )
 
 

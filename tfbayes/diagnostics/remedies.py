@@ -37,6 +37,11 @@ MODEL = Remedies(
     "choose priors that allow only values at which the likelihood is defined",
     "give the prior np.float64 numbers",
 )
+JOINT = Remedies(
+    "choose priors under which the data are possible",
+    "choose priors that allow only values at which the later nodes are defined",
+    "give the joint np.float64 numbers",
+)
 LINEAR_REGRESSION = Remedies(*["centre and scale x and y"] * 3)
 REGRESSION = Remedies(
     "choose priors that allow the values in the data",

@@ -27,11 +27,12 @@ from tfbayes.errors import ModelError
 from tfbayes.formulas.linear import LinearModel
 from tfbayes.formulas.model import FormulaModel
 from tfbayes.legacy import regressions
+from tfbayes.models.joints.structure import JointRows
 from tfbayes.models.parameters.layout import with_bijectors
 from tfbayes.models.parameters.supports import Angle, Covariance
 from tfbayes.models.problem import Problem
 from tfbayes.models.target import density_problem
-from tfbayes.models.written_model import read_for
+from tfbayes.models.written_model import WrittenModel, read_for
 from tfbayes.networks.network import BayesianNetwork
 from tfbayes.networks.problem import bind, read_network
 from tfbayes.networks.reading.inputs import input_dtype
@@ -129,7 +130,9 @@ def _faults(problem: Problem) -> list[Fault]:
     structure, rows = problem.structure, problem.observations
     if isinstance(structure, FormulaModel | LinearModel):
         return []
-    x, y = structure.example.sample[:2] if rows else (structure.example, None)
+    x, y = None, None
+    if not isinstance(structure, JointRows):
+        x, y = structure.example.sample[:2] if rows else (structure.example, None)
     slid = "left out the classes of y that have no rows, so the later ones slid down"
     applies = {Fault("numbered only the categories that have rows"): _has_unused_levels(x)}
     applies[Fault(slid, lambda draws: True)] = _has_unused_levels(y)
@@ -191,10 +194,10 @@ def _first_written(problem: Problem) -> Problem:
         return tfb.Chain(factor if as_factor else [tfb.CholeskyOuterProduct(), tfb.Chain(factor)])
 
     own, layout = problem.structure, problem.structure.parameters.layout
-    if problem.observations:
+    if isinstance(own, WrittenModel):
         model = read_for(own.name, own.function, own.parameters, _used_levels(own.example))[0]
-        problem = model.on(problem.observations.given)
-    elif own.reader:
+        problem = model.on(problem.observed.given)
+    elif not problem.observations and own.reader:
         problem = density_problem(own, _used_levels(own.example)).structure.on(own.data).checked()
     matrices = {k: v for k, v in layout.bijectors.items() if isinstance(v, Covariance)}
     old = {name: wishart(each.parameters["as_factor"]) for name, each in matrices.items()}

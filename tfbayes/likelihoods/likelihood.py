@@ -100,7 +100,8 @@ def by_row(distribution: Distribution, num_rows: int, row_shape: tuple[int, ...]
     raise ModelError(
         f"The likelihood has batch shape {batch} and event shape {event}, but y has shape "
         f"{(num_rows, *row_shape)}. It needs one batch member for each row. Look for a column of "
-        "shape (n, 1) added to a vector of shape (n,)."
+        "shape (n, 1) added to a vector of shape (n,). For rows that depend on one another, as in "
+        "a Gaussian process, use joint_model."
     )
 
 

@@ -12,7 +12,8 @@ from tfbayes.errors import ModelError
 from tfbayes.methods.refitting import refitter
 from tfbayes.methods.sample import sample
 from tfbayes.models.model import Model
-from tfbayes.models.target import problem_of
+from tfbayes.models.parameters.distributions import Pinned
+from tfbayes.models.target import as_problem
 from tfbayes.results.base import Result, internals
 from tfbayes.results.refits import refit_of
 from tfbayes.runtime import seeds
@@ -49,7 +50,7 @@ def cross_validate(
     if groups is not None and time is not None:
         raise ModelError("groups and time are two ways to choose the folds. Pass only one.")
     report = internals(model)[0] if isinstance(model, Result) else None
-    problem = problem_of(model) if isinstance(model, Model) else report and report.problem
+    problem = as_problem(model) if isinstance(model, Model | Pinned) else report and report.problem
     if not (problem and (predictor := problem.predictor)):
         raise ModelError(
             "cross_validate needs a Model, or a result that has one. A Target has no likelihood, "

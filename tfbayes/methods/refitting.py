@@ -19,6 +19,8 @@ from tfbayes.errors import ModelError, quietly
 from tfbayes.formulas import folds as formula_folds
 from tfbayes.formulas.linear import LinearModel
 from tfbayes.formulas.model import FormulaModel
+from tfbayes.models.joints import folds as joint_folds
+from tfbayes.models.joints.structure import JointRows
 from tfbayes.models.problem import Problem
 from tfbayes.models.written_model import WrittenModel
 from tfbayes.networks.fits import folds as network_folds
@@ -103,6 +105,8 @@ def _with_weights(
     structure, observed = problem.structure, problem.observed
     if isinstance(structure, FormulaModel):
         return formula_folds.with_weights(structure, weights, places)
+    if isinstance(structure, JointRows):
+        return joint_folds.with_weights(structure, weights, places)
     # The rows keep their number, so the compiled programs serve every fit.
     given, rows = reweighted(observed.given, weights), take(observed.rows.sample, places)
     if problem.kind == "network":

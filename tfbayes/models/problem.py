@@ -193,7 +193,8 @@ class Problem(Generic[Structure]):
         y, soft_labels = rows["y"].numpy(), np.asarray(rows.get("soft_labels", ()))
         kinds = DrawsForecast(observed.likelihood, point, None, rows["x"]).is_probability(y)
         weights, sides = nests.row_weights(rows), nests.censored_sides(rows)
-        return Scored(self.predictor.observed(y), weights, sides, kinds, soft_labels)
+        scored = Scored(self.predictor.observed(y), weights, sides, kinds, soft_labels)
+        return scored._replace(is_by_blocks=not self.predictor.has_pointwise)
 
     @cached_property
     def is_separable(self) -> bool:
@@ -238,4 +239,4 @@ def model_problem(
     fingerprint = tf.constant(source.fingerprint) if source else data
     fields: Nest = {"data": data, "probe_data": data, "fingerprint": fingerprint}
     fields |= {"observations": observations, "predictor": predictor, "cache": likelihood.cache}
-    return Problem(parameters=parameters, log_prob=log_prob, **fields | others)
+    return Problem(parameters=parameters, **fields | {"log_prob": log_prob} | others)

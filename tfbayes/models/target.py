@@ -8,14 +8,15 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes import options
-from tfbayes.annotations import Nest
+from tfbayes.annotations import Distribution, Nest
 from tfbayes.data.alignment import check_rows
 from tfbayes.data.reader import Reader, first_that_runs, readers
 from tfbayes.data.rows.streams import is_dataset
 from tfbayes.diagnostics import checks, remedies
 from tfbayes.errors import ModelError, warn_at_caller
 from tfbayes.models.angles import with_centred_angles
-from tfbayes.models.parameters.distributions import Named, as_named, is_distribution
+from tfbayes.models.joints.problem import joint_problem, pinned_rows
+from tfbayes.models.parameters.distributions import Named, Pinned, as_named, is_distribution
 from tfbayes.models.parameters.start import flat_start, layout_from_init, typical_start
 from tfbayes.models.problem import Parameters, Problem, describe
 from tfbayes.runtime.collectives import is_in_cluster
@@ -35,9 +36,11 @@ class Target(Picklable):
 
     Args:
         log_prob: Maps one point, and `data` if that is given, to a scalar.
-        init: A number, an array or a dict of them: the structure, the shapes and a valid start.
-        constraints: TFP bijectors that mirror `init`; a dict may leave names out. `log_prob` and
-            the results hold constrained values, and the Jacobians are added for you.
+        init: A number, an array, or any nest of dicts, lists and named tuples of them: the
+            structure, the shapes and a valid start. A list of plain numbers is one array.
+        constraints: TFP bijectors that mirror `init`, where a dict may leave names out; or one
+            joint bijector. `log_prob` and the results hold constrained values, and the Jacobians
+            are added for you.
         data: An array, a DataFrame, or a dict or tuple of them. Floats are cast to `dtype`.
         batched: Whether `log_prob` already takes a leading batch axis.
         dtype: float32 or float64. By default float64 if `init` holds a float64 array or tensor.
@@ -142,7 +145,7 @@ class WrittenDensity:
             data=tensors,
             probe_data=tensors,
             fingerprint=tensors,
-            check=_check,
+            check=checked_density,
             remedies=remedies.TARGET,
             cache=self.cache,
         )
@@ -160,7 +163,8 @@ def density_problem(density: WrittenDensity, data: Any) -> Problem[WrittenDensit
     return first_that_runs(attempt, readers(data, "data", density.parameters.layout.dtype, True))
 
 
-def _check(problem: Problem) -> Problem:
+def checked_density(problem: Problem) -> Problem:
+    """Try out the density, whose code is the `function` of the problem's structure."""
     density = problem.density()
     density.rehearse(problem.data)
     written = problem.structure.function
@@ -188,6 +192,8 @@ def as_problem(
         return target.checked()
     if isinstance(target, Target):
         return problem_of(target, replicas)
+    if isinstance(target, Pinned):
+        return _DISTRIBUTION_PROBLEMS.get(target, lambda: _from_pinned(target))
     if is_distribution(target):
         named = as_named(target, "target")
         return _DISTRIBUTION_PROBLEMS.get(named.key(), lambda: _from_distribution(named))
@@ -197,6 +203,14 @@ def as_problem(
         "The target must be a Target, a Model, a TFP distribution or a log density function, not "
         f"{type(target).__name__}."
     )
+
+
+def _from_pinned(joint: Distribution) -> Problem:
+    """With one array of observations, it is a model that can be checked and cross-validated."""
+    if (model := pinned_rows(joint)) is None:
+        return _from_distribution(as_named(joint, "target"))
+    problem = joint_problem(model, "Target")
+    return replace(problem, check=checked_density, remedies=remedies.DISTRIBUTION).checked()
 
 
 def _from_distribution(named: Named) -> Problem:

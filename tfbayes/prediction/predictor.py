@@ -14,7 +14,7 @@ from tfbayes.annotations import Nest, Values
 from tfbayes.data import picking
 from tfbayes.data.frames import as_pandas
 from tfbayes.data.reader import count_rows, named_frame
-from tfbayes.data.rows.nests import Batch, as_arrays, censored_sides, length, take
+from tfbayes.data.rows.nests import Batch, as_arrays, censored_sides, length, row_weights, take
 from tfbayes.data.rows.rows import Given
 from tfbayes.data.rows.streams import Stream, is_dataset, stream_of
 from tfbayes.errors import ModelError
@@ -123,6 +123,14 @@ class Predictor:
         )
         return sides if is_own else None
 
+    @property
+    def has_pointwise(self) -> bool:
+        """Whether each row has a likelihood of its own, given the others."""
+        return True
+
+    def require_free_column(self, column: Any) -> None:
+        """Refuse a column if the means at two of its values cannot be compared draw by draw."""
+
     def log_prior_of_effects(self, values: Values) -> tf.Tensor | None:
         """The part of the log prior that is of random effects given their scales, if known."""
         return None
@@ -170,6 +178,16 @@ class Predictor:
             observed = {k: value for k, value in part.items() if k not in ("x", "row_weights")}
             mixture = self.mixture(fitted, draws, None, part["x"])
             yield mixture.pointwise_log_likelihood(as_arrays(observed))
+
+    def log_likelihood(self, fitted: Fitted, draws: Values) -> np.ndarray:
+        """The log likelihood of all the training rows, at each draw."""
+        total = np.zeros(length(draws))
+        for rows in self.observations.rows.parts():
+            weights = row_weights(rows)
+            for part in self.pointwise(fitted, draws, rows):
+                own, weights = np.split(weights, [part.shape[1]])
+                total += part @ own if own.all() else part[:, own > 0] @ own[own > 0]
+        return total
 
     def means(
         self, fitted: Fitted, draws: Values, inputs: Nest, with_variance: bool = False

@@ -242,7 +242,8 @@ class Result(Picklable, Answers, Assessable):
         if problem.predictor is None:
             raise ModelError(
                 f"To {action}, a result needs a likelihood, and a Target has none. Describe the "
-                "problem with Model, linear_regression or neural_network."
+                "problem with Model, regression, neural_network or joint_model. A pinned joint "
+                "has one only if just one of its pins is an array."
             )
         return problem, problem.predictor
 

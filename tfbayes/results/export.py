@@ -56,9 +56,10 @@ def to_arviz(sample: DrawSet, problem: Problem | None, fitted: Fitted, by_row: b
         y = rows["y"].numpy()
         remedy = "Pass by_row=False, or keep fewer draws with thin."
         require_memory(32.0 * chains * draws * y.size, "The pointwise log likelihood", remedy)
-        pointwise = np.concatenate([*predictor.pointwise(fitted, flat, rows)], 1)
-        pointwise = pointwise * row_weights(rows)
-        groups["log_likelihood"] = group({"y": pointwise.reshape(chains, draws, -1)}, index)
+        if predictor.has_pointwise:
+            pointwise = np.concatenate([*predictor.pointwise(fitted, flat, rows)], 1)
+            pointwise = pointwise * row_weights(rows)
+            groups["log_likelihood"] = group({"y": pointwise.reshape(chains, draws, -1)}, index)
 
         def labelled(values: np.ndarray) -> np.ndarray:
             values = observed.names.labelled(values)

@@ -38,6 +38,8 @@ class _Pickler(cloudpickle.Pickler):
             return _LostDataset, ()
         if isinstance(value, weakref.WeakKeyDictionary):  # The cache of a `singledispatch`.
             return weakref.WeakKeyDictionary, ()
+        if isinstance(value, tf.Module) and type(value).__new__ is not object.__new__:
+            return object.__new__, (type(value),), vars(value)  # TFP's own needs all the arguments.
         if tf.is_symbolic_tensor(value):  # In a distribution that was traced to learn its kind.
             shape = [1 if size is None else size for size in value.shape]
             return tf.constant, (np.ones(shape, value.dtype.as_numpy_dtype),)

@@ -60,7 +60,7 @@ class Smooth(BasisTerm):
 
     def unpenalised(self, state: dict[str, Stored]) -> tuple[str, ...]:
         lines = [] if "period" in state else [":line"]
-        lines = [":line 1", ":line 2"] if np.ndim(state.get("low")) else lines
+        lines = [":line 1", ":line 2"] if "plate" in state else lines
         if "levels" in state:
             levels = [f"{self.name}={text_of(each)}" for each in state["levels"]]
             return tuple(level + line for line in ("", *lines) for level in levels)

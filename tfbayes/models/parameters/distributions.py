@@ -88,8 +88,10 @@ class Independent:
         return self.parts
 
     def layout(self) -> Layout:
-        dtype = _common_dtype(self.dtypes)
-        return Layout(self.schema, {k: _support(k, part) for k, part in self.parts.items()}, dtype)
+        dtype = common_dtype(self.dtypes)
+        return Layout(
+            self.schema, {k: required_support(k, part) for k, part in self.parts.items()}, dtype
+        )
 
     def key(self) -> Hashable:
         return self.schema.lone, tuple((k, value_key(part)) for k, part in self.parts.items())
@@ -164,15 +166,15 @@ class Joint:
 
     def layout(self) -> Layout:
         """Fixed constraints where the parts' supports are fixed, else the joint's own."""
-        dtype = _common_dtype(self.dtypes)
+        dtype = common_dtype(self.dtypes)
         for name, part in self.distributions(self.sample(None, _EXAMPLE_SEED)).items():
             if name in self.dtypes and fault(part):
-                _support(name, part)
+                required_support(name, part)
         general = JointLayout(self, dtype)
         trials = [tf.constant(np.sin(np.arange(general.size) + k), dtype) for k in (1, 3)]
         if not (parts := self.distributions(general.constrain(trials[0]))):
             return general
-        fixed = Layout(self.schema, {k: _support(k, parts[k]) for k in self._names}, dtype)
+        fixed = Layout(self.schema, {k: required_support(k, parts[k]) for k in self._names}, dtype)
         if fixed.free.shapes != general.free.shapes:
             return general
         ours, theirs = (self.schema.to_columns(k.constrain(trials[1])) for k in (general, fixed))
@@ -254,7 +256,7 @@ def _has_parts(joint: Distribution) -> bool:
     return isinstance(inner, tfd.JointDistribution)
 
 
-def _common_dtype(dtypes: dict[str, tf.DType]) -> tf.DType:
+def common_dtype(dtypes: dict[str, tf.DType]) -> tf.DType:
     if not dtypes:
         raise ModelError("The problem has no parameters. Give at least one distribution.")
     if len({float_dtype(dtype, f"'{name}'") for name, dtype in dtypes.items()}) > 1:
@@ -267,7 +269,7 @@ def _common_dtype(dtypes: dict[str, tf.DType]) -> tf.DType:
     return next(iter(dtypes.values()))
 
 
-def _support(name: str, distribution: Distribution) -> Bijector:
+def required_support(name: str, distribution: Distribution) -> Bijector:
     if (bijector := support(distribution)) is None:
         reason = fault(distribution) or (
             "is discrete or does not state its support. Sum a discrete parameter out, or write a "

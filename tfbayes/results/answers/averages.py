@@ -171,6 +171,7 @@ def _name(column: Any) -> str:
 
 def _trained(predictor: Predictor, column: Any) -> pd.Series:
     picking.require_column(column, predictor.columns, "The model")
+    predictor.require_free_column(column)
     return picking.column(predictor.own_rows(), column)
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 import tensorflow as tf
 
 from tfbayes.annotations import Nest, Values
-from tfbayes.data.rows.nests import length, row_weights
+from tfbayes.data.rows.nests import length
 from tfbayes.errors import ModelError
 from tfbayes.models.problem import Problem
 from tfbayes.results.answers.averages import Subject
@@ -41,22 +41,12 @@ def log_priors(problem: Problem, draws: Values) -> dict[str, np.ndarray]:
     return map_rows(program, draws, size, problem.data["constants"])
 
 
-def _log_likelihood(subject: Subject) -> np.ndarray:
-    predictor, fitted, draws = subject
-    total = np.zeros(length(draws))
-    for rows in predictor.observations.rows.parts():
-        weights = row_weights(rows)
-        for part in predictor.pointwise(fitted, draws, rows):
-            own, weights = np.split(weights, [part.shape[1]])
-            total += part @ own if own.all() else part[:, own > 0] @ own[own > 0]
-    return total
-
-
 def sensitivity(
     problem: Problem, subject: Subject, sample: DrawSet, chosen: list[int]
 ) -> pd.DataFrame:
     """The table for the `chosen` columns of `sample`, whose draws pair with the subject's."""
-    logs = np.array([log_priors(problem, subject.draws)["prior"], _log_likelihood(subject)], float)
+    of_rows = subject.predictor.log_likelihood(subject.fitted, subject.draws)
+    logs = np.array([log_priors(problem, subject.draws)["prior"], of_rows], float)
     weights = np.ones(logs.shape[1]) if sample.weights is None else sample.weights.ravel()
     kept = np.flatnonzero((weights > 0) & np.isfinite(logs).all(0))
     if len(kept) < 2:

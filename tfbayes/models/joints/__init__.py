@@ -1,0 +1,1 @@
+"""Models that are TFP joint distributions: `joint_model`, and pinned joints."""
