@@ -13,11 +13,13 @@ from tfbayes.methods.metropolis import metropolis_hastings
 from tfbayes.methods.sample import sample
 from tfbayes.methods.vi import fit_vi
 from tfbayes.methods.weighted import importance_sample, rejection_sample, smc_sample
+from tfbayes.models.joints.model import joint_model
 from tfbayes.models.model import Model
 from tfbayes.models.target import Target
 from tfbayes.networks.keras_predictive import keras_predictive
 from tfbayes.networks.model import neural_network
 from tfbayes.prediction.predictive import Predictive
+from tfbayes.results import impact as _impact  # noqa: F401 (it serves Predictive.impact)
 from tfbayes.results.approximation import Approximation
 from tfbayes.results.estimate import Estimate
 from tfbayes.results.posterior import Posterior
@@ -49,6 +51,7 @@ __all__ = [
     "fit_vi",
     "importance_sample",
     "integrate",
+    "joint_model",
     "keep_tf32",
     "keras_predictive",
     "layers",

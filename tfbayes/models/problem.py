@@ -198,7 +198,8 @@ class Problem(Generic[Structure]):
         y, soft_labels = rows["y"].numpy(), np.asarray(rows.get("soft_labels", ()))
         kinds = DrawsForecast(observed.likelihood, point, None, rows["x"]).is_probability(y)
         weights, sides = nests.row_weights(rows), nests.censored_sides(rows)
-        return Scored(self.predictor.observed(y), weights, sides, kinds, soft_labels)
+        scored = Scored(self.predictor.observed(y), weights, sides, kinds, soft_labels)
+        return scored._replace(is_by_blocks=not self.predictor.has_pointwise)
 
     @cached_property
     def is_separable(self) -> bool:
