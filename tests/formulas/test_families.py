@@ -50,7 +50,7 @@ FAMILIES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "family", [name for name in families.FAMILIES if name != "heteroscedastic"]
+    "family", [name for name, each in families.FAMILIES.items() if each.suits_formulas]
 )
 def test_a_family_recovers_its_parameters(family):
     rng, (simulate, own) = np.random.default_rng(0), FAMILIES[family]

@@ -114,6 +114,10 @@ OTHERS = {
 }
 
 
+# A joint family has no tails. Its weights are tested with the networks.
+OF_ONE_VALUE = [name for name, each in FAMILIES.items() if not each.is_joint]
+
+
 def of_family(name):
     """The family's distribution, from its predictor and its own parameters by position."""
     family = FAMILIES[name]
@@ -165,7 +169,7 @@ def check_tails(make, in_scipy, values, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", OF_ONE_VALUE)
 def test_a_censored_row_is_the_familys_tail(name, dtype):
     check_tails(of_family(name), *IN_SCIPY[name], dtype)
 
@@ -197,7 +201,7 @@ def test_one_less_the_cdf_breaks_the_law():
         check_tails(Plain, lambda rate: st.gamma(2, 0, 1 / rate), [2], "float64")
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", OF_ONE_VALUE)
 def test_a_weight_of_three_is_three_rows(name):
     values = np.array(IN_SCIPY[name][1], float)
     y = (

@@ -17,7 +17,7 @@ tfd = tfp.distributions
 # Laplace's method is here the cheapest way to an answer, and its own fit is not on trial.
 pytestmark = pytest.mark.filterwarnings("ignore:The fit does not match")
 each_family = pytest.mark.parametrize(
-    "name", [name for name, each in FAMILIES.items() if each.outputs_per_value in (1, None)]
+    "name", [name for name, each in FAMILIES.items() if each.suits_formulas]
 )
 
 

@@ -49,12 +49,17 @@ def test_one_dense_unit_has_the_posterior_of_the_regression(family):
     assert abs(found["mean"] - expected["mean"]) < 0.25 * expected["sd"]
     assert found["sd"] == pytest.approx(expected["sd"], rel=0.15)
     np.testing.assert_allclose(fit.predict(X[:5]).mean(), exact.predict(table[:5]).mean(), 0.03)
+    served, prediction = fit.to_keras(interval=0.8)(X[:5]), fit.predict(X[:5])
+    np.testing.assert_allclose(served[:2], [prediction.mean(), prediction.variance()], 1e-3)
+    for end, level in zip(np.array(served[2:], float), (0.1, 0.9), strict=True):
+        assert np.all(prediction.cdf(end + 1e-3) >= level) and np.all(
+            prediction.cdf(end - 1e-3) < level
+        )
 
 
-@pytest.mark.parametrize("family", ["binomial", "ordinal"])
-def test_a_family_that_needs_more_than_outputs_is_refused(family):
+def test_a_family_that_needs_more_than_outputs_is_refused():
     with pytest.raises(tb.ModelError, match="likelihood"):
-        tb.neural_network(line(), X, RESPONSES["poisson"], likelihood=family)
+        tb.neural_network(line(), X, RESPONSES["poisson"], likelihood="binomial")
 
 
 def test_a_laplace_fit_its_draws_its_loo_and_its_file_predict_alike(train, tmp_path):

@@ -69,8 +69,7 @@ def regression(
     if not (is_list and formulas and all(isinstance(each, str) for each in formulas)):
         wanted = 'text, such as "y ~ x", or a list of such'
         raise ModelError(f"formula must be {wanted}, not {formula!r}.")
-    # A family with two outputs a value is a network's. A formula gives the second its own formula.
-    names = [name for name, each in FAMILIES.items() if each.outputs_per_value in (1, None)]
+    names = [name for name, each in FAMILIES.items() if each.suits_formulas]
     needs_trials = FAMILIES[options.choice("family", family, names)].needs == "trials"
     if needs_trials != (trials is not None):
         raise ModelError('trials and family="binomial" go together. Pass both, or neither.')

@@ -9,7 +9,13 @@ from tfbayes.ops import keras_backend
 if keras_backend.is_on_tensorflow():
     from tfbayes.layers.convolution import Conv2D
     from tfbayes.layers.dense import Dense
-    from tfbayes.layers.losses import BernoulliNLL, CategoricalNLL, GaussianNLL, HeteroscedasticNLL
+    from tfbayes.layers.losses import (
+        BernoulliNLL,
+        CategoricalNLL,
+        FamilyNLL,
+        GaussianNLL,
+        HeteroscedasticNLL,
+    )
     from tfbayes.layers.noise import LearnedNoise
     from tfbayes.layers.serving import PosteriorPredictive  # noqa: F401  Registered for load_model.
 
@@ -18,6 +24,7 @@ __all__ = [
     "CategoricalNLL",
     "Conv2D",
     "Dense",
+    "FamilyNLL",
     "GaussianNLL",
     "HeteroscedasticNLL",
     "LearnedNoise",

@@ -10,8 +10,10 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
+from tfbayes import options
 from tfbayes.errors import ModelError
 from tfbayes.layers import _checks
+from tfbayes.likelihoods.families import FAMILIES
 from tfbayes.likelihoods.families.classes import BERNOULLI, CATEGORICAL
 from tfbayes.likelihoods.families.normal import GAUSSIAN, HETEROSCEDASTIC
 
@@ -172,6 +174,69 @@ class CategoricalNLL(_Likelihood):
         log_prob = tf.reduce_sum(tf.math.multiply_no_nan(log_probs, one_hot), axis=-1)
         need = "CategoricalNLL needs one-hot labels, or integers from 0 to the last output's index"
         return _require(valid, log_prob, need)
+
+
+@keras.saving.register_keras_serializable(package="tfbayes")
+class FamilyNLL(_Likelihood):
+    """Any family of `regression`, whose linear predictor is each output.
+
+    `neural_network` reads the family from this loss, and learns its parameters afresh.
+
+    Args:
+        family: Such as "negative_binomial", "student", "gamma", "weibull" or "ordinal".
+        parameters: Rough values of the family's own to train with, as in `shape=2`. "ordinal" needs
+            `cutpoints`, one fewer than its classes, which are counted from 0.
+    """
+
+    _takes_logits = True
+
+    def __init__(
+        self, family: str, *, name: str | None = None, dtype: Any = None, **parameters: Any
+    ) -> None:
+        super().__init__(name=name, dtype=dtype)
+        names = [
+            k
+            for k, v in FAMILIES.items()
+            if v.suits_formulas and v.outputs_per_value and v.needs != "trials"
+        ]
+        self.family, self._family = family, FAMILIES[options.choice("family", family, names)]
+        wanted = [*self._family.parameters, *filter(None, [self._family.needs])]
+        if set(parameters) != set(wanted):
+            raise ModelError(
+                f'FamilyNLL("{family}") needs the values {wanted}, not {[*parameters]}.'
+            )
+        self._own: dict[str, Any] = {
+            key: _increasing(value) if key == "cutpoints" else _checks.positive_float(key, value)
+            for key, value in parameters.items()
+        }
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "family": self.family, **self._own}
+
+    def _distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
+        own = {key: tf.constant(value, outputs.dtype) for key, value in self._own.items()}
+        return tfd.Independent(self._family.distribution(outputs, **own), 1)
+
+    def _log_prob(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        y = self._align(y, outputs, outputs)
+        if "cutpoints" not in self._own:
+            return self._distribution(outputs).log_prob(y)
+        # As two Bernoulli terms and a constant, whose gradients are finite however far out.
+        ends = tf.constant([-math.inf, *self._own["cutpoints"], math.inf], outputs.dtype)
+        is_class = (y >= 0) & (y <= len(self._own["cutpoints"])) & (y == tf.round(y))
+        places = tf.cast(tf.where(is_class, y, tf.zeros_like(y)), tf.int32)
+        low, high = tf.gather(ends, places), tf.gather(ends, places + 1)
+        terms = tf.math.log_sigmoid(outputs - low) + tf.math.log_sigmoid(high - outputs)
+        log_prob = tf.reduce_sum(terms + tf.math.log(-tf.math.expm1(low - high)), -1)
+        need = "FamilyNLL needs classes from 0 to the number of cutpoints"
+        return _require(tf.reduce_all(is_class, -1), log_prob, need)
+
+
+def _increasing(cutpoints: Any) -> list[float]:
+    values = np.atleast_1d(np.asarray(cutpoints, float))
+    if values.ndim > 1 or not (np.isfinite(values).all() and np.all(np.diff(values) > 0)):
+        raise ModelError(f"`cutpoints` must be numbers that increase, but are {cutpoints!r}.")
+    return values.tolist()
 
 
 def _varies_within_rows(weights: Any) -> bool:

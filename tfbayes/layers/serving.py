@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from tfbayes.annotations import Nest, Stored, Values
+from tfbayes.layers._quantiles import mixture_quantile
 from tfbayes.likelihoods.families import FAMILIES
 from tfbayes.likelihoods.families.normal import GAUSSIAN
 from tfbayes.ops.networks import gauss_newton, keras_call, mixtures
@@ -72,6 +73,8 @@ class PosteriorPredictive(keras.layers.Layer):
     def compute_output_spec(self, inputs: Nest) -> Nest:
         head = self._settings["head"]
         shape = (None, *head["outputs" if self._family.has_output_per_class else "y"])
+        if "own_cutpoints" in (arrays := self._settings["arrays"]):
+            shape = (*shape, arrays["own_cutpoints"][0][-1] + 1)
         if not self._family.classes:
             count = 4 if "interval" in self._extras else 2
             return [keras.KerasTensor(shape, self.dtype) for _ in range(count)]
@@ -122,7 +125,7 @@ class PosteriorPredictive(keras.layers.Layer):
         quick = self._settings["linearised"].get("quick", False)
         outputs = gauss_newton.shifted_outputs(mean, covariance, arrays["z"], quick)
         outputs = tf.reshape(outputs, [-1, *head["outputs"], arrays["z"].shape[0]])
-        if self._family.classes:
+        if self._family.classes and not auxiliary:
             return self._of_classes(outputs)
         return self._summarise(tf.experimental.numpy.moveaxis(outputs, -1, 0), auxiliary)
 
@@ -166,13 +169,21 @@ class PosteriorPredictive(keras.layers.Layer):
 
     def _summarise(self, outputs: tf.Tensor, auxiliary: Values) -> Nest:
         """The mixture over the first axis of `outputs`."""
+        if "cutpoints" in auxiliary:  # The log probabilities of the classes serve as their logits.
+            shares = self._family.distribution(outputs, **auxiliary).categorical_probs()[..., 0, :]
+            outputs = tf.math.log(tf.maximum(shares, 1e-30))
         if self._family.classes:
             return self._of_classes(tf.experimental.numpy.moveaxis(outputs, 0, -1))
         each = self._family.widened(outputs, self._extras.get("spread", 1.0), **auxiliary)
-        return self._of_numbers(each.mean(), each.stddev())
+        found, prob = self._of_numbers(each.mean(), each.stddev()), self._extras.get("interval")
+        for level in (
+            ((1 - prob) / 2, (1 + prob) / 2) if prob and not self._family.is_normal else ()
+        ):
+            found.append(self._like_y(mixture_quantile(each, self._family.support, level)))
+        return found
 
     def _of_classes(self, logits: tf.Tensor) -> Nest:
-        is_binary = not self._family.has_output_per_class
+        is_binary = self._family.classes == "two"
         logits /= self._extras.get("spread", 1.0)
         shares, _, noise_entropy = mixtures.class_moments(logits, is_binary)
         doubt = tf.nn.relu(mixtures.entropy_of(shares, is_binary) - noise_entropy)
@@ -185,7 +196,7 @@ class PosteriorPredictive(keras.layers.Layer):
         ends, prob = [], self._extras.get("interval")
         if "width" in self._extras:
             ends = [mean + sign * self._extras["width"] * tf.sqrt(variance) for sign in (-1, 1)]
-        elif prob:
+        elif prob and self._family.is_normal:
             ends = [mixtures.normal_quantile(means, sds, (1 + k * prob) / 2) for k in (-1, 1)]
         if self._on_log_scale:
             mean, ends = tf.exp(mean + variance / 2), [tf.exp(end) for end in ends]

@@ -6,19 +6,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy.special
 import tensorflow as tf
 
-from tfbayes.annotations import Distribution, Values
+from tfbayes.annotations import Distribution, Nest, Values
+from tfbayes.data.rows.nests import Batch, censored_sides
 from tfbayes.errors import FunctionError, ModelError, PrivateAPIError
 from tfbayes.likelihoods.families import FAMILIES
+from tfbayes.likelihoods.families.classes import CUTPOINTS
 from tfbayes.likelihoods.families.family import Auxiliary, Family
 from tfbayes.likelihoods.families.normal import GAUSSIAN
-from tfbayes.likelihoods.likelihood import by_row, row_log_prob
+from tfbayes.likelihoods.likelihood import by_row, observed_log_prob, row_log_prob
 from tfbayes.likelihoods.support import check_support
+from tfbayes.networks.reading.links import check_joint, check_shape, undoing
 from tfbayes.networks.reading.outputs import Output
 from tfbayes.networks.reading.targets import Pairing
 from tfbayes.ops.networks.gauss_newton import symmetric_root
-from tfbayes.ops.networks.joining import Joining, Manner, Undo
+from tfbayes.ops.networks.joining import Joining, Manner
 from tfbayes.runtime.compiled import randomness
 
 NOISE = "noise_scale"
@@ -33,69 +37,6 @@ def family_of(likelihood: Any) -> Family | None:
     return FAMILIES[likelihood]
 
 
-def _check_shape(name: str, shape: tuple[int, ...]) -> None:
-    if FAMILIES[name].has_output_per_class and shape[-1] == 1:
-        raise ModelError(
-            f'likelihood="{name}" needs one output for each class, but a row of outputs has shape '
-            f'{shape}. For a single logit, use likelihood="bernoulli".'
-        )
-    if shape[-1] % (FAMILIES[name].outputs_per_value or 1):
-        raise ModelError(
-            f'likelihood="{name}" needs means and then as many raw scales, but the network has '
-            f"{shape[-1]} outputs. Give its last layer two units a target."
-        )
-
-
-def _undoing(name: str, output: Output) -> Undo:
-    """How to get the family's linear predictor from an output, which may be its mean."""
-    link, loss = FAMILIES[name].link, output.loss
-    if not (loss and loss.likelihood and FAMILIES[loss.likelihood].link == link):
-        loss = None
-    if link == "log" and (loss.takes_means if loss else output.is_positive):
-        return _undoing_a_rate(name, output)
-    if link != "logit":
-        return False
-    activation = "softmax" if FAMILIES[name].has_output_per_class else "sigmoid"
-    if output.has_logits and output.activation == activation:
-        return True
-    if loss and loss.takes_means != output.is_probability and not output.has_logits:
-        taken, given = ("probabilities", "logits")[:: 1 if loss.takes_means else -1]
-        raise ModelError(
-            f"The network's loss, {loss.name}, takes {taken}, but its outputs are {given}. Train "
-            f'it with activation="{activation}" on each output layer, or with no activation and '
-            "from_logits=True."
-        )
-    if output.activation is None:
-        return False
-    if output.is_probability and not output.has_logits:
-        if activation == "sigmoid":
-            return "logit"
-        if output.activation == "softmax":
-            return "log"
-    raise ModelError(
-        f'The network ends in a {output.activation}, which likelihood="{name}" cannot undo. End it '
-        f"with logits, or with a {activation} on the last axis of each output."
-    )
-
-
-def _undoing_a_rate(name: str, output: Output) -> Undo:
-    family = FAMILIES[name]
-    at_zero = family.distribution(
-        tf.zeros(()), **dict.fromkeys(family.parameters, tf.constant(0.5))
-    )
-    if not np.isclose(at_zero.mean(), 1):
-        raise ModelError(
-            f'The network gives the mean of y, but likelihood="{name}" takes another linear '
-            "predictor. Train it on that likelihood, and end it without an activation."
-        )
-    if not output.least > 0:
-        raise ModelError(
-            f'The network gives the mean of y, which likelihood="{name}" needs to be positive, but '
-            f'it is {output.least:g} in a row. Train it with an "exponential" or "softplus" end.'
-        )
-    return "log"
-
-
 @dataclass(frozen=True)
 class Head:
     """A likelihood on a network. Its methods take outputs as [row, width], and logits for classes.
@@ -107,6 +48,8 @@ class Head:
         outputs: The network's outputs, in that order.
         typical: Rough values of the family's own parameters, for computing a mean.
         shares_noise: Whether those parameters vary only along the last axis, as in earlier files.
+        num_levels: The number of classes of an ordinal `y`, and otherwise 0.
+        is_censored: Whether some rows may be censored.
     """
 
     name: str
@@ -118,6 +61,8 @@ class Head:
     function: Any = None
     typical: Values | None = None
     shares_noise: bool = False
+    num_levels: int = 0
+    is_censored: bool = False
 
     @classmethod
     def of(cls, likelihood: Any, pairing: Pairing, dtype: tf.DType) -> "Head":
@@ -125,9 +70,9 @@ class Head:
         manner: Manner = "side_by_side"
         if family is not None and pairing.is_split:
             for output in outputs:
-                _check_shape(likelihood, output.shape)
+                check_shape(likelihood, output.shape)
             manner = _MANNERS[family.outputs_per_value]
-        logits = [family is not None and _undoing(likelihood, each) for each in outputs]
+        logits = [family is not None and undoing(likelihood, each) for each in outputs]
         is_per_class = family is not None and family.has_output_per_class
         if is_per_class and sum(map(bool, logits)) > 1 and not pairing.is_split:
             raise ModelError(
@@ -139,7 +84,10 @@ class Head:
         shape = tuple(joining.counted(blanks).shape[1:])
         if family is None:
             return cls("custom", None, shape, joining, outputs, dtype, likelihood)
-        _check_shape(likelihood, shape)
+        check_shape(likelihood, shape)
+        if family.is_joint:  # All the outputs of a row are correlated, whatever their axes.
+            check_joint(likelihood, outputs, math.prod(shape))
+            shape = (math.prod(shape),)
         return cls(likelihood, family.of_log_y or family, shape, joining, outputs, dtype)
 
     @property
@@ -152,7 +100,14 @@ class Head:
 
     @property
     def parameters(self) -> Mapping[str, Auxiliary]:
+        if self.num_levels:
+            return {"cutpoints": CUTPOINTS}
         return self.family.parameters if self.family else {}
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """The shape of one of the family's own parameters."""
+        arrays = {"increasing": (self.num_levels - 1,), "correlation": (self.width, self.width)}
+        return arrays.get(self.parameters[name].link, self.auxiliary_shape)
 
     @property
     def last_axis(self) -> tuple[int, ...]:
@@ -160,12 +115,13 @@ class Head:
 
     @property
     def auxiliary_shape(self) -> tuple[int, ...]:
-        """The shape of each of the family's own parameters: every output has its own value."""
+        """The shape of a noise scale or the like, of which every output has its own value."""
         return self.last_axis if self.shares_noise or self.width == self.shape[-1] else self.shape
 
     @property
     def is_gaussian(self) -> bool:
-        return self.family is GAUSSIAN
+        """Whether the noise and the curvature have the closed forms of least squares."""
+        return self.family is GAUSSIAN and not self.is_censored
 
     @property
     def on_log_scale(self) -> bool:
@@ -173,7 +129,8 @@ class Head:
 
     @property
     def is_classifier(self) -> bool:
-        return self.family is not None and self.family.classes is not None
+        """Whether the outputs are logits of classes, which an ordinal one is not."""
+        return self.family is not None and self.family.classes in ("two", "unordered")
 
     @property
     def num_classes(self) -> int | None:
@@ -191,7 +148,15 @@ class Head:
 
     def check_y(self, y: np.ndarray) -> None:
         """Refuse values outside the likelihood's support."""
-        own = dict.fromkeys(self.parameters, tf.constant(0.5, self.dtype))
+        arrays = {"increasing": np.arange(self.num_levels - 1.0)}
+        arrays |= (
+            {"correlation": np.eye(self.width)} if self.family and self.family.is_joint else {}
+        )
+        usual = {
+            k: arrays.get(v.link, np.full(self.shape_of(k), 0.5))
+            for k, v in self.parameters.items()
+        }
+        own = {name: tf.constant(value, self.dtype) for name, value in usual.items()}
         try:
             distribution = self.distribution(tf.ones((1, self.width), self.dtype), own, y.shape[1:])
         except (ModelError, PrivateAPIError):
@@ -249,26 +214,45 @@ class Head:
         return self.family.distribution(outputs, **own)
 
     def mean(self, outputs: np.ndarray) -> np.ndarray:
-        """The mean of `y` or, for classes, their probabilities."""
+        """The mean of `y` or, for classes without an order, their probabilities."""
+        if self.num_levels:
+            assert self.typical
+            above = np.reshape(outputs, (-1, 1)) - np.asarray(self.typical["cutpoints"])
+            return scipy.special.expit(above).sum(1)
         if self.num_classes:
             return tf.nn.softmax(tf.reshape(outputs, (-1, *self.shape))).numpy()
         flat = tf.cast(tf.reshape(outputs, (-1, self.width)), self.dtype)
         return self.distribution(flat, self.typical or {}, ()).mean().numpy()
 
+    def observed(self, rows: Batch) -> Nest:
+        """`y` for `log_prob`. If rows may be censored, a second column holds their sides."""
+        if not self.is_censored:
+            return rows["y"]
+        y = np.asarray(rows["y"])
+        return np.stack([y, censored_sides(rows).astype(y.dtype)], 1)
+
+    def log_prob(self, outputs: tf.Tensor, own: Values, y: tf.Tensor) -> tf.Tensor:
+        """Each row's log likelihood, for a `y` from `observed`."""
+        rows = {"y": y}
+        if self.is_censored:
+            rows = {"y": y[:, 0], "above": y[:, 1] > 0, "below": y[:, 1] < 0}
+        distribution = self.distribution(outputs, own, rows["y"].shape[1:])
+        return observed_log_prob(distribution, rows, self.is_masked)
+
     def curvature_root(self, outputs: tf.Tensor, y: tf.Tensor, own: Values) -> tf.Tensor:
         """A square root, [row, width, width], of the log likelihood's curvature in the outputs.
 
         That is the Fisher information if the family states it, or else the Hessian's positive part.
+        `y` comes from `observed`.
         """
-        if self.family and self.family.information_root:
+        if self.family and self.family.information_root and not self.is_censored:
             roots = self.family.information_root(tf.reshape(outputs, (-1, *self.shape)), **own)
             if not self.is_masked:
                 return roots
             seen = tf.reshape(~tf.math.is_nan(y), (y.shape[0], *self.shape[:-1], -1))
             seen = tf.tile(seen, [*[1] * len(self.shape), self.shape[-1] // seen.shape[-1]])
             return roots * tf.cast(tf.reshape(seen, (-1, self.width, 1)), roots.dtype)
-        distribution = self.distribution(outputs, own, y.shape[1:])
-        log_prob = row_log_prob(distribution, y, self.is_masked)
+        log_prob = self.log_prob(outputs, own, y)
         slopes = tf.unstack(tf.gradients(log_prob, outputs)[0], axis=1)
         rows = [tf.gradients(-s, outputs, unconnected_gradients="zero")[0] for s in slopes]
         # A kinked density, such as Laplace's, has no curvature. Its squared slope stands in.
@@ -280,6 +264,11 @@ class Head:
         """The share of the variance of `y` that the outputs explain, or 1 if it has no meaning."""
         if self.family is None:
             return 1.0
+        if self.is_censored:  # A bound is no target for the mean, but it still rises with it.
+            ranks = [
+                np.argsort(np.argsort(np.reshape(k, (len(y), -1))[:, 0])) for k in (outputs, y)
+            ]
+            return max(float(np.corrcoef(ranks)[0, 1]), 0.0) ** 2 if np.ptp(outputs) else 0.0
         mean, targets = self.mean(outputs), self.as_means(y)
         spread = np.square(targets - targets.mean(0)).sum()
         if not np.ma.filled(targets.max(0) > targets.min(0), False).any():

@@ -26,13 +26,14 @@ def neural_network(
     prior_scale: float | None = None,
     noise_scale: Any = None,
     row_weights: Any = None,
+    censored: Any = None,
     validation: Any = None,
     num_rows: int | None = None,
 ) -> Model:
     """A Keras 3 network with uncertain weights, for `fit_laplace`, `fit_vi` or `sample`.
 
     The network's present values are copied, and none of its variables is ever changed. It runs with
-    `training=False`. The parameters are "layer.variable", and "noise_scale" if that is learned.
+    `training=False`. The parameters are "layer.variable", and the family's, as "noise_scale".
 
     Args:
         network: A Sequential, Functional or subclassed model. An unbuilt one is built on `x`.
@@ -43,8 +44,9 @@ def neural_network(
         likelihood: "auto" is that of the compiled loss, and Gaussian without one. Otherwise
             "gaussian"; "lognormal", for a positive `y` whose log the network predicts;
             "heteroscedastic", for outputs that hold the means and then raw scales, with sd
-            `softplus(raw)`; "bernoulli"; "categorical"; another family of `regression`, such as
-            "poisson"; or a function from the outputs to a TFP distribution. A network may end in
+            `softplus(raw)`; "multivariate_gaussian", whose noise is correlated across the outputs;
+            "bernoulli"; "categorical"; another family of `regression`, such as "poisson" or
+            "ordinal"; or a function from the outputs to a TFP distribution. A network may end in
             the family's linear predictor, such as logits, or in probabilities or a positive mean.
         weights: Which trainable weights are uncertain: "all", "last_layer", or a list of layers or
             of their names. "auto" takes all if up to 100,000 lie outside embeddings, and else the
@@ -55,6 +57,7 @@ def neural_network(
         noise_scale: The sd of the Gaussian noise: one number, or one for each output. By default
             it is learned for each output.
         row_weights: Factors on the rows' log likelihoods. A weight of 3 is the row three times.
+        censored: For a `y` of one number a row, such as a time, as for `Model`.
         validation: `(x, y)` or a dataset of rows that the network was not trained on. They tune the
             temperature or the noise, and Laplace's prior; make intervals and class sets conformal;
             and join the verdict.
@@ -65,7 +68,8 @@ def neural_network(
     present = weight_values(network)
 
     def build(replicas: Replicas) -> Problem:
-        rows = open_both(network, Given(x, y, row_weights), validation, num_rows, replicas)
+        given = Given(x, y, row_weights, censored)
+        rows = open_both(network, given, validation, num_rows, replicas)
         return network_problem(network, *rows, choices, present)
 
     return hold(NetworkModel(network), build, x)
@@ -101,6 +105,7 @@ class NetworkModel(Model):
         y: Any = None,
         *,
         row_weights: Any = None,
+        censored: Any = None,
         validation: Any = None,
         num_rows: int | None = None,
     ) -> Self:
@@ -111,7 +116,8 @@ class NetworkModel(Model):
         network, present = self._network, weight_values(self._network)
 
         def build(replicas: Replicas) -> Problem:
-            rows = open_both(network, Given(x, y, row_weights), validation, num_rows, replicas)
+            given = Given(x, y, row_weights, censored)
+            rows = open_both(network, given, validation, num_rows, replicas)
             return bind(problem_of(self, replicas).structure, *rows, present)
 
         return hold(type(self)(network), build, x)

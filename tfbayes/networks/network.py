@@ -11,7 +11,6 @@ import tensorflow as tf
 from tfbayes.annotations import Distribution, Nest, Stored, Values
 from tfbayes.data.rows.nests import Batch, as_arrays, batch_of, length, some_rows, unweighted
 from tfbayes.data.rows.rows import Rows
-from tfbayes.likelihoods.families.family import LINKS
 from tfbayes.likelihoods.likelihood import Likelihood
 from tfbayes.likelihoods.observations import Observations
 from tfbayes.models.parameters.layout import Layout
@@ -144,8 +143,7 @@ class BayesianNetwork:
         """The family's own parameters as tensors, from unconstrained values or from the user."""
         own = {} if self.noise_scale is None else {NOISE: tf.constant(self.noise_scale, self.dtype)}
         for name in self.learned_auxiliaries:
-            link = LINKS[self.head.parameters[name].link]
-            own[name] = link.inverse(tf.constant(free[name], self.dtype))
+            own[name] = self.layout.bijectors[name].forward(tf.constant(free[name], self.dtype))
         return own
 
     def outputs(self, values: Values, x: Nest, constants: Nest) -> tf.Tensor:
@@ -154,7 +152,8 @@ class BayesianNetwork:
         own = [values[name] for name in places]
         everything = keras_call.substitute(constants["fixed"], list(places.values()), own)
         outputs = self.head.joining.join(keras_call.call(self.weights.network, everything, x))
-        return tf.reshape(tf.cast(outputs, self.dtype), [-1, self.head.width])
+        # After a text layer, a graph no longer knows the number of rows.
+        return tf.reshape(tf.cast(outputs, self.dtype), [length(x) or -1, self.head.width])
 
     def all_outputs(self, values: Values, x: Nest) -> np.ndarray:
         """Run the network on any number of rows, a batch at a time."""
@@ -182,6 +181,6 @@ class BayesianNetwork:
         return {
             name: network_prior.sample((count, *shapes[name]), scales[name], is_learned, own)
             if name in scales
-            else auxiliary.prior(self.head, name, constants).sample(count, seed=own)
+            else auxiliary.sample_prior(self.head, name, constants, count, own)
             for name, own in zip(shapes, random.split(seed, len(shapes)), strict=True)
         }

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes.annotations import Nest, Values
-from tfbayes.data.rows.nests import Batch
+from tfbayes.data.rows.nests import Batch, censored_sides
 from tfbayes.data.rows.streams import Stream, stream_of
 from tfbayes.networks.linearised.forecast import linearised_forecast
 from tfbayes.networks.linearised.outputs import GaussianOutputs
@@ -65,7 +65,9 @@ class NetworkPredictor(Predictor):
 
     def pointwise(self, fitted: Fitted, draws: Values, rows: Batch) -> Iterator[np.ndarray]:
         y, done = np.reshape(rows["y"], (len(rows["y"]), -1)), 0
-        log_jacobians = -np.nansum(y, 1) * self.network.head.on_log_scale
+        log_jacobians = (
+            -np.nansum(y, 1) * self.network.head.on_log_scale * (censored_sides(rows) == 0)
+        )
         for part in super().pointwise(fitted, draws, rows):
             yield part + log_jacobians[done : (done := done + part.shape[1])]
 
@@ -83,5 +85,5 @@ class NetworkPredictor(Predictor):
         return predictive_model(self.network, fitted, request)
 
 
-def _spread(fitted: Fitted) -> float:
+def _spread(fitted: Fitted) -> Nest:
     return fitted.calibration.spread if fitted.calibration else 1.0

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-import tensorflow_probability as tfp
 
 from tfbayes.annotations import Nest, Values
 from tfbayes.data.encoder import require_rows_stand_alone
@@ -35,7 +34,6 @@ from tfbayes.options import choice, positive_number
 from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.replicas import Replicas
 
-_BIJECTORS = {"log": tfp.bijectors.Exp, "logit": tfp.bijectors.Sigmoid}
 # Validation rows: the fewest for a conformal 95% interval, and enough to measure coverage to 1%.
 _LEAST_ROWS, _MOST_ROWS = 19, 20_000
 
@@ -45,7 +43,11 @@ def read_network(keras_model: Any, given: Rows, choices: NetworkChoices) -> Baye
     x, y, *_ = given.sample
     prior_scale = positive_number("prior_scale", choices.prior_scale)
     if not callable(likelihood := choices.likelihood):
-        choice("likelihood", likelihood, ["auto", *(k for k, v in FAMILIES.items() if not v.needs)])
+        choice(
+            "likelihood",
+            likelihood,
+            ["auto", *(k for k, v in FAMILIES.items() if v.needs != "trials")],
+        )
     # Reading a large array twice would take as long as all the rest, so probe a clean one's rows.
     is_floats = isinstance(x, np.ndarray) and x.ndim > 1 and x.size > 0 and x.dtype.kind == "f"
     probed = some_rows(x, PROBE_ROWS) if is_floats and np.isfinite(x.sum()) else x
@@ -59,14 +61,19 @@ def read_network(keras_model: Any, given: Rows, choices: NetworkChoices) -> Baye
         likelihood = likelihood_of([each.loss for each in weights.anatomy.outputs])
     pairing = Pairing.of(y, weights.anatomy, family := family_of(likelihood))
     head = replace(Head.of(likelihood, pairing, weights.dtype), shares_noise=choices.shares_noise)
+    y_reader = NetworkTargets.of(y, pairing, family, weights.dtype)
+    head = replace(
+        head, num_levels=y_reader.num_levels(y), is_censored=given.sample.censored is not None
+    )
     noise_scale = auxiliary.given_noise(choices.noise_scale, head)
     own = {k: v for k, v in head.parameters.items() if k != NOISE or noise_scale is None}
-    schema = Schema(weights.shapes | dict.fromkeys(own, head.auxiliary_shape), False)
-    layout = Layout(schema, {k: _BIJECTORS[v.link]() for k, v in own.items()}, weights.dtype)
+    schema = Schema(weights.shapes | {k: head.shape_of(k) for k in own}, False)
+    layout = Layout(schema, {k: auxiliary.bijector(head, k) for k in own}, weights.dtype)
     cache = ProgramCache()
     # On a CPU, XLA's convolutions are several times slower than oneDNN's.
     cache.prefers_plain = weights.has_convolutions and weights.is_expensive and Replicas().on_cpu
-    y_reader = NetworkTargets.of(y, pairing, family, weights.dtype)
+    # Nor does XLA compile the ops of text.
+    cache.prefers_plain |= any(k.dtype == tf.string for k in tf.nest.flatten(x_reader.read(probed)))
     encoder = NetworkEncoder(weights, head, x_reader, y_reader, cache, [])
     parts = choices, weights, head, layout, prior_scale, noise_scale, encoder, cache
     return BayesianNetwork(*parts, given, given, given)
@@ -153,7 +160,8 @@ def _with_constants(network: BayesianNetwork, values: Nest) -> tuple[BayesianNet
     network = replace(network, constants=constants)
     if names:
         outputs = network.all_outputs(start, rows["x"])
-        start |= auxiliary.estimate(head, names, outputs, y, numbers)[0]
+        observed = np.asarray(head.observed(rows), float)
+        start |= auxiliary.estimate(head, names, outputs, observed, numbers)[0]
     return replace(network, head=replace(head, typical=network.auxiliaries(start))), start
 
 
@@ -169,7 +177,12 @@ def _affordable_part(data: Nest, count: int) -> Nest:
 def _read_validation(network: BayesianNetwork, given: Rows) -> Batch:
     """Encode and check the validation `x` and `y`, and resample them to equal weights."""
     family = network.head.family
-    if not (family and (family.is_normal or family.classes)):
+    if network.head.is_censored:
+        raise ModelError(
+            "validation cannot say which of its rows are censored. Leave it out, and check "
+            "predict(x).score(y, censored=...) yourself."
+        )
+    if not (family and (family.is_normal or network.head.is_classifier)):
         raise ModelError(
             "validation tunes a temperature or a Gaussian noise, and this likelihood has neither "
             "that tfbayes knows. Leave it out, and check predict(x).score(y) yourself."

@@ -37,10 +37,8 @@ def predictive_model(network: BayesianNetwork, fitted: Fitted, request: Serving)
         extras["num_draws"] = request.num_draws
     else:
         values = fitted.equal_draws(request.num_draws)
-        padding = [1] * (1 + len(head.shape) - len(head.auxiliary_shape))
-        by_draw = -1, *padding, *head.auxiliary_shape
         own = {NOISE: network.noise_scale} if network.noise_scale is not None else {}
-        own |= {name: values[name].reshape(by_draw) for name in network.learned_auxiliaries}
+        own |= {name: _by_draw(head, name, values[name]) for name in network.learned_auxiliaries}
     arrays |= {"noise_variance": np.square(own.pop(NOISE))} if NOISE in own else {}
     arrays |= {f"own_{name}": value for name, value in own.items()}
 
@@ -62,6 +60,12 @@ def predictive_model(network: BayesianNetwork, fitted: Fitted, request: Serving)
     return keras_for("to_keras").Model(inputs, layer(inputs), name=name)
 
 
+def _by_draw(head: Head, name: str, draws: np.ndarray) -> np.ndarray:
+    """Draws of a family's parameter, with axes for the rows and the outputs that share it."""
+    shared = len(head.shape) - len(head.auxiliary_shape)
+    return draws.reshape(-1, *[1] * (1 + shared), *head.shape_of(name))
+
+
 def _covariance(network: BayesianNetwork, fit: Linearised) -> tuple[Values, Stored]:
     """The `arrays` and the `linearised` settings with which the layer predicts as the fit does."""
     used = fit.tensors or range(len(fit.blocks))
@@ -79,17 +83,15 @@ def _extras(head: Head, fitted: Fitted, request: Serving) -> Stored:
             "A likelihood given as a function is code, which a Keras file does not hold. Use a "
             "named likelihood, or use predict."
         )
-    if request.interval and head.is_classifier:
+    if request.interval and head.family.classes:
         raise ModelError("interval is for numbers, and y holds classes. Pass entropy=True instead.")
-    if request.interval and not head.family.is_normal:
-        raise ModelError(f'A "{head.name}" has no served interval. Use predict(x).interval().')
-    if request.entropy and not head.is_classifier:
+    if request.entropy and not head.family.classes:
         raise ModelError("entropy is for classes, and y holds numbers. Pass interval=0.9 instead.")
     calibration = fitted.calibration
     extras = {
         "interval": request.interval,
         "entropy": request.entropy,
-        "spread": calibration and calibration.spread,
+        "spread": calibration and np.asarray(calibration.spread).tolist(),
         "width": calibration and request.interval and calibration.threshold(request.interval),
     }
     return {name: value for name, value in extras.items() if value}

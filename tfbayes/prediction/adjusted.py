@@ -16,11 +16,12 @@ class Calibration:
     """What was tuned on validation rows. Saved results hold these fields.
 
     Attributes:
-        spread: The temperature of a classifier, or the factor on a regression's noise.
+        spread: The temperature of a classifier, or the factor on a regression's noise. Several
+            outputs have a factor each.
         scores: The rows' sorted errors: in predictive sds, or 1 minus the true class's probability.
     """
 
-    spread: float
+    spread: float | np.ndarray
     scores: np.ndarray
 
     def threshold(self, prob: float) -> float:

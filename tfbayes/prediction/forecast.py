@@ -206,7 +206,10 @@ class DrawsForecast(MeansSweep):
         return values.reshape(*shape, -1) if is_categorical else values.reshape(shape)
 
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
-        if type(self._example[0]) is not tfd.Normal:
+        if not (
+            type(self._example[0]) is tfd.Normal
+            or isinstance(self._example[0], tfd.MultivariateNormalTriL)
+        ):
 
             def summarise(values: np.ndarray) -> np.ndarray:
                 if isinstance(self._example[0], tfd.VonMises):  # An arc around the mean direction.

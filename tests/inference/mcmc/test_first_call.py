@@ -129,7 +129,7 @@ def test_the_largest_of_many_r_hats_is_judged_as_that_of_a_hundred():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [k for k, v in FAMILIES.items() if v.outputs_per_value != 2])
+@pytest.mark.parametrize("name", [k for k, v in FAMILIES.items() if v.suits_formulas])
 def test_every_family_has_the_gradient_that_tensorflow_gives(name):
     family = FAMILIES[name]
     y = TABLE["y"] % 2 if family.classes == "two" else TABLE["y"] % 3

@@ -8,6 +8,7 @@ FAMILIES = {
     "student": normal.STUDENT,
     "lognormal": normal.LOGNORMAL,
     "heteroscedastic": normal.HETEROSCEDASTIC,
+    "multivariate_gaussian": normal.MULTIVARIATE_GAUSSIAN,
     "gamma": bounded.GAMMA,
     "weibull": bounded.WEIBULL,
     "beta": bounded.BETA,

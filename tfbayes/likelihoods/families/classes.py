@@ -5,7 +5,7 @@ import math
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfbayes.likelihoods.families.family import Family, Support, diagonal_root
+from tfbayes.likelihoods.families.family import Auxiliary, Family, Support, diagonal_root
 
 tfd = tfp.distributions
 
@@ -35,6 +35,8 @@ ORDINAL = Family(
     classes="ordered",
     needs="cutpoints",
 )
+# A network's. Each has the same wide prior, so that sorted draws of it are the ordered prior's.
+CUTPOINTS = Auxiliary(lambda response: 0.0, lambda like: tfd.Normal(0 * like, 10.0), "increasing")
 CATEGORICAL = Family(
     lambda eta: tfd.Categorical(logits=eta),
     "logit",

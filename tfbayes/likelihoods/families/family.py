@@ -61,7 +61,9 @@ class Auxiliary(NamedTuple):
 
     typical: Callable[[Response], float]  # A rough estimate from the response.
     prior: Callable[[tf.Tensor], Distribution]  # The default, from that estimate and in its dtype.
-    link: str = "log"  # "log" for a positive parameter, or "logit" for a probability.
+    # "log" for a positive parameter, or "logit" for a probability. Only networks take the arrays
+    # "correlation", a matrix over the outputs, and "increasing", a vector of cutpoints.
+    link: str = "log"
 
 
 def shape_parameter(typical: Callable[[Response], float]) -> dict[str, Auxiliary]:
@@ -95,12 +97,13 @@ class Family:
         link: A key of `LINKS`.
         classes: How labels are read, if `y` may hold them. With "unordered", the predictor has a
             last axis with a logit for each class.
-        needs: "trials" or "cutpoints", which only a regression supplies.
+        needs: "trials", which only a regression supplies, or "cutpoints".
         information_root: With the arguments of `distribution`, R of shape [row, width, width],
             where RR' is the Fisher information in a row of a network's flattened outputs. Without
             it, Laplace's approximation takes the positive part of the Hessian.
         outputs_per_value: A network's outputs for each value of `y`. None is one for each class.
-        is_normal: Whether `distribution` is a `Normal`, whose mixtures have closed forms.
+        is_normal: Whether each value is normal, so that mixtures have closed forms.
+        is_joint: Whether the values on the last axis are one event, as only a network's can be.
         of_log_y: The family of log y, if that is simpler. A network then works on that scale.
         log_density: Of `y`, and then the arguments of `distribution`: the same log density in a
             few ops, whose slope is as short. Regressions use it, in float64.
@@ -115,6 +118,7 @@ class Family:
     information_root: Callable[..., tf.Tensor] | None = None
     outputs_per_value: int | None = 1
     is_normal: bool = False
+    is_joint: bool = False
     of_log_y: "Family | None" = None
     log_density: Callable[..., tf.Tensor] | None = None
 
@@ -128,6 +132,11 @@ class Family:
     def has_output_per_class(self) -> bool:
         return self.outputs_per_value is None
 
+    @property
+    def suits_formulas(self) -> bool:
+        """A formula has one `y` a row, and gives any second output a formula of its own."""
+        return self.outputs_per_value in (1, None) and not self.is_joint
+
     def level(self, response: Response) -> tuple[float, float]:
         """A typical value of the predictor, and the size of a large change in it."""
         if self.outcome == "categorical":
@@ -138,6 +147,8 @@ class Family:
         """The distribution with its logits divided by `spread`, or its noise multiplied by it."""
         if not self.is_normal:
             return self.distribution(outputs / spread if self.classes else outputs, **own)
+        if "noise_scale" in own:
+            return self.distribution(outputs, **own | {"noise_scale": own["noise_scale"] * spread})
         normal = self.distribution(outputs, **own)
         return tfd.Normal(normal.loc, normal.scale * spread)
 

@@ -37,12 +37,34 @@ def _heteroscedastic_root(outputs: tf.Tensor) -> tf.Tensor:
     return diagonal_root(tf.concat([root, math.sqrt(2) * tf.sigmoid(raw_scale) * root], -1))
 
 
+def _noise_factor(noise_scale: tf.Tensor, noise_correlation: tf.Tensor) -> tf.Tensor:
+    return noise_scale[..., None] * tf.linalg.cholesky(noise_correlation)
+
+
+def _multivariate_root(eta: tf.Tensor, **own: tf.Tensor) -> tf.Tensor:
+    identity = tf.eye(eta.shape[-1], dtype=eta.dtype)
+    root = tf.linalg.triangular_solve(_noise_factor(**own), identity, adjoint=True)
+    return tf.ones_like(eta)[..., None] * root
+
+
 GAUSSIAN = Family(
     lambda eta, noise_scale: tfd.Normal(eta, noise_scale),
     parameters={"noise_scale": _NOISE},
     information_root=lambda eta, noise_scale: diagonal_root(tf.ones_like(eta) / noise_scale),
     is_normal=True,
     log_density=_gaussian,
+)
+_CORRELATION = Auxiliary(
+    lambda response: 0.0,
+    lambda like: tfd.LKJ(like.shape[-1], tf.ones((), like.dtype)),
+    "correlation",
+)
+MULTIVARIATE_GAUSSIAN = Family(
+    lambda eta, **own: tfd.MultivariateNormalTriL(eta, _noise_factor(**own)),
+    parameters={"noise_scale": _NOISE, "noise_correlation": _CORRELATION},
+    information_root=_multivariate_root,
+    is_normal=True,
+    is_joint=True,
 )
 STUDENT = Family(
     lambda eta, noise_scale, df: tfd.StudentT(df, eta, noise_scale),

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tfbayes.data.rows.nests import censored_sides
 from tfbayes.data.rows.rows import Rows
 from tfbayes.inference.core.run import Run
 from tfbayes.models.problem import Problem
@@ -20,6 +21,13 @@ def trained_again(problem: Problem[BayesianNetwork], seed: np.ndarray) -> Proble
         return problem
     run = Run("fit_laplace", problem, seed, False, None, gradient=True)
     return problem.with_parameters(start=run.cast(trained(run)))
+
+
+def was_trained_on_likelihood(network: BayesianNetwork) -> bool:
+    """False if no loss can have known the censored rows, or the scale of an ordinal output."""
+    head, loss = network.head, network.head.outputs[0].loss
+    is_off_scale = head.num_levels and not (loss and loss.likelihood == head.name)
+    return not (is_off_scale or censored_sides(network.rows.sample).any())
 
 
 def notes(network: BayesianNetwork) -> tuple[str, ...]:

@@ -6,7 +6,16 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes.annotations import Values
-from tfbayes.data.rows.nests import Batch, batch_of, joined, length, row_weights, take, unweighted
+from tfbayes.data.rows.nests import (
+    Batch,
+    batch_of,
+    censored_sides,
+    joined,
+    length,
+    row_weights,
+    take,
+    unweighted,
+)
 from tfbayes.diagnostics.verdict import Doubt
 from tfbayes.likelihoods.likelihood import observed_log_prob
 from tfbayes.networks import auxiliary
@@ -28,7 +37,7 @@ def estimate_auxiliaries(network: BayesianNetwork, values: Values) -> tuple[Valu
     rows = network.unweighted_rows(_JUDGED_ROWS)
     outputs, names = network.all_outputs(values, rows["x"]), network.learned_auxiliaries
     total = row_weights(batch_of(network.data)).sum() * float(network.data.get("weight", 1))
-    y, copies = rows["y"].numpy().astype(float), total / length(rows)
+    y, copies = np.asarray(network.head.observed(rows), float), total / length(rows)
     return auxiliary.estimate(network.head, names, outputs, y, network.constants, copies)
 
 
@@ -53,7 +62,8 @@ class Misfit:
         distribution = head.distribution(tf.constant(rows["outputs"]), self._own, network.row_shape)
         tensors = tf.nest.map_structure(tf.constant, rows)
         log_prob = observed_log_prob(distribution, tensors, head.is_masked).numpy()
-        self._log_likelihood += weights @ (log_prob - head.on_log_scale * np.nansum(y, 1))
+        log_jacobians = head.on_log_scale * np.nansum(y, 1) * (censored_sides(rows) == 0)
+        self._log_likelihood += weights @ (log_prob - log_jacobians)
         self.count += weights @ np.sum(~np.isnan(y), 1)
         if network.learns_noise:
             errors = (y - rows["outputs"]) / np.resize(self._own[NOISE], y.shape[1])

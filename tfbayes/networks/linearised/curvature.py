@@ -132,7 +132,7 @@ def _total(
         outputs, pieces, rows, count = chunk
         is_real = np.arange(around.rows) < count
         weights = tf.cast(rows["row_weights"] * is_real, network.dtype)
-        return to_numpy(program(outputs, pieces, rows["y"], weights, own, *bases))
+        return to_numpy(program(outputs, pieces, head.observed(rows), weights, own, *bases))
 
     def own_total() -> Nest:
         sums = replicas.on_devices(of_rows, chunks())

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfbayes.annotations import Nest
 from tfbayes.data.encoder import Encoder
-from tfbayes.data.rows.nests import Batch, as_arrays, length
+from tfbayes.data.rows.nests import Batch, as_arrays, censored_sides, length
 from tfbayes.data.rows.rows import Given
 from tfbayes.errors import ModelError
 from tfbayes.networks.heads import Head
@@ -42,7 +42,11 @@ class NetworkEncoder(Encoder):
     def classes(self) -> list[Any] | None:
         first, *others = self.y_reader.readers
         levels = None if others else first.classes
-        return levels if levels and len(levels) == (self.head.num_classes or 2) else None
+        return (
+            levels
+            if levels and len(levels) == (self.head.num_classes or self.head.num_levels or 2)
+            else None
+        )
 
     def inputs(self, x: Any) -> Nest:
         inputs = self.x_reader.read(x)
@@ -63,11 +67,23 @@ class NetworkEncoder(Encoder):
     def encode(self, given: Given) -> Batch:
         rows = super().encode(given)
         self.head.check_shape_of_y(row_shape := tuple(rows["y"].shape[1:]))
+        if censored_sides(rows).any():
+            self._check_censoring(row_shape)
         if self.head.is_masked:
             rows["y"] = tf.where(self.is_observed(row_shape, rows["x"]), rows["y"], math.nan)
         self._refuse_ignored_class(rows["y"].numpy())
         self.head.check_y(rows["y"].numpy())
         return rows
+
+    def _check_censoring(self, row_shape: tuple[int, ...]) -> None:
+        if row_shape or self.head.is_classifier or self.head.is_masked:
+            raise ModelError(
+                "censored needs a y of one number a row, and not of classes. Leave it out."
+            )
+        if not self.head.is_censored:
+            raise ModelError(
+                "The model was made without censored. Call neural_network again with it."
+            )
 
     def _refuse_ignored_class(self, y: np.ndarray) -> None:
         outputs = self.head.outputs

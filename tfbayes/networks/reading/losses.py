@@ -86,7 +86,9 @@ def _read(loss: Any, shape: tuple[int, ...]) -> Loss:
     name = getattr(own, "__name__", type(own).__name__)
     package = str(getattr(own, "__module__", "")).partition(".")[0]
     config = getattr(loss, "keywords", {})
-    if package in ("keras", "tfbayes") and name in _LIKELIHOODS:
+    if package == "tfbayes" and name == "FamilyNLL":
+        found = Loss(name, loss.family)
+    elif package in ("keras", "tfbayes") and name in _LIKELIHOODS:
         config = loss.get_config() if is_keras_class else {}
         found = Loss(name, _LIKELIHOODS[name], package == "keras" and not config.get("from_logits"))
     else:
@@ -111,13 +113,15 @@ def _by_values(name: str, loss: Any, shape: tuple[int, ...]) -> Iterator[Loss]:
         ("categorical", losses.categorical_crossentropy, one_hot, shares),
         ("categorical", losses.sparse_categorical_crossentropy, labels, shares),
     ]
-    known = [
+    known: list[tuple] = [
         (Loss(name, likelihood, not from_logits), partial(fn, from_logits=from_logits), y, outputs)
         for likelihood, fn, y, outputs in classes[: 3 if shape[-1] > 1 else 1]
         for from_logits in (False, True)
     ]
     known += [(Loss(name, "poisson", True), losses.poisson, counts, means)]
     known += [(Loss(name, "poisson"), tf.nn.log_poisson_loss, counts, means)]
+    known += [(Loss(name, "gamma", True), lambda y, k: y / k + tf.math.log(k), counts + 1, means)]
+    known += [(Loss(name, "gamma"), lambda y, k: y * tf.exp(-k) + k, counts + 1, means)]
     for reading, fn, y, outputs in known:
         found, expected = _slopes(loss, y, outputs), _slopes(fn, y, outputs)
         if reading.likelihood == "categorical":  # Probabilities cannot all move the same way.

@@ -99,7 +99,8 @@ class NetworkTargets:
         sizes = sizes if pairing.is_split else [sum(sizes)]
         per_class = family is not None and family.has_output_per_class
         readers = [TargetReader.of(part, dtype) for part in pairing.parts(y)]
-        for reader, size in zip(readers, sizes if family else (), strict=False):
+        has_limit = family and family.classes != "ordered"
+        for reader, size in zip(readers, sizes if has_limit else (), strict=False):
             most = size if per_class else 2 * bool(family and family.classes)
             if len(reader.classes or ()) > most:
                 raise ModelError(
@@ -108,6 +109,24 @@ class NetworkTargets:
                     "rows, call cat.remove_unused_categories()."
                 )
         return cls(pairing, readers, [size if per_class else None for size in sizes], family)
+
+    def num_levels(self, y: Any) -> int:
+        """The number of classes of an ordinal `y`, and 0 for any other family."""
+        if not (self.family and self.family.classes == "ordered"):
+            return 0
+        (reader,) = self.readers
+        if reader.classes and not reader.is_ordered:
+            raise ModelError(
+                "y holds text, which has no order. Give its levels from lowest to highest, as in "
+                "astype(pd.CategoricalDtype(['low', 'high'], ordered=True))."
+            )
+        found = np.unique(self.read(y))
+        if not reader.classes and not np.array_equal(found, np.arange(max(len(found), 2))):
+            raise ModelError(
+                f"An ordinal y needs rows of each class 0, 1, and so on, but it has {found[:8]}. "
+                "Count from 0, or pass a Series of an ordered CategoricalDtype."
+            )
+        return len(reader.classes or found)
 
     def read(self, y: Any) -> tf.Tensor:
         values = self._joined(y)
@@ -122,7 +141,7 @@ class NetworkTargets:
 
     def soft_labels(self, y: Any, even_if_hard: bool) -> tf.Tensor | None:
         """Read `y` as class probabilities, or give None. All 0 and 1 counts if `even_if_hard`."""
-        if self.family is None or self.family.classes is None or len(self.readers) > 1:
+        if self.family is None or self.family.classes in (None, "ordered") or len(self.readers) > 1:
             return None
         labels = self.readers[0].read(self.pairing.parts(y)[0])
         values = labels.numpy()

@@ -49,7 +49,7 @@ def _bias(errors: np.ndarray, rows: np.ndarray | slice, where: str) -> list[Doub
 
 
 def _remedy(head: Head, grows_with_a_positive_y: bool) -> str:
-    if not head.is_gaussian:
+    if not head.parameters:
         return f"The network's own scales are off there. {_MORE_TRAINING}"
     if grows_with_a_positive_y and not head.on_log_scale:
         return (
