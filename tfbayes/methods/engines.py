@@ -1,7 +1,7 @@
 """The table of engines: how each kind of problem is sampled and fitted."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfbayes.errors import ModelError
 from tfbayes.formulas.laplace.fit import marginal_laplace
@@ -9,6 +9,7 @@ from tfbayes.inference.approximate.laplace import gaussian_at_mode
 from tfbayes.inference.approximate.vi_fit import fit_and_check
 from tfbayes.inference.mcmc.gradient_policy import sample_by_gradients
 from tfbayes.inference.stochastic.anchored import sample_anchored
+from tfbayes.methods.updates import routes
 from tfbayes.models.problem import Kind, Problem
 from tfbayes.networks.fits.laplace import network_laplace
 from tfbayes.networks.fits.sample import network_sample
@@ -26,6 +27,7 @@ class Engines(NamedTuple):
     Attributes:
         laplace_gradient: Whether the Laplace engine needs a gradient, as `Run` takes it.
         laplace_options: The options of `fit_laplace` that apply.
+        update_laplace: Takes a Laplace fit, and the `x` and `y` of rows to add to it.
         prefers_batches: Whether `sample` takes mini-batches by default.
         batch_size: The default batch size of `fit_vi`. None is all rows.
         takes_temperature: Whether the likelihood may be tempered.
@@ -38,6 +40,7 @@ class Engines(NamedTuple):
     laplace_gradient: bool | None = None
     laplace_options: tuple[str, ...] = ("jit_compile", "curvature")
     curvatures: tuple[str, ...] = ("auto", "full", "diagonal")
+    update_laplace: Callable[[Approximation, Any, Any], Approximation] = routes.update_laplace
     prefers_batches: Callable[[Problem], bool] = lambda problem: False
     batch_size: Callable[[Problem], int | None] = lambda k: _STREAM_BATCH if k.is_streamed else None
     takes_temperature: Callable[[Problem], bool] = lambda problem: False

@@ -4,12 +4,17 @@ from functools import partial
 from typing import Any
 
 from tfbayes import options
+from tfbayes.data.rows.nests import censored_sides
 from tfbayes.errors import ModelError
 from tfbayes.inference.core.run import Run
 from tfbayes.methods.engines import ENGINES
 from tfbayes.methods.refitting import refittable
+from tfbayes.methods.updates.routes import update
 from tfbayes.models.target import as_problem
+from tfbayes.networks.fits import folds
 from tfbayes.results.approximation import Approximation
+from tfbayes.results.base import internals
+from tfbayes.results.updates import UPDATERS, NewRows
 from tfbayes.runtime.precision import without_tf32
 from tfbayes.runtime.replicas import replicas_of
 
@@ -33,8 +38,11 @@ def fit_laplace(
     that lies from an importance-sampling estimate, that estimate's own error included.
 
     A network is instead linearised around its present weights, with Gauss-Newton curvature, and
-    its prior and noise are chosen by the evidence. A `regression` with groups or smooths has its
-    effects and coefficients integrated out, and its scales at the mode of what is left.
+    its prior and noise are chosen by the evidence. With censored rows, or an ordinal `y` under
+    another loss, the weights are first trained on the likelihood.
+
+    A `regression` with groups or smooths has its effects and coefficients integrated out, and its
+    scales at the mode of what is left.
 
     Args:
         target: A `Target`, a `Model`, a TFP distribution or a log density function.
@@ -56,8 +64,23 @@ def fit_laplace(
             f"{' and '.join(engines.laplace_options) or 'no such options'}. Leave it out."
         )
     options.choice("curvature", curvature, engines.curvatures)
+    if problem.kind == "network" and not folds.was_trained_on_likelihood(problem.structure):
+        problem = folds.trained_again(problem, seed)
     jit_compile = jit_compile if engines.laplace_options else False
     split = "rows" if replicas.count > 1 and problem.is_separable else "chains"
     open_run = partial(Run, "fit_laplace", problem, seed, progress, jit_compile, streams=True)
     run = open_run(gradient=engines.laplace_gradient, replicas=replicas, split=split)
     return run.execute(lambda: engines.laplace(run, curvature, num_rows), settings)
+
+
+@without_tf32
+def _update(result: Approximation, new: NewRows, seed: Any, progress: bool | None) -> Approximation:
+    problem = internals(result)[0].problem
+    assert problem
+    # An engine takes only x and y.
+    if new.extra_columns or censored_sides(problem.observed.rows.sample).any():
+        return update(result, new, seed, progress)
+    return ENGINES[problem.kind].update_laplace(result, new.x, new.y)
+
+
+UPDATERS["fit_laplace"] = _update

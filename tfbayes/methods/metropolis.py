@@ -22,6 +22,7 @@ from tfbayes.inference.mcmc.policy import ChainOptions
 from tfbayes.methods.refitting import refittable
 from tfbayes.models.target import Target, as_problem
 from tfbayes.results.posterior import Posterior
+from tfbayes.runtime.callbacks import OF_METROPOLIS, Callbacks
 from tfbayes.runtime.precision import without_tf32
 from tfbayes.runtime.replicas import replicas_of
 from tfbayes.storage.load import open_checkpoint
@@ -43,6 +44,7 @@ def metropolis_hastings(
     seed: Any = None,
     progress: bool | None = None,
     jit_compile: bool | None = None,
+    callbacks: Any = None,
     checkpoint: str | os.PathLike | None = None,
     strategy: Any = None,
 ) -> Posterior:
@@ -60,6 +62,7 @@ def metropolis_hastings(
         num_warmup: Steps dropped. By default 1,000, and 400 more a dimension for a learned walk.
         num_chains: By default 8. The first chain of a walk starts at `init`, the rest near it.
         thin: Keep every `thin`-th step.
+        callbacks: Keras callbacks that watch the run, such as `TensorBoard` or `CSVLogger`.
         checkpoint: A folder to save to, and to go on from.
         strategy: A `tf.distribute.Strategy` over whose replicas the chains are split.
     """
@@ -73,6 +76,7 @@ def metropolis_hastings(
     problem, independent = problem_and_proposal(target, fixed)
     saved = open_checkpoint(checkpoint, problem, replicas)
     run: Run = Run("metropolis_hastings", saved, seed, progress, jit_compile)
+    run.runner.callbacks = Callbacks(callbacks, OF_METROPOLIS)
     if run.problem is not problem:  # A checkpoint's run may have other coordinates.
         independent = problem_and_proposal(run.problem, fixed)[1]
     count = options.optional_count("num_chains", num_chains) or default_num_chains(run, 8)

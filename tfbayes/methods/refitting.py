@@ -19,11 +19,13 @@ from tfbayes.errors import ModelError, quietly
 from tfbayes.formulas import folds as formula_folds
 from tfbayes.formulas.linear import LinearModel
 from tfbayes.formulas.model import FormulaModel
+from tfbayes.methods.updates.routes import update
 from tfbayes.models.problem import Problem
 from tfbayes.models.written_model import WrittenModel
 from tfbayes.networks.fits import folds as network_folds
 from tfbayes.results.base import internals, with_options
 from tfbayes.results.refits import REFITTERS
+from tfbayes.results.updates import METHODS, UPDATERS
 from tfbayes.runtime import seeds
 from tfbayes.runtime.progress import Progress
 
@@ -41,6 +43,7 @@ _OF_ONE_RUN = ("seed", "progress", "checkpoint", "split", "log_k", "normalized")
 def refittable(method: Callable[Arguments, Fit]) -> Callable[Arguments, Fit]:
     """Let a method's results recall the options that are plain values, and be fitted again."""
     REFITTERS[method.__name__] = functools.partial(refitter, method)
+    METHODS[method.__name__], UPDATERS[method.__name__] = method, update
     signature = inspect.signature(method)
 
     @functools.wraps(method)

@@ -16,6 +16,7 @@ from tfbayes.methods.refitting import refittable
 from tfbayes.models.problem import Problem
 from tfbayes.models.target import as_problem
 from tfbayes.results.posterior import Posterior
+from tfbayes.runtime.callbacks import OF_GRADIENT_CHAINS, OF_MINI_BATCH_CHAINS, Callbacks
 from tfbayes.runtime.precision import without_tf32
 from tfbayes.runtime.replicas import replicas_of
 from tfbayes.storage.load import open_checkpoint
@@ -39,6 +40,7 @@ def sample(
     seed: Any = None,
     progress: bool | None = None,
     jit_compile: bool | None = None,
+    callbacks: Any = None,
     checkpoint: str | os.PathLike | None = None,
     strategy: Any = None,
     split: str = "auto",
@@ -65,6 +67,7 @@ def sample(
         batch_size: For "stochastic", the rows in a step. By default 128.
         temperature: For "stochastic" on a nonlinear network: each row counts for 1 / `temperature`.
             By default 1, which is the posterior.
+        callbacks: Keras callbacks that watch the run, such as `TensorBoard` or `CSVLogger`.
         checkpoint: A folder to save to, and to go on from.
         strategy: A `tf.distribute.Strategy` over whose replicas the work is split.
         split: "chains" gives each replica some of the chains, and all rows. "rows" gives each some
@@ -94,6 +97,8 @@ def sample(
     run: Run = Run(
         "sample", saved, seed, progress, jit_compile, gradient=True, split=split, streams=in_batches
     )
+    measures = OF_MINI_BATCH_CHAINS if in_batches else OF_GRADIENT_CHAINS
+    run.runner.callbacks = Callbacks(callbacks, measures)
     engines, settings = ENGINES[problem.kind], asdict(chosen) | asdict(batches)
     if in_batches:
         return run.execute(lambda: engines.sample_in_batches(run, chosen, batches), settings)

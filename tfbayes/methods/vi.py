@@ -16,6 +16,7 @@ from tfbayes.models.problem import Problem
 from tfbayes.models.target import as_problem
 from tfbayes.ops.keras_backend import keras_for
 from tfbayes.results.approximation import Approximation
+from tfbayes.runtime.callbacks import OF_VI, Callbacks
 from tfbayes.runtime.precision import without_tf32
 from tfbayes.runtime.replicas import replicas_of
 from tfbayes.storage.load import open_checkpoint
@@ -39,6 +40,7 @@ def fit_vi(
     seed: Any = None,
     progress: bool | None = None,
     jit_compile: bool | None = None,
+    callbacks: Any = None,
     checkpoint: str | os.PathLike | None = None,
     strategy: Any = None,
 ) -> Approximation:
@@ -62,6 +64,7 @@ def fit_vi(
             By default all rows, but 128 for a network and 512 for a streamed dataset.
         temperature: For a nonlinear network: each row counts for 1 / `temperature`. By default 1,
             which is the posterior.
+        callbacks: Keras callbacks that watch the run, such as `TensorBoard` or `CSVLogger`.
         checkpoint: A folder to save to, and to go on from.
         strategy: A `tf.distribute.Strategy`, over whose replicas the batch, or else the draws, are
             split. Their parameters are averaged every 50 steps. Workers share a dataset's files.
@@ -91,6 +94,7 @@ def fit_vi(
     run: Run = Run(
         "fit_vi", saved, seed, progress, jit_compile, gradient=True, split="auto", streams=True
     )
+    run.runner.callbacks = Callbacks(callbacks, OF_VI)
     check_size(run, chosen)
     settings = {**vars(chosen), "optimizer": optimizer and describe_optimizer(optimizer)}
     if is_default and problem.kind == "network":  # A checkpoint holds it as it was given.

@@ -107,8 +107,8 @@ def smc_sample(
 
     Args:
         target: A `Target`, a `Model`, a TFP distribution or a log density function.
-        proposal: Where to start: a distribution over the constrained values, or an
-            `Approximation`. None is a `Model`'s prior, or else a fitted and widened t.
+        proposal: Where to start: a distribution over the constrained values, or an earlier
+            result. None is a `Model`'s prior, or else a fitted and widened t.
         num_draws: The number of particles, at least 64.
     """
     num_draws = options.count("num_draws", num_draws, 4 * ISLANDS)

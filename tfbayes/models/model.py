@@ -23,8 +23,8 @@ class Model(Target):
     """A prior and a likelihood, with data. Its posterior can predict.
 
     Args:
-        prior: A dict of TFP distributions, or a joint distribution. Constraints come from their
-            supports, and the dtype from theirs.
+        prior: A dict of TFP distributions, a joint distribution, or an earlier result or its
+            `distribution`. Constraints come from their supports, and the dtype from theirs.
         likelihood: Maps `(params, x)` to the distribution of `y`, with one batch member a row.
             `params` is a dict by name. It must treat each row of `x` by itself.
         x: An array, a dict or tuple of arrays, or a DataFrame, in which case `x["name"]` is a

@@ -43,6 +43,7 @@ class Parameters:
         log_prior: The log prior density of one point. `sample_prior` takes a count and a seed.
         is_fixed: The coordinates of `start` that a search among the prior's draws must keep.
         explain_start: Says why the density is not finite at given values, and what to do.
+        judge_prior: For a prior that is an earlier result, gives a verdict from posterior draws.
     """
 
     layout: Layout
@@ -51,6 +52,7 @@ class Parameters:
     sample_prior: Callable[[int, tf.Tensor, Nest], Values] | None = None
     is_fixed: np.ndarray | bool = True
     explain_start: Callable[[Values], str | None] = lambda values: None
+    judge_prior: Callable[[Values], Diagnostics] | None = None
 
     def near_start(self, distance: float = 0.0) -> Values:
         """Values at `distance` from the start, where a slope of zero would hide how x is used."""
@@ -238,4 +240,5 @@ def model_problem(
     fingerprint = tf.constant(source.fingerprint) if source else data
     fields: Nest = {"data": data, "probe_data": data, "fingerprint": fingerprint}
     fields |= {"observations": observations, "predictor": predictor, "cache": likelihood.cache}
+    fields["check_priors"] = parameters.judge_prior
     return Problem(parameters=parameters, log_prob=log_prob, **fields | others)

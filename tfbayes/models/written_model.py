@@ -182,6 +182,7 @@ def written_problem(
         lambda values, _: named.log_prob(values),
         lambda count, seed, _: named.sample(count, seed),
         is_fixed=False,
+        judge_prior=getattr(named, "judge_as_prior", None),
     )
     model, rows = read_for(name, function, parameters, given)
     _require_separate_rows(model, rows.sample)

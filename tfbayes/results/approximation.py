@@ -10,17 +10,16 @@ import numpy as np
 import pandas as pd
 import scipy.special
 import tensorflow as tf
-import tensorflow_probability as tfp
 
 from tfbayes import options
 from tfbayes.annotations import Stored, Values
 from tfbayes.diagnostics import checks, statistics
 from tfbayes.errors import ModelError
 from tfbayes.models.parameters.layout import Layout, constrain
-from tfbayes.models.parameters.schema import LONE_NAME
 from tfbayes.prediction.predictor import Fitted
 from tfbayes.results.answers.members import Answering
 from tfbayes.results.base import Result
+from tfbayes.results.distribution import FlatFit
 from tfbayes.results.draws import DrawSet
 from tfbayes.results.posterior import Posterior
 from tfbayes.results.report import Report
@@ -28,8 +27,6 @@ from tfbayes.results.surrogates import Gaussian, GaussianMixture, Surrogate
 from tfbayes.runtime import seeds
 from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.memory import require_memory
-
-tfd = tfp.distributions
 
 _PREDICTION_DRAWS, _LEAST_FOR_AN_ANSWER = 4000, 200
 _STORED_QUANTILES = {"5%": 0.05, "50%": 0.5, "95%": 0.95}
@@ -58,21 +55,6 @@ class Approximation(Result):
         doubts = checks.finite({"The fit's mean or spread": np.array([k.sum() for k in arrays])})
         object.__setattr__(self, "_report", self._report.doubting(doubts))
 
-    @cached_property
-    def distribution(self) -> Any:
-        """The fitted distribution, as a `tfd.Distribution` over the constrained values."""
-        layout, surrogate = self._layout, self._surrogate
-        with tf.init_scope():  # The result is cached, so it must not be in a caller's graph.
-            shape = layout.free.shapes.get(LONE_NAME) if layout.schema.lone else None
-            if shape == () and isinstance(surrogate, Gaussian):
-                loc, sd = (tf.constant(v[0], layout.dtype) for v in (surrogate.loc, surrogate.sd))
-                normal, bijector = tfd.Normal(loc, sd), layout.bijectors.get(LONE_NAME)
-                return normal if bijector is None else tfd.TransformedDistribution(normal, bijector)
-            flat = surrogate.distribution(layout.dtype)
-            if shape == (layout.size,) and not layout.is_constrained():
-                return flat
-            return tfd.TransformedDistribution(flat, layout.bijector())
-
     @property
     def history(self) -> pd.DataFrame:
         """The optimiser's steps: the `loss` and, for a Gaussian, each `loc` and `scale`."""
@@ -94,6 +76,10 @@ class Approximation(Result):
     def to_arviz(self, *, by_row: bool = True) -> Any:
         """Export 4,000 fixed draws of the fit to ArviZ, as `Posterior.to_arviz`."""
         return self.sample(seed=0).to_arviz(by_row=by_row)
+
+    @property
+    def _flat_fit(self) -> FlatFit:
+        return FlatFit(self._layout, self._surrogate, self.diagnostics)
 
     def _answering(self) -> Answering:
         sample = self._for_prediction if (few := self._affordable_draws) is None else None
@@ -223,8 +209,3 @@ class Approximation(Result):
 
     def _describe(self) -> str:
         return str(self._report.info.get("family", self._surrogate.kind))
-
-
-def flat_fit(approximation: Approximation) -> tuple[Layout, Surrogate]:
-    """The fitted distribution of flat points, and the layout that names and constrains them."""
-    return approximation._layout, approximation._surrogate  # noqa: SLF001 (its own module)

@@ -22,12 +22,14 @@ from tfbayes.models.problem import Problem
 from tfbayes.prediction.predictive import Predictive
 from tfbayes.prediction.predictor import Fitted, Predictor, Serving
 from tfbayes.results.answers.members import Answers
+from tfbayes.results.distribution import Fittable
 from tfbayes.results.draws import DrawSet
 from tfbayes.results.estimate import Estimate
 from tfbayes.results.plots import kinds
 from tfbayes.results.plots.request import Request
 from tfbayes.results.refits import refit_of
 from tfbayes.results.report import Report
+from tfbayes.results.updates import Updatable
 from tfbayes.runtime import archive
 from tfbayes.runtime.pickling import Picklable
 from tfbayes.runtime.progress import Progress
@@ -37,7 +39,7 @@ _ROWS_SHOWN, _SHORT = 20, 6
 _SERVED_DRAWS, _JUDGED_DRAWS = 200, 400
 
 
-class Result(Picklable, Answers, Assessable):
+class Result(Picklable, Answers, Assessable, Fittable, Updatable):
     _report: Report
 
     @property

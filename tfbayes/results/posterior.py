@@ -18,10 +18,14 @@ from tfbayes.diagnostics import checks, convergence, statistics
 from tfbayes.diagnostics.verdict import Diagnostics, announce, extended
 from tfbayes.errors import ModelError
 from tfbayes.models.parameters.schema import LONE_NAME, Schema
+from tfbayes.ops.mcmc.hmc_kernel import Tuning
+from tfbayes.ops.mcmc.metric import metric_from
+from tfbayes.ops.mcmc.reparameterisation import Curve, Reparameterisation, Shear
 from tfbayes.prediction.predictor import Fitted
 from tfbayes.results.answers import derived
 from tfbayes.results.answers.members import Answering
 from tfbayes.results.base import Result
+from tfbayes.results.distribution import FlatFit, fit_density
 from tfbayes.results.draws import DrawSet
 from tfbayes.results.estimate import Estimate
 from tfbayes.results.export import to_arviz
@@ -67,6 +71,20 @@ class Posterior(Result):
         """Statistics of each draw, [chain, draw], under ArviZ's names."""
         return read_only(self._sample_stats)
 
+    @property
+    def tuning(self) -> Any:
+        """What the warm-up of `sample` learned, for `tfbayes.ops.HamiltonianMonteCarlo`."""
+        stored, problem, stats = self._report.tuning, self._report.problem, self._sample_stats
+        if not (stored and problem):
+            raise ModelError(
+                "Only the result of sample on all rows has a tuning. If that was saved, load it "
+                "with its problem: load(path, model=...)."
+            )
+        parts = stored["bends"]
+        change = parts and Reparameterisation(Curve(**parts[0]), Shear(**parts[1]))
+        step_size, num_steps = (float(np.median(stats[k])) for k in ("step_size", "n_steps"))
+        return Tuning(step_size, num_steps, metric_from(stored["metric"]), change, problem.layout)
+
     @in_turn
     def expectation(self, fn: Callable[[Any], Any], *, seed: Any = None) -> Estimate:
         """The posterior mean of `fn`, with its Monte Carlo error. The arguments are `derive`'s."""
@@ -103,11 +121,23 @@ class Posterior(Result):
         """Other values at the same draws, which have no model."""
         info = {name: value for name, value in self._report.info.items() if name != "mode"}
         report = replace(self._report, schema=schema, info=info, history={})
-        report = replace(report, problem=None, signature=None, calibration=None)
+        report = replace(report, problem=None, signature=None, calibration=None, tuning=None)
         found = replace(self, _report=report, _values=values, _linearised=None)
         if found.diagnostics != self.diagnostics:
             announce(found.diagnostics)
         return found
+
+    @cached_property
+    def _flat_fit(self) -> FlatFit:
+        if (problem := self._report.problem) is None:
+            raise ModelError(
+                "To fit a density to draws, load them with their problem: load(path, model=...). "
+                "What derive returns has none."
+            )
+        if self._linearised:
+            return FlatFit(problem.layout, self._linearised, self.diagnostics)
+        density, doubts = fit_density(problem, self._draws, self._report.info.get("ess", np.inf))
+        return FlatFit(problem.layout, density, extended(self.diagnostics, doubts))
 
     def _answering(self) -> Answering:
         if (sample := self._draws.thinned()) is self._draws:
@@ -205,6 +235,11 @@ class Posterior(Result):
         if self._dependence == "markov":
             return f"{chains:,} chain{'s' * (chains > 1)} of {draws:,} draws"
         return f"{draws:,} {'weighted ' * (self._log_weights is not None)}draws"
+
+
+def with_tuning(posterior: Posterior, tuning: Stored) -> Posterior:
+    kept = {name: tuning[name] for name in ("metric", "bends")}
+    return replace(posterior, _report=replace(posterior._report, tuning=kept))  # noqa: SLF001
 
 
 def _by_name(found: Any) -> dict[str, np.ndarray]:

@@ -24,6 +24,7 @@ class Report:
         probe: Densities that identify the model. A loaded result has a `signature` instead.
         calibration: What was tuned on a network's validation rows, if it has any.
         options: Those of the method's options that a refit repeats.
+        tuning: The "metric" and the "bends" of gradient chains, as a checkpoint holds them.
     """
 
     method: str
@@ -37,6 +38,7 @@ class Report:
     calibration: Calibration | None = None
     signature: Stored = None
     options: dict[str, Any] = field(default_factory=dict)
+    tuning: Stored = None
 
     def doubting(self, doubts: list[Doubt]) -> "Report":
         """This report, with a verdict that also fails for `doubts` or for a NaN log evidence."""
@@ -64,6 +66,7 @@ class Report:
             "history": self.history,
             "calibration": self.calibration and vars(self.calibration),
             "options": self.options,
+            "tuning": self.tuning,
         }
 
     @classmethod
@@ -84,4 +87,5 @@ class Report:
             stored["calibration"] and Calibration(**stored["calibration"]),
             stored["model"],
             dict(stored.get("options", {})),
+            stored.get("tuning"),
         )

@@ -20,6 +20,7 @@ import tensorflow as tf
 from tfbayes.annotations import Nest, Stored
 from tfbayes.runtime import seeds
 from tfbayes.runtime.block import Records, State, Stepper, block_program, join_records
+from tfbayes.runtime.callbacks import Callbacks
 from tfbayes.runtime.checkpoints.folder import Checkpoint
 from tfbayes.runtime.checkpoints.snapshot import StageProgress
 from tfbayes.runtime.compiled.program import ProgramCache
@@ -83,6 +84,7 @@ class Runner:
     jit_compile: bool | None
     replicas: Replicas
     checkpoint: Checkpoint | None = None
+    callbacks: Callbacks = field(default_factory=Callbacks)
     finished_records: Records = field(default_factory=dict)
     num_stages: int = 0
     _step_seconds: dict[tuple, float] = field(default_factory=dict)
@@ -109,6 +111,7 @@ class Runner:
             for parts, records, count in self._blocks(stepper, stage, state, shared, thin, omit):
                 latest = parts
                 store.add(records)
+                self.callbacks.after_block(records, count, kept)
                 self.progress.advance(count)  # Last, so that Ctrl-C loses no step that is shown.
         finally:
             self.finished_records = store.finish()

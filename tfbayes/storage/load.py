@@ -33,6 +33,7 @@ from tfbayes.runtime.replicas import Replicas
 
 _JUDGED_DRAWS = 1000
 _REMEDY = "Pass the model that the result came from."
+_OF_UPDATES = " This one was updated, so make the model with all its rows, the new ones too."
 _Result = Posterior | Approximation
 
 
@@ -96,7 +97,7 @@ def _restore(kind: str, content: Stored, model: Any) -> _Result:
         or not as_stored
         or not has_density(problem, signature["values"], signature["log_prob"])
     ):
-        raise _mismatch(problem, fault)
+        raise _mismatch(problem, fault, _OF_UPDATES * ("num_updates" in report.info))
     return _build(kind, content, replace(report, problem=problem))
 
 

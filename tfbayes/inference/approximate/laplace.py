@@ -31,6 +31,11 @@ def gaussian_at_mode(run: Run, curvature: str) -> Approximation:
     if mode.fault:
         words = {"names": _names_along_fault(run, mode), "start": sentence(run.remedies.start)}
         raise InferenceError(_FAULTS[mode.fault].format(**words))
+    return approximation_at(run, mode, curvature)
+
+
+def approximation_at(run: Run, mode: Mode, curvature: str) -> Approximation:
+    """The result for a mode that has been found, checked by importance weights."""
     gaussian = mode.gaussian
     value = mode.log_prob - float(gaussian.log_prob(gaussian.loc[None])[0])
     check = check_fit(run, gaussian, "Use sample, or fit_vi with a richer family.")

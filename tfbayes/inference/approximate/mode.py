@@ -33,10 +33,14 @@ def find_mode(run: Run, dense: bool = True) -> Mode:
     return _search(run, dense, None)
 
 
+def difference_width(run: Run) -> float:
+    """In sds: wide enough to outweigh rounding, and more so for a second difference."""
+    return (1e-3 if run.dtype.size == 8 else 0.05) * (1 if run.has_gradient else 4)
+
+
 def _search(run: Run, dense: bool, guess: Gaussian | None) -> Mode:
     point = run.best_start.astype(np.float64)
-    # Differences must be wide enough to outweigh rounding, and more so for a second difference.
-    width = (1e-3 if run.dtype.size == 8 else 0.05) * (1 if run.has_gradient else 4)
+    width = difference_width(run)
     frame = guess or Gaussian(point, axis_scales(run, point))
     log_prob, fault, direction = -np.inf, "unbounded", None
     run.progress.begin("finding the mode", _ROUNDS, "round")
@@ -44,7 +48,7 @@ def _search(run: Run, dense: bool, guess: Gaussian | None) -> Mode:
         point = _maximise(run, frame, width)
         before, log_prob = log_prob, float(run.evaluate(point[None])[0])
         frame = Gaussian(point, frame.scale if attempt or guess else axis_scales(run, point))
-        gradient = _gradients(run, frame, np.zeros((1, run.dim)), width)[1][0]
+        gradient = whitened_gradients(run, frame, np.zeros((1, run.dim)), width)[1][0]
         curvatures, axes = _curvatures(run, frame, width, dense)
         run.progress.advance(1)
         if not (np.isfinite(curvatures).all() and np.isfinite(gradient).all()):
@@ -69,7 +73,7 @@ def _maximise(run: Run, frame: Gaussian, width: float) -> np.ndarray:
     worst = -float(run.evaluate(frame.loc[None])[0])
 
     def objective(white: np.ndarray) -> tuple[float, np.ndarray]:
-        values, gradients = _gradients(run, frame, white[None], width)
+        values, gradients = whitened_gradients(run, frame, white[None], width)
         if np.isfinite(values[0]) and np.isfinite(gradients).all():
             return -values[0], -gradients[0]
         # L-BFGS gives up at an infinite value, but steps back from a high one.
@@ -82,7 +86,7 @@ def _maximise(run: Run, frame: Gaussian, width: float) -> np.ndarray:
     return frame.loc + frame.stretch(found.x)
 
 
-def _gradients(
+def whitened_gradients(
     run: Run, frame: Gaussian, white: np.ndarray, width: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Values and gradients at whitened points: by differences, if there is no gradient."""
@@ -103,7 +107,9 @@ def _curvatures(
     """The whitened Hessian's eigenvalues and vectors, or its diagonal from random probes."""
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (_PROBES, run.dim))
     probes = np.eye(run.dim) if dense or run.dim <= 2000 else signs
-    ahead, behind = (_gradients(run, frame, sign * width * probes, width)[1] for sign in (1, -1))
+    ahead, behind = (
+        whitened_gradients(run, frame, sign * width * probes, width)[1] for sign in (1, -1)
+    )
     with np.errstate(all="ignore"):
         products = (behind - ahead) / (2 * width)
     if not dense or not np.isfinite(products).all():

@@ -16,7 +16,8 @@ from tfbayes.models.parameters.layout import Layout
 from tfbayes.models.problem import Problem
 from tfbayes.models.target import as_problem
 from tfbayes.ops import random
-from tfbayes.results.approximation import Approximation, flat_fit
+from tfbayes.results.base import Result
+from tfbayes.results.distribution import flat_fit
 from tfbayes.results.surrogates import Gaussian
 from tfbayes.runtime.compiled.batching import PointFunction
 
@@ -49,20 +50,19 @@ def problem_and_proposal(target: Any, proposal: Any) -> tuple[Problem, Proposal 
     """The user's target and proposal, converted. A bare callable takes the proposal's shape."""
     if proposal is None:
         return as_problem(target), None
-    if isinstance(proposal, Approximation):
-        problem = as_problem(target, lambda: _example(as_named(proposal.distribution, "proposal")))
+    if isinstance(proposal, Result):
+        problem = as_problem(target, lambda: _example(as_named(proposal, "proposal")))
         layout, surrogate = flat_fit(proposal)
-        if _same_coordinates(layout, problem.layout):
+        if same_coordinates(layout, problem.layout):
             flat = surrogate.distribution(problem.dtype)
             return problem, Proposal(
                 value_key(flat),
                 lambda count, seed, _: flat.sample(count, seed=seed),
                 lambda point, _: flat.log_prob(point),
             )
-        proposal = proposal.distribution
-    if not is_distribution(proposal):
+    elif not is_distribution(proposal):
         raise ModelError(
-            "proposal must be a TFP distribution, a dict of them, an Approximation or None, not "
+            "proposal must be a TFP distribution, a dict of them, a result or None, not "
             f"{type(proposal).__name__}."
         )
     named = as_named(proposal, "proposal")
@@ -77,7 +77,7 @@ def _example(named: Named) -> Any:
     return named.schema.pack({name: value.numpy() for name, value in draws.items()})
 
 
-def _same_coordinates(first: Layout, second: Layout) -> bool:
+def same_coordinates(first: Layout, second: Layout) -> bool:
     if list(first.free.shapes.items()) != list(second.free.shapes.items()):
         return False
     point = np.sin(1.0 + np.arange(first.size))

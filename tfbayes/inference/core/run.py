@@ -170,6 +170,7 @@ class Run(Evaluator[Structure]):
         origin = self.checkpoint
         saved = None if origin.folder is None else self._open(origin.folder, settings)
         try:
+            self.runner.callbacks.begin()
             if saved and saved.finished:
                 result = origin.load(saved.folder / RESULT_FILE)
             else:
@@ -188,6 +189,7 @@ class Run(Evaluator[Structure]):
             self.replicas.close()
             if saved:
                 saved.close()
+            self.runner.callbacks.end()
         announce(result.diagnostics)
         return result
 

@@ -5,7 +5,7 @@ from functools import partial
 from tfbayes.inference.mcmc import drawing
 from tfbayes.inference.mcmc.chains import Chains, stored_positions
 from tfbayes.inference.mcmc.policy import ChainOptions, Ledger, Plan, Policy
-from tfbayes.results.posterior import Posterior
+from tfbayes.results.posterior import Posterior, with_tuning
 from tfbayes.runtime.block import Records
 from tfbayes.runtime.checkpoints.snapshot import Snapshot
 
@@ -32,7 +32,8 @@ def run_chains(chains: Chains, policy: Policy, options: ChainOptions) -> Posteri
         mark = partial(mark_sampling, chains, policy, ledger)
         draws = drawing.draw(chains, goal, should_stop, mark, kept, wanted)
         if ledger.get("keeps_draws") or not budget.retry(chains, options, ledger, draws):
-            return drawing.posterior(run, draws, *policy.judge(chains, draws, goal))
+            found = drawing.posterior(run, draws, *policy.judge(chains, draws, goal))
+            return with_tuning(found, chains.tuning()) if policy.metric else found
         if plan := ledger.pop("warm_up", None):
             _run_windows(chains, policy, plan)
             ledger = budget.open(chains, options)

@@ -12,6 +12,7 @@ from tfbayes.annotations import Bijector, Distribution, Nest, Stored, Values
 from tfbayes.errors import ModelError, private_member
 from tfbayes.likelihoods.likelihood import require_known_shape
 from tfbayes.likelihoods.support import is_outside, unless_outside
+from tfbayes.models.parameters.fitted import FittedDensity, density_of
 from tfbayes.models.parameters.layout import Layout, float_dtype
 from tfbayes.models.parameters.schema import LONE_NAME, Schema
 from tfbayes.models.parameters.supports import fault, support
@@ -31,6 +32,8 @@ def is_distribution(value: Any) -> bool:
 
 
 def as_named(distribution: Any, role: str) -> "Named":
+    if fitted := density_of(distribution):
+        return fitted
     if not is_distribution(distribution):
         raise ModelError(
             f"The {role} must be a TFP distribution or a dict of them, not "
@@ -192,7 +195,7 @@ class Joint:
         return self.joint
 
 
-Named = Independent | Joint
+Named = Independent | Joint | FittedDensity
 
 
 class JointLayout(Layout):

@@ -1,0 +1,1 @@
+"""Adding rows to a result: the problem of all rows, and the shortcuts to its posterior."""
