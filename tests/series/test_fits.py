@@ -84,6 +84,11 @@ def test_the_other_members_and_methods_take_it():
     other, own = tb.sample(model, method="chees", seed=0, target_ess=1000).summary(), fit.summary()
     errors = np.hypot(own["mcse_mean"], other["mcse_mean"])
     assert np.all(np.abs(own["mean"] - other["mean"]) < 5 * errors)
+    updated = early.update(y[forwards.index[0] - 1981 :], seed=0).summary()
+    errors = np.hypot(own["mcse_mean"], updated["mcse_mean"])
+    assert np.all(np.abs(own["mean"] - updated["mean"]) < 5 * errors)
+    with pytest.raises(tb.ModelError, match="The next step is 2021"):
+        fit.update(y[-2:])
     assert np.isfinite(tb.fit_laplace(model, seed=0).forecast(2).mean()).all()
     assert model.prior_predictive([0, 5], seed=0, num_draws=64).variance()[0] > y.var() / 2
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfbayes.annotations import Nest, Values
+from tfbayes.data.alignment import is_unlabelled
 from tfbayes.data.rows.nests import Batch, take
 from tfbayes.data.rows.rows import Given, Rows
 from tfbayes.diagnostics import remedies
@@ -24,7 +25,7 @@ from tfbayes.models.target import hold
 from tfbayes.ops import random
 from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.series.predictor import SeriesPredictor, distribution
-from tfbayes.series.reading import labels_of, read_series
+from tfbayes.series.reading import as_series, labels_of, read_series
 from tfbayes.series.series import STEP, Series
 from tfbayes.series.state_space import StateSpace
 
@@ -139,6 +140,22 @@ def with_weights(series: Series, weights: np.ndarray, places: np.ndarray) -> tup
     """The problem with the rows of no weight missing, and the rows at `places`, to score."""
     problem = _problem(replace(series, held_out=np.flatnonzero(series.y.notna())[weights == 0]))
     return problem, take(problem.observed.rows.sample, places)
+
+
+def with_later(series: Series, y: Any) -> Problem:
+    """The problem with the next values too. Any labels of theirs must be those of the next steps."""
+    later, count = as_series(y), len(series.y)
+    index = labels_of(series.y.index, np.arange(count + len(later)))
+    if not (
+        is_unlabelled(later.index) or later.index.astype(str).equals(index[count:].astype(str))
+    ):
+        raise ModelError(
+            f"The next step is {index[count]}, but the new values are for {later.index[0]} to "
+            f"{later.index[-1]}. Give every step from that one on, with NaN for any that is missing."
+        )
+    series.space.require_steps(len(index))
+    whole = pd.Series(np.r_[series.y, later], index, name=series.y.name)
+    return _problem(Series(series.space, series.parameters, whole))
 
 
 def collapsed(problem: Problem[Series]) -> Collapsed:

@@ -12,9 +12,16 @@ from tfbayes.errors import ModelError
 
 
 def read_series(y: Any) -> pd.Series:
+    if (count := (found := as_series(y)).count()) < 2:
+        raise ModelError(f"y has {count} values that are not missing. It needs at least 2.")
+    labels_of(found.index, np.array([len(found)]))
+    return found
+
+
+def as_series(y: Any) -> pd.Series:
     """Floats, with NaN at the steps that are missing."""
     if isinstance(y, tfp.sts.MaskedTimeSeries):
-        found = read_series(y.time_series)
+        found = as_series(y.time_series)
         return found if y.is_missing is None else found.mask(np.ravel(y.is_missing))
     y = as_pandas(y)
     if np.ndim(y) not in (1, 2) or np.shape(y)[1:] not in ((), (1,)):
@@ -28,11 +35,6 @@ def read_series(y: Any) -> pd.Series:
         y = y if is_table else y.rename("y")
     values, is_known = np.full(len(y), np.nan), ~columns.is_missing(y)
     values[is_known] = columns.numbers(y[is_known].rename(y.name or "y"))
-    if is_known.sum() < 2:
-        raise ModelError(
-            f"y has {is_known.sum()} values that are not missing. It needs at least 2."
-        )
-    labels_of(y.index, np.array([len(y)]))
     return pd.Series(values, y.index, name=y.name)
 
 
