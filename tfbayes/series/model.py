@@ -143,7 +143,7 @@ def with_weights(series: Series, weights: np.ndarray, places: np.ndarray) -> tup
 
 
 def with_later(series: Series, y: Any) -> Problem:
-    """The problem with the next values too. Any labels of theirs must be those of the next steps."""
+    """The problem with the next values too. Any labels must be those of the next steps."""
     later, count = as_series(y), len(series.y)
     index = labels_of(series.y.index, np.arange(count + len(later)))
     if not (
@@ -151,7 +151,7 @@ def with_later(series: Series, y: Any) -> Problem:
     ):
         raise ModelError(
             f"The next step is {index[count]}, but the new values are for {later.index[0]} to "
-            f"{later.index[-1]}. Give every step from that one on, with NaN for any that is missing."
+            f"{later.index[-1]}. Give every step from that one on, with NaN for a missing one."
         )
     series.space.require_steps(len(index))
     whole = pd.Series(np.r_[series.y, later], index, name=series.y.name)

@@ -18,10 +18,10 @@ from tfbayes.errors import ModelError
 from tfbayes.formulas import appending
 from tfbayes.formulas.linear import LinearModel
 from tfbayes.formulas.model import FormulaModel
-from tfbayes.models.angles import with_centred_angles
 from tfbayes.models.joints.problem import built_rows, joint_problem
 from tfbayes.models.joints.structure import JointRows
 from tfbayes.models.problem import Problem
+from tfbayes.models.target import checked_density
 from tfbayes.models.written_model import WrittenModel
 from tfbayes.networks.fits import folds as network_folds
 from tfbayes.results.updates import NewRows
@@ -86,7 +86,7 @@ def _on(problem: Problem, given: Rows) -> Problem:
         after: Problem = network_folds.on_rows(structure, given)
     elif isinstance(structure, JointRows):
         rows = built_rows(structure.function, given, structure.observed)
-        after = with_centred_angles(joint_problem(rows, "JointModel"))
+        after = checked_density(joint_problem(rows, "JointModel"))
     elif isinstance(structure, LinearModel):
         after = structure.on(given, problem.learned)
     else:
@@ -106,9 +106,8 @@ def _all_rows(problem: Problem, new: NewRows) -> Rows:
             "The likelihood closes over arrays with a value for each row, so it cannot take more "
             "rows. Pass those arrays as part of x."
         )
-    if not (
-        problem.kind == "network" or hasattr(structure, "on") or getattr(structure, "form", None)
-    ):
+    is_built = isinstance(structure, JointRows) and structure.form
+    if not (problem.kind == "network" or hasattr(structure, "on") or is_built):
         raise ModelError("This model takes no more rows. Make it again with all, and fit that.")
     if new.trials is not None:
         raise ModelError("trials is for a binomial regression. Leave it out.")
