@@ -67,11 +67,10 @@ class LinearPredictor:
         level = next((each.name for each in design.terms if each.holds_level), "intercept")
         parts = [(level, draws[intercept][:, None])] if intercept else []
         for owner in dict.fromkeys(design.owners):
-            own, is_line = np.equal(design.owners, owner), owner in {k.name for k in design.terms}
-            coefficients = draws[name or ""][:, own]
-            at_centre = coefficients @ design.centre[own, None]
-            parts.append((level if is_line else owner, at_centre))
-            parts.append((owner, coefficients @ columns[:, own].T))
+            own = np.equal(design.owners, owner)
+            coefficients, origins = draws[name or ""][:, own], design.origins[own]
+            parts.append((level, coefficients @ origins[:, None]))
+            parts.append((owner, coefficients @ (columns[:, own] + design.centre[own] - origins).T))
         for term, each in self.effects.items():
             parts.append((term.name, term.at_rows(draws[each.name], self.own(term, x))))
         for owner, part in parts + [("offset", self.offset(x))] * (f"{self.role.key}offset" in x):

@@ -21,6 +21,7 @@ class Design:
         labels: The names of the fixed columns. A smooth's straight line is among them.
         owners: The term of each of those.
         centre: The mean that is taken from each fixed column, if there is an intercept.
+        origins: Where each column's component counts from: its `centre`, unless it reaches 0.
         predictors: The table's columns along which to plot predictions.
     """
 
@@ -40,6 +41,7 @@ class Design:
         mean = np.average(fixed, 0, training.weights) if self.labels else np.zeros(0)
         key = f"centre of {parsed.response}"
         self.centre = training.encodings.setdefault(key, mean * self.has_intercept)
+        self.origins = self.centre * ((fixed > 0).all(0) | (fixed < 0).all(0))
 
     def arrays(self, frame: pd.DataFrame, groups: Groups) -> Arrays:
         fixed, offsets = [self._fixed.read(frame)], []
