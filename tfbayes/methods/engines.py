@@ -9,6 +9,7 @@ from tfbayes.formulas.latent.conditional import collapsed
 from tfbayes.inference.approximate.laplace import gaussian_at_mode
 from tfbayes.inference.approximate.vi_fit import fit_and_check
 from tfbayes.inference.mcmc.gradient_policy import sample_by_gradients
+from tfbayes.inference.mcmc.one_block import joints
 from tfbayes.inference.mcmc.one_block.collapsed import Collapsed
 from tfbayes.inference.stochastic.anchored import sample_anchored
 from tfbayes.methods.updates import routes
@@ -53,7 +54,7 @@ class Engines(NamedTuple):
 
 ENGINES: dict[Kind, Engines] = {
     "density": Engines(),
-    "model": Engines(),
+    "model": Engines(collapse=joints.collapsed),
     "regression with effects": Engines(
         laplace=lambda run, *_: marginal_laplace(run),
         collapse=collapsed,

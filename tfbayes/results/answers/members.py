@@ -101,8 +101,8 @@ class Answers:
         """What each term of a regression, or component of a time series, adds to the predictor.
 
         The table has the mean, sd and interval by component and row, on the link's scale. A trend
-        holds the intercept, and the means add up to the predictor's. In a formula with an intercept,
-        a column that never comes to 0 counts from its mean.
+        holds the intercept, and the means add up to the predictor's. In a formula with an
+        intercept, a column that never comes to 0 counts from its mean.
 
         Args:
             x: Rows as for `predict`, and by default the training rows.

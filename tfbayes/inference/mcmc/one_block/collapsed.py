@@ -10,6 +10,7 @@ import tensorflow as tf
 from tfbayes.annotations import Nest
 from tfbayes.models.problem import Problem
 
+MOST_OUTER = 14
 _SECONDS_A_BATCH, _MOST_BATCH = 0.02, 256
 
 

@@ -83,6 +83,19 @@ class Mixture(NamedTuple):
         matrices = np.r_[self.matrices, factor**2 * np.r_[self.matrices, [whole]]]
         return self.of(shares, np.r_[self.centres, self.centres, [centre]], matrices, self.squash)
 
+    def unguarded(self) -> "Mixture":
+        own = slice(len(self.shares) // 2)
+        return self.of(self.shares[own], self.centres[own], self.matrices[own], self.squash)
+
+    def with_component(self, point: np.ndarray, share: float = 0, ratio: float = 0) -> "Mixture":
+        """One more, shaped as its nearest neighbour, that raises the density there by `ratio`."""
+        centre = self.squash.forward(point[None])[0]
+        nearest = np.argmax(terms := self.terms(centre)[0][:, 0])
+        wanted = ratio * np.exp(terms).sum() / np.prod(np.diag(self.inverses[nearest]))
+        shares = np.r_[self.shares, share or np.clip(wanted, *_PATCH_SHARES)]
+        matrices = np.r_[self.matrices, self.matrices[[nearest]]]
+        return self.of(shares, np.r_[self.centres, centre], matrices, self.squash)
+
     def terms(self, squashed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each weighted log density, and the squared distances, as [component, point]."""
         white = self.inverses @ (squashed.T - self.centres[..., None])
@@ -157,21 +170,11 @@ def fitted(
 
 
 def patched(mixture: Mixture, points: np.ndarray, heights: Nest, weights: np.ndarray) -> Mixture:
-    """Add components where the log densities `heights` are furthest above it, and a chain sticks.
-
-    Each takes the shape of its nearest neighbour (after Raftery and Bao, 2010).
-    """
+    """Add components where the log densities `heights` are far above it (Raftery and Bao, 2010)."""
     for _ in range(_MOST_PATCHES):
         ratios = np.exp((gaps := heights - mixture.log_density(points)) - gaps.max())
         ratios /= np.exp(np.average(np.log(ratios + 1e-300), weights=weights))
         if ratios[worst := np.argmax(np.minimum(weights, weights.mean()) * ratios**2)] < _STICKY:
             break
-        centre = mixture.squash.forward(points[[worst]])[0]
-        terms = mixture.terms(centre)[0][:, 0]
-        nearest = np.argmax(terms)
-        peak = np.prod(np.diag(mixture.inverses[nearest]))
-        share = np.clip(ratios[worst] * np.exp(terms).sum() / peak, *_PATCH_SHARES)
-        matrices = np.r_[mixture.matrices, mixture.matrices[[nearest]]]
-        shares, centres = np.r_[mixture.shares, share], np.r_[mixture.centres, centre]
-        mixture = Mixture.of(shares, centres, matrices, mixture.squash)
+        mixture = mixture.with_component(points[worst], ratio=ratios[worst])
     return mixture

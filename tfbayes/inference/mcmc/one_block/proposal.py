@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import scipy.special
 
-from tfbayes.inference.mcmc.one_block.collapsed import Collapsed
+from tfbayes.inference.mcmc.one_block.collapsed import MOST_OUTER, Collapsed
 from tfbayes.inference.mcmc.one_block.mixture import Mixture, Squash, fitted, patched
 from tfbayes.inference.mcmc.one_block.peaks import find_peaks
 
-_MOST_OUTER, _MOST_COMPONENTS = 14, 8
+_MOST_COMPONENTS = 8
 # Starts lie this far from the guess in each coordinate. A log scale may have a peak at either end.
 _START_RADIUS, _STARTS, _STARTS_IF_SLOW = 2.5, 7, 3
 # In seconds a point: above this, the search has fewer starts, and the rounds fewer points.
@@ -26,6 +26,8 @@ _EXPLORING, _GUARDING = (0.3, 2.0), (0.08, 2.0)
 _GOOD, _POOR = 0.4, 0.05
 # If the latent values alone give log weights of a larger sd, their Gaussian is too rough.
 _MOST_NOISE, _TRIALS = 1.2, 32
+# A point whose log weight is this far above the usual gets a component of this share.
+_STICKY, _SEED_SHARE = 3.0, 0.03
 
 
 class Proposal(NamedTuple):
@@ -38,7 +40,7 @@ class Proposal(NamedTuple):
 def fit_proposal(collapsed: Collapsed) -> Proposal | None:
     """None if it would do badly. It has a seed of its own, so a problem needs it only once."""
     rng, start, dim = np.random.default_rng(0), collapsed.starts[0], collapsed.starts.shape[1]
-    if dim > _MOST_OUTER:
+    if dim > MOST_OUTER:
         return None
     if collapsed.complete and not _is_steady(collapsed, rng):
         return None
@@ -53,12 +55,38 @@ def fit_proposal(collapsed: Collapsed) -> Proposal | None:
         return None
     shares = scipy.special.softmax(masses) + 0.1 / len(masses)
     squash = Squash.around(centres[masses.argmax()], np.sqrt(np.diag(covariances[masses.argmax()])))
-    found = Mixture.near(shares, centres, covariances, squash)
+    found = _adapted(collapsed, Mixture.near(shares, centres, covariances, squash), rng)
+    return found if found and found.efficiency > _POOR else None
+
+
+def thinly_covered(collapsed: Collapsed, proposal: Proposal, points: np.ndarray) -> np.ndarray:
+    """Those of some outer points at which a chain would stick."""
+    usual = proposal.mixture.sample(_TRIALS, np.random.default_rng(0))
+    ratios = collapsed.log_marginal(both := np.r_[points, usual]) - proposal.mixture.log_density(
+        both
+    )
+    return points[ratios[: len(points)] > np.median(ratios[len(points) :]) + _STICKY]
+
+
+def mended(
+    collapsed: Collapsed, proposal: Proposal, points: np.ndarray, rng: np.random.Generator
+) -> Proposal:
+    """The proposal, fitted again from components that are added at these points."""
+    found = proposal.mixture.unguarded()
+    for point in points:
+        found = found.with_component(point, _SEED_SHARE)
+    return _adapted(collapsed, found, rng, 2) or proposal
+
+
+def _adapted(
+    collapsed: Collapsed, found: Mixture, rng: np.random.Generator, effort: int = 1
+) -> Proposal | None:
+    dim, count = found.centres.shape[1], _POINTS_IF_SLOW if collapsed.seconds > _SLOW else _POINTS
     mixtures, points, heights = [], np.empty((0, dim)), np.empty(0)
     for index in range(_MOST_ROUNDS):
         even = np.sqrt(found.shares)  # Small components, which lie in the tails, get more points.
         mixtures.append(found._replace(shares=even / even.sum()).guarded(*_EXPLORING))
-        new = mixtures[-1].sample(_POINTS_IF_SLOW if is_slow else _POINTS, rng)
+        new = mixtures[-1].sample(effort * count, rng)
         points, heights = np.r_[points, new], np.r_[heights, collapsed.log_marginal(new, rng)]
         drawn_from = np.logaddexp.reduce([each.log_density(points) for each in mixtures])
         if not np.isfinite(heights).any():
@@ -73,7 +101,7 @@ def fit_proposal(collapsed: Collapsed) -> Proposal | None:
         found = patched(found, points, heights, weights)
         if index + 1 >= _LEAST_ROUNDS and efficiency > _GOOD:
             break
-    return Proposal(found.guarded(*_GUARDING), efficiency) if efficiency > _POOR else None
+    return Proposal(found.guarded(*_GUARDING), max(efficiency, _POOR))
 
 
 def _is_steady(collapsed: Collapsed, rng: np.random.Generator) -> bool:
