@@ -74,6 +74,14 @@ def line():
     return tb.neural_network(network, X, Y, prior_scale=PRIOR, noise_scale=NOISE), X, Y
 
 
+def continued():
+    """The same line, with its fit of the first rows as the prior."""
+    network = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, name="line")])
+    first = tb.neural_network(network, X[:30], Y[:30], prior_scale=PRIOR, noise_scale=NOISE)
+    prior = tb.fit_laplace(first, jit_compile=False)
+    return tb.neural_network(network, X[30:], Y[30:], prior=prior, noise_scale=NOISE), X, Y
+
+
 def grouped():
     return tb.regression("z ~ a + b + (1 | g)", TABLE), TABLE, TABLE["z"].to_numpy()
 
@@ -92,7 +100,7 @@ def classifier():
     return curved(lambda z: 1 / (1 + keras.ops.exp(-z)), "binary_crossentropy", 1.0 * labels)
 
 
-LINEAR_MODELS = [formula, linear, written, target, line]
+LINEAR_MODELS = [formula, linear, written, target, line, continued]
 MODELS = [formula, linear, written, line, grouped, curved, classifier]
 METHODS = {
     "fit_laplace": {"jit_compile": False},
@@ -268,3 +276,5 @@ def test_a_result_has_one_predictor(build, method, tmp_path):
         served = result.to_keras(num_draws=2000)(x)
         mean, variance = served if isinstance(served, list) else (served, served * (1 - served))
         assert_agrees(mean, variance, wanted, 500)
+        drawn = result.to_keras(sample=1)(x)
+        np.testing.assert_allclose(drawn, wanted.mean_draws(1, seed=1)[0], 1e-4, 1e-5)

@@ -13,7 +13,8 @@ import pytest
 
 import tfbayes as tb
 from tfbayes.networks import weights
-from tfbayes.networks.linearised import curvature, shortcut
+from tfbayes.networks.laplace import forms
+from tfbayes.networks.linearised import shortcut
 
 FOLDER = Path(__file__).parent / "format_3"
 
@@ -95,7 +96,7 @@ def _write():
     FOLDER.mkdir()
     found = {}
     # So that a tiny network is stored as a large one is.
-    weights._EXPENSIVE_ROW, curvature._MOST_FOR_FULL, shortcut._MAX_ERROR = 0, 0, 1
+    weights._EXPENSIVE_ROW, forms.MOST_FOR_FULL, shortcut._MAX_ERROR = 0, 0, 1
     for name, (model, x) in {"images": images(), "groups": groups()}.items():
         (result := tb.fit_laplace(model)).save(FOLDER / f"{name}.npz")
         found[name] = readings(result, x).tolist()

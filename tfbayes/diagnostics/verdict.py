@@ -24,6 +24,7 @@ Code = Literal[
     "invalid_density",
     "invalid_loss",
     "invalid_values",
+    "linearisation",
     "low_ess",
     "max_trajectory",
     "missed_mass",

@@ -11,8 +11,8 @@ from tfbayes.annotations import Nest, Stored, Values
 from tfbayes.likelihoods.families import FAMILIES
 from tfbayes.likelihoods.families.normal import GAUSSIAN
 from tfbayes.ops.networks import gauss_newton, keras_call, mixtures
-from tfbayes.ops.networks.jacobians import jacobian
 from tfbayes.ops.networks.joining import Joining
+from tfbayes.ops.networks.served import linearised_outputs
 
 
 @keras.saving.register_keras_serializable(package="tfbayes")
@@ -114,6 +114,8 @@ class PosteriorPredictive(keras.layers.Layer):
         if self._settings["linearised"] is None:
             return self._summarise(self._over_draws(network, own, x, arrays), auxiliary)
         mean, covariance = self._linearise(network, own, x, arrays)
+        if covariance is None:
+            return self._summarise(tf.reshape(mean, [1, -1, *head["outputs"]]), auxiliary)
         if self._family is GAUSSIAN:
             shape, spread = [-1, *head["outputs"]], self._extras.get("spread", 1.0)
             doubt = tf.reshape(tf.linalg.diag_part(covariance), shape)
@@ -149,20 +151,7 @@ class PosteriorPredictive(keras.layers.Layer):
     def _linearise(self, network: Callable, own: list, x: Nest, arrays: Values) -> tuple:
         width = tf.TensorShape(list(self._settings["head"]["outputs"])).num_elements()
         how = self._settings["linearised"]
-        shortcut = how.get("shortcut") or {"tensors": range(len(own)), "inflation": 1.0}
-        tensors = list(shortcut["tensors"])
-
-        def of_tensors(some: list, x: Nest) -> tf.Tensor:
-            return network(keras_call.substitute(own, tensors, some), x)
-
-        manner = {name: how[name] for name in ("joined", "sequential")}
-        mean, pieces = jacobian(of_tensors, [own[at] for at in tensors], x, width, **manner)
-        keys = ("sd", "left", "right")
-        blocks = [
-            {key: arrays[f"{key}_{at}"] for key in keys if f"{key}_{at}" in arrays}
-            for at in tensors[: len(pieces)]
-        ]
-        return mean, shortcut["inflation"] * gauss_newton.output_covariance(pieces, blocks)
+        return linearised_outputs(network, own, x, width, arrays, how)
 
     def _summarise(self, outputs: tf.Tensor, auxiliary: Values) -> Nest:
         """The mixture over the first axis of `outputs`."""

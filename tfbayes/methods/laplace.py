@@ -41,7 +41,7 @@ def fit_laplace(
         curvature: "full", "diagonal" or, for a network, "kronecker". "auto" chooses by size.
         curvature_rows: For a network, how many rows its curvature is summed over and scaled up
             from. By default all, if that is cheap or some weights are used by few rows, and
-            otherwise at least 1,024.
+            otherwise at least 1,024, or 256 with outputs by pixel.
         strategy: A `tf.distribute.Strategy`, over whose replicas the rows of a `Model` are split.
     """
     problem = as_problem(target, replicas=(replicas := replicas_of(strategy)))
@@ -57,6 +57,8 @@ def fit_laplace(
         )
     options.choice("curvature", curvature, engines.curvatures)
     jit_compile = jit_compile if engines.laplace_options else False
+    if problem.kind == "network" and not problem.structure.is_linear:  # It only probes the density.
+        jit_compile = jit_compile or False
     split = "rows" if replicas.count > 1 and problem.is_separable else "chains"
     open_run = partial(Run, "fit_laplace", problem, seed, progress, jit_compile, streams=True)
     run = open_run(gradient=engines.laplace_gradient, replicas=replicas, split=split)

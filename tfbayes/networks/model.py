@@ -24,6 +24,7 @@ def neural_network(
     likelihood: Any = "auto",
     weights: Any = "auto",
     prior_scale: float | None = None,
+    prior: Any = None,
     noise_scale: Any = None,
     row_weights: Any = None,
     validation: Any = None,
@@ -52,6 +53,7 @@ def neural_network(
             "all_and_state" adds the variables that are not trained, as an `ensemble` may need.
         prior_scale: The sd of a zero-mean normal on every uncertain weight. By default each weight
             tensor has its own, which is learned.
+        prior: In place of that, a result for this network on earlier rows, or its `distribution`.
         noise_scale: The sd of the Gaussian noise: one number, or one for each output. By default
             it is learned for each output.
         row_weights: Factors on the rows' log likelihoods. A weight of 3 is the row three times.
@@ -60,7 +62,7 @@ def neural_network(
             and join the verdict.
         num_rows: The length of one pass, for a dataset that repeats.
     """
-    choices = NetworkChoices(likelihood, weights, prior_scale, noise_scale)
+    choices = NetworkChoices(likelihood, weights, prior_scale, noise_scale, prior=prior)
     require_keras(network, "neural_network")
     present = weight_values(network)
 

@@ -18,6 +18,8 @@ from tfbayes.models.parameters.layout import Layout
 from tfbayes.networks import auxiliary
 from tfbayes.networks import prior as network_prior
 from tfbayes.networks.heads import NOISE, Head
+from tfbayes.networks.linearised import as_prior
+from tfbayes.networks.linearised.surrogate import Linearised
 from tfbayes.networks.reading.encoder import NetworkEncoder
 from tfbayes.networks.weights import Weights
 from tfbayes.ops import random
@@ -38,6 +40,7 @@ class NetworkChoices(NamedTuple):
     prior_scale: Any
     noise_scale: Any
     shares_noise: bool = False
+    prior: Any = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +55,7 @@ class BayesianNetwork:
         constants: The values of the "fixed" weights, the priors' "scales", and the like.
         held_out: The validation rows as the user passed them.
         validation: Their `x` and `y`, encoded and resampled to equal weights.
+        prior: The earlier fit that is the prior, if the user gave one, and `origin` its source.
     """
 
     choices: NetworkChoices
@@ -68,6 +72,8 @@ class BayesianNetwork:
     constants: Nest = None
     held_out: Rows | None = None
     validation: Batch | None = None
+    prior: Linearised | None = None
+    origin: as_prior.Origin = as_prior.Origin()
 
     @cached_property
     def observations(self) -> Observations:
@@ -106,7 +112,7 @@ class BayesianNetwork:
     @property
     def facts(self) -> dict[str, Stored]:
         """The entries that every method adds to `info`."""
-        size = sum(map(math.prod, self.weights.shapes.values()))
+        size = self.weights.size
         return {"likelihood": self.head.name, "weights": self.weights.choice, "num_weights": size}
 
     @cached_property
@@ -138,6 +144,7 @@ class BayesianNetwork:
             name: self.prior_scale
             or float(network_prior.learned_scale(squares[name].sum(), squares[name].size, scale))
             for name, scale in to_numpy(self.constants["scales"]).items()
+            if self.prior is None
         }
 
     def auxiliaries(self, free: Values) -> Values:
@@ -169,6 +176,9 @@ class BayesianNetwork:
         return self.head.distribution(outputs, constants | values, self.row_shape, spread)
 
     def log_prior(self, values: Values, constants: Nest) -> tf.Tensor:
+        if self.prior is not None:
+            flat = self.layout.unconstrain(values)
+            return as_prior.log_prob(flat, constants["prior"]) - self.layout.log_det(flat)
         scales, is_learned = constants["scales"], self.prior_scale is None
         terms = [network_prior.log_prob(values[name], scales[name], is_learned) for name in scales]
         for name in self.learned_auxiliaries:
@@ -177,6 +187,8 @@ class BayesianNetwork:
         return tf.add_n(terms)
 
     def sample_prior(self, count: int, seed: tf.Tensor, constants: Nest) -> Values:
+        if self.prior is not None:
+            return self.layout.constrain(as_prior.sample(count, seed, constants["prior"]))
         shapes, scales = self.layout.schema.shapes, constants["scales"]
         is_learned = self.prior_scale is None
         return {

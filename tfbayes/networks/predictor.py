@@ -8,18 +8,22 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes.annotations import Nest, Values
-from tfbayes.data.rows.nests import Batch
+from tfbayes.data.rows.nests import Batch, length, take
 from tfbayes.data.rows.streams import Stream, stream_of
+from tfbayes.diagnostics import statistics
+from tfbayes.errors import ModelError
 from tfbayes.networks.linearised.forecast import linearised_forecast
 from tfbayes.networks.linearised.outputs import GaussianOutputs
 from tfbayes.networks.linearised.surrogate import Linearised
 from tfbayes.networks.network import SPREAD, BayesianNetwork
 from tfbayes.networks.reading.inputs import batch_rank
 from tfbayes.networks.serving import predictive_model
+from tfbayes.ops.keras_backend import keras_for
 from tfbayes.prediction.adjusted import Conformal, Exponentiated
 from tfbayes.prediction.forecast import DrawsForecast, Forecast
 from tfbayes.prediction.means import Block
 from tfbayes.prediction.predictor import Fitted, Predictor, Serving
+from tfbayes.runtime import seeds
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +84,25 @@ class NetworkPredictor(Predictor):
                 yield block._replace(rows=slice(start + block.rows.start, start + block.rows.stop))
 
     def serve(self, fitted: Fitted, request: Serving) -> Any:
-        return predictive_model(self.network, fitted, request)
+        if request.sample is None:
+            return predictive_model(self.network, fitted, request)
+        served = predictive_model(self.network, _one_draw(fitted, request.sample), request)
+        name = f"{self.network.weights.network.name}_drawn"
+        return keras_for("to_keras").Model(served.input, served.outputs[0], name=name)
+
+
+def _one_draw(fitted: Fitted, seed: Any) -> Fitted:
+    """The fit with all its mass at the draw that `mean_draws` takes for this seed."""
+    try:
+        rng = seeds.generator(seed)
+    except ModelError:
+        raise ModelError(f"sample must be a seed, such as 0, not {seed!r}.") from None
+    if isinstance(fit := fitted.surrogate, Linearised):
+        return fitted._replace(surrogate=fit.drawn(rng))
+    draws, weights = fitted.draws(None)
+    weights = np.full(length(draws), 1 / length(draws)) if weights is None else weights
+    draw = take(draws, statistics.resample(weights, 1, rng.random()))
+    return fitted._replace(equal_draws=lambda _: draw, surrogate=None)
 
 
 def _spread(fitted: Fitted) -> float:

@@ -8,12 +8,14 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfbayes.annotations import Nest, Values
+from tfbayes.annotations import Nest, Stored, Values
+from tfbayes.data import picking
+from tfbayes.data.appending import appended
 from tfbayes.data.encoder import require_rows_stand_alone
 from tfbayes.data.reader import first_that_runs
-from tfbayes.data.rows import nests
+from tfbayes.data.rows import limits, nests
 from tfbayes.data.rows.nests import Batch, batch_of, length, row_weights, some_rows, unweighted
-from tfbayes.data.rows.rows import Rows
+from tfbayes.data.rows.rows import Given, Rows
 from tfbayes.diagnostics import remedies
 from tfbayes.errors import ModelError, warn_at_caller
 from tfbayes.likelihoods.families import FAMILIES
@@ -23,6 +25,7 @@ from tfbayes.models.problem import Parameters, Problem, model_problem
 from tfbayes.networks import auxiliary, constraints
 from tfbayes.networks import prior as network_prior
 from tfbayes.networks.heads import NOISE, Head, family_of
+from tfbayes.networks.linearised import as_prior
 from tfbayes.networks.network import PROBE_ROWS, BayesianNetwork, NetworkChoices
 from tfbayes.networks.predictor import NetworkPredictor
 from tfbayes.networks.reading.encoder import NetworkEncoder
@@ -44,6 +47,8 @@ def read_network(keras_model: Any, given: Rows, choices: NetworkChoices) -> Baye
     """Find a network's uncertain weights, likelihood and input form. `bind` adds the rows."""
     x, y, *_ = given.sample
     prior_scale = positive_number("prior_scale", choices.prior_scale)
+    if prior_scale is not None and choices.prior is not None:
+        raise ModelError("prior takes the place of prior_scale. Leave one of them out.")
     if not callable(likelihood := choices.likelihood):
         choice("likelihood", likelihood, ["auto", *(k for k, v in FAMILIES.items() if not v.needs)])
     # Reading a large array twice would take as long as all the rest, so probe a clean one's rows.
@@ -68,8 +73,12 @@ def read_network(keras_model: Any, given: Rows, choices: NetworkChoices) -> Baye
     cache.prefers_plain = weights.has_convolutions and weights.is_expensive and Replicas().on_cpu
     y_reader = NetworkTargets.of(y, pairing, family, weights.dtype)
     encoder = NetworkEncoder(weights, head, x_reader, y_reader, cache, [])
+    prior, origin = None, as_prior.Origin()
+    if choices.prior is not None:  # The result is not kept, since it may hold a chain of others.
+        prior = as_prior.read_prior(choices.prior, weights, layout)
+        origin, choices = as_prior.Origin.of(choices.prior), choices._replace(prior=None)
     parts = choices, weights, head, layout, prior_scale, noise_scale, encoder, cache
-    return BayesianNetwork(*parts, given, given, given)
+    return BayesianNetwork(*parts, given, given, given, prior=prior, origin=origin)
 
 
 def network_problem(
@@ -114,7 +123,7 @@ def bind(
     hashed = tf.constant(source.fingerprint) if source else (own.pop("x"), own.pop("y"), own)
     facts = ", ".join(f"{name}={value!r}" for name, value in network.facts.items())
     flat = layout.free.to_columns(start).astype(layout.dtype.as_numpy_dtype)
-    return model_problem(
+    problem: Problem[BayesianNetwork] = model_problem(
         Parameters(layout, flat, network.log_prior, network.sample_prior),
         NetworkPredictor.of(network),
         kind="network",
@@ -126,7 +135,54 @@ def bind(
         seeks_modes=False,  # It has countless ones, and is judged by its predictions.
         remedies=remedies.NETWORK,
         refusal=constraints.refusal(network.weights, start),
+        doubts=network.origin.doubts,
     )
+    return replace(problem, restore=partial(_as_updated, problem))
+
+
+def with_rows_added(
+    problem: Problem[BayesianNetwork], given: Rows, rows: Rows
+) -> Problem[BayesianNetwork]:
+    """The problem with more rows, given and encoded, and with its priors and its probe as before.
+
+    It is left as it is if the rows are too many to hold, or do not join the earlier ones.
+    """
+    network, parts = problem.structure, [problem.structure.rows.sample, rows.sample]
+    size = sum(nests.row_bytes(each) * length(each) for each in parts)
+    if network.rows.source or rows.source or size > limits.RESIDENT_BYTES:
+        return problem
+    old, new = network.given.sample, given.sample
+    weights = None
+    if any("row_weights" in each for each in parts):
+        weights = np.concatenate([*map(row_weights, parts)])
+        parts = [k | {"row_weights": tf.constant(row_weights(k), k["y"].dtype)} for k in parts]
+    try:
+        sample = tf.nest.map_structure(lambda *each: tf.concat(each, 0), *parts)
+        both = Given(appended(old.x, new.x), appended(old.y, new.y), weights)
+    except (ValueError, TypeError, LookupError):
+        return problem
+    network = replace(network, given=Rows(both), rows=Rows(sample, encode=network.rows.encode))
+    return replace(
+        problem,
+        structure=network,
+        observations=network.observations,
+        predictor=NetworkPredictor.of(network),
+        data=network.data,
+        learned=problem.learned or {"first_rows": problem.num_rows},
+    )
+
+
+def _as_updated(problem: Problem[BayesianNetwork], learned: Stored) -> Problem[BayesianNetwork]:
+    """The problem as updates made it from its first rows, which set its priors and its probe."""
+    network, first = problem.structure, learned["first_rows"]
+    if network.rows.source or network.rows.count <= first:
+        return problem
+    old, new = (
+        Rows(Given(*(picking.at_rows(part, places) for part in network.given.sample)))
+        for places in np.split(np.arange(network.rows.count), [first])
+    )
+    start = bind(network, old, network.held_out, network.encoder.values)
+    return with_rows_added(start, new, new.encoded(start.structure.encoder.encode))
 
 
 def _with_constants(network: BayesianNetwork, values: Nest) -> tuple[BayesianNetwork, Values]:
@@ -150,6 +206,9 @@ def _with_constants(network: BayesianNetwork, values: Nest) -> tuple[BayesianNet
     numbers |= {} if network.noise_scale is None else {NOISE: network.noise_scale}
     as_tensor = partial(tf.constant, dtype=network.dtype)
     constants |= tf.nest.map_structure(as_tensor, numbers | {"scales": scales})
+    if network.prior is not None:
+        network.origin.require_same_fixed(constants["fixed"])
+        constants["prior"] = as_prior.constants_of(network.prior, network.dtype)
     network = replace(network, constants=constants)
     if names:
         outputs = network.all_outputs(start, rows["x"])

@@ -8,6 +8,7 @@ import tensorflow as tf
 from tfbayes.annotations import Nest, Stored, Values
 from tfbayes.errors import ModelError
 from tfbayes.networks.heads import NOISE, Head
+from tfbayes.networks.linearised.jacobian import Linearisation
 from tfbayes.networks.linearised.outputs import NUM_OUTPUT_DRAWS, standard_draws
 from tfbayes.networks.linearised.surrogate import Linearised
 from tfbayes.networks.network import BayesianNetwork
@@ -27,8 +28,9 @@ def predictive_model(network: BayesianNetwork, fitted: Fitted, request: Serving)
     extras, linearised, free = _extras(head, fitted, request), None, network.layout.free
     arrays: Values = {}
     if isinstance(fit, Linearised):
-        values = free.from_columns(fit.loc)
-        own, (arrays, linearised) = network.auxiliaries(values), _covariance(network, fit)
+        values = free.from_columns(fit.loc if fit.centre is None else fit.centre)
+        own = network.auxiliaries(free.from_columns(fit.loc))
+        arrays, linearised = _covariance(network, fit)
     elif isinstance(fit, Gaussian) and fit.scale.ndim == 1:  # The layer makes its own draws.
         values, sds = free.from_columns(fit.loc), free.from_columns(fit.scale)
         arrays = {f"sd_{place}": sds[name] for name, place in weights.places.items()}
@@ -66,9 +68,12 @@ def _covariance(network: BayesianNetwork, fit: Linearised) -> tuple[Values, Stor
     """The `arrays` and the `linearised` settings with which the layer predicts as the fit does."""
     used = fit.tensors or range(len(fit.blocks))
     arrays = {f"{key}_{at}": value for at in used for key, value in fit.blocks[at].items()}
-    if not network.head.is_gaussian:
-        arrays["z"] = standard_draws(fit.num_output_draws or NUM_OUTPUT_DRAWS, network.head.width)
+    around = Linearisation(network, fit.loc, fit.joined, fit.tensors, fit.centre)
+    arrays |= {f"step_{at}": step for at, step in enumerate(around.step or ())}
+    if fit.blocks and not network.head.is_gaussian:
+        arrays["z"] = standard_draws(fit.num_output_draws or NUM_OUTPUT_DRAWS, around.channels)
     how: Stored = {"joined": bool(fit.joined), "sequential": network.weights.sequential}
+    how |= {"sites": around.sites} if around.sites > 1 else {}
     how |= {"shortcut": fit.shortcut} if fit.shortcut else {}
     return arrays, how | ({"quick": True} if fit.num_output_draws else {})
 

@@ -96,6 +96,7 @@ class Weights:
         self.last = [name for name, layer in self.layers.items() if layer in last]
         self.last_layers = list(last)
         self.shapes = {k: tuple(network.weights[at].shape) for k, at in self.places.items()}
+        self.size = sum(map(math.prod, self.shapes.values()))
         self.dtype = tf.as_dtype(chosen[0].dtype)
         if {v.dtype for v in chosen} not in ({"float32"}, {"float64"}):
             raise ModelError(

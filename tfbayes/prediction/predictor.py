@@ -53,6 +53,7 @@ class Serving(NamedTuple):
     num_draws: int
     interval: float | None
     entropy: bool
+    sample: Any = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -176,7 +176,12 @@ class Result(Picklable, Answers, Assessable):
         return kinds.plot(plotted, kind, request, {k: options.flag(k, v) for k, v in given.items()})
 
     def to_keras(
-        self, *, num_draws: int | None = None, interval: float | None = None, entropy: bool = False
+        self,
+        *,
+        num_draws: int | None = None,
+        interval: float | None = None,
+        entropy: bool = False,
+        sample: Any = None,
     ) -> Any:
         """Export a network's result as a Keras model of `[mean, variance]`, or of probabilities.
 
@@ -186,12 +191,18 @@ class Result(Picklable, Answers, Assessable):
             interval: For numbers, adds the ends of the interval with this probability, to give
                 `[mean, variance, low, high]`.
             entropy: For classes, gives `[probabilities, epistemic_entropy]`.
+            sample: A seed. The model is then one drawn function, which gives the mean of `y` or the
+                class probabilities, as `predict(x).mean_draws(1, seed=sample)[0]` does.
         """
+        if sample is not None and (num_draws is not None or interval is not None or entropy):
+            raise ModelError(
+                "sample gives one function. Leave out num_draws, interval and entropy."
+            )
         predictor = self._model("serve")[1]
         count = options.optional_count("num_draws", num_draws, 2)
         count = count or min(self._affordable_draws or _SERVED_DRAWS, _SERVED_DRAWS)
         interval = None if interval is None else options.probability("interval", interval)
-        request = Serving(count, interval, bool(options.flag("entropy", entropy)))
+        request = Serving(count, interval, bool(options.flag("entropy", entropy)), sample)
         return predictor.serve(self._fitted, request)
 
     def save(self, path: str | os.PathLike) -> None:

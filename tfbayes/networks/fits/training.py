@@ -17,6 +17,8 @@ from tfbayes.runtime.replicas import Replicas
 
 _SHIFT_STEPS = 30
 _JUDGED_ROWS = 4096
+# Rows of many pixels or steps are judged by about so many outputs, in at least so many rows.
+_JUDGED_OUTPUTS, _LEAST_JUDGED = 2**17, 32
 # Shifting the logits must cut the squared error by this share of the variance, and by more than
 # this many rows' worth, which chance does not. It must leave this share explained.
 _LEAST_GAIN, _LEAST_ROWS_GAINED, _LEAST_EXPLAINED = 0.05, 10, 0.05
@@ -41,7 +43,10 @@ class Misfit:
     """
 
     def __init__(self, network: BayesianNetwork, values: Values, num_rows: int) -> None:
-        self._network, self._every = network, math.ceil(num_rows / _JUDGED_ROWS)
+        judged, width = _JUDGED_ROWS, network.head.width
+        if width > network.head.shape[-1]:
+            judged = min(max(_JUDGED_OUTPUTS // width, _LEAST_JUDGED), judged)
+        self._network, self._every = network, math.ceil(num_rows / judged)
         self._own = network.auxiliaries(values)
         self.count = self.squares = self._log_likelihood = 0.0
         self._kept: list[Batch] = []
@@ -50,9 +55,14 @@ class Misfit:
         network, head = self._network, self._network.head
         rows = take(chunk.rows | {"outputs": chunk.outputs.numpy()}, slice(chunk.size))
         weights, y = rows["row_weights"], rows["y"].reshape(chunk.size, -1)
-        distribution = head.distribution(tf.constant(rows["outputs"]), self._own, network.row_shape)
-        tensors = tf.nest.map_structure(tf.constant, rows)
-        log_prob = observed_log_prob(distribution, tensors, head.is_masked).numpy()
+        row_shape = network.row_shape
+
+        def of_rows(outputs: tf.Tensor, rows: Batch, own: Values) -> tf.Tensor:
+            distribution = head.distribution(outputs, own, row_shape)
+            return observed_log_prob(distribution, rows, head.is_masked)
+
+        program = network.cache.program(("misfit", row_shape, *sorted(rows)), of_rows, False)
+        log_prob = program(chunk.outputs, chunk.rows, self._own).numpy()[: chunk.size]
         self._log_likelihood += weights @ (log_prob - head.on_log_scale * np.nansum(y, 1))
         self.count += weights @ np.sum(~np.isnan(y), 1)
         if network.learns_noise:

@@ -9,13 +9,14 @@ import scipy.special
 import tensorflow as tf
 
 from tfbayes.annotations import Distribution, Nest, Values
-from tfbayes.data.rows.nests import length
+from tfbayes.data.rows.nests import length, take
 from tfbayes.errors import ModelError
 from tfbayes.likelihoods.families.family import Outcome
 from tfbayes.likelihoods.likelihood import Likelihood, by_row
 from tfbayes.networks.heads import NOISE
+from tfbayes.networks.linearised.blocks import draw_steps
 from tfbayes.networks.linearised.outputs import NUM_OUTPUT_DRAWS, GaussianOutputs, standard_draws
-from tfbayes.networks.linearised.surrogate import Linearised, draw_steps
+from tfbayes.networks.linearised.surrogate import Linearised
 from tfbayes.networks.network import BayesianNetwork
 from tfbayes.ops.networks import gauss_newton, mixtures
 from tfbayes.prediction.forecast import (
@@ -30,6 +31,8 @@ from tfbayes.prediction.means import moments_of, require_room
 from tfbayes.runtime import seeds
 from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.replicas import Replicas
+
+_JOINT_PAIRS = 128
 
 
 def linearised_forecast(
@@ -85,6 +88,8 @@ class LinearisedForecast:
 
     def log_prob_of(self, y: np.ndarray) -> np.ndarray:
         """The log predictive density of a `y` that is already encoded."""
+        if self.outputs.sites > 1:
+            return self._joint_log_prob(y)
         found, start = [], 0
         for mean, covariance in self.outputs.batches():
             found.append(self._log_prob(mean, covariance, y[start : start + len(mean)]))
@@ -93,6 +98,20 @@ class LinearisedForecast:
 
     def _log_prob(self, mean: np.ndarray, covariance: np.ndarray, y: np.ndarray) -> np.ndarray:
         return self._mixture(mean, covariance).log_prob_of(y.astype(self._network.dtype.name))
+
+    def _joint_log_prob(self, y: np.ndarray) -> np.ndarray:
+        """Average over fixed draws of the weights, which all the sites of a row share."""
+        network, outputs, size = self._network, self.outputs, self.outputs.linearisation.rows
+
+        def of_rows(rows: slice) -> np.ndarray:
+            own = GaussianOutputs(network, outputs.fit, take(outputs.x, rows))
+            mean, rng = own.draws(2).mean(-1)[:, None], seeds.generator(0)
+            moved = own.moved(_JOINT_PAIRS, lambda block, _, n: draw_steps(block, n, rng))
+            half = np.concatenate([*moved], 1)
+            mixture = self._at_outputs(np.concatenate([half, 2 * mean - half], 1))
+            return mixture.log_prob_of(y[rows].astype(network.dtype.name))
+
+        return np.concatenate([of_rows(slice(at, at + size)) for at in range(0, len(y), size)])
 
     def sample(self, count: int, rng: np.random.Generator, part: int = 0) -> np.ndarray:
         """Draw `y`. All rows share a draw's weights, so each draw is a function plus noise."""
@@ -126,9 +145,11 @@ class LinearisedForecast:
 
     def at_draws(self, draws: Values) -> DrawsForecast:
         """The likelihood at the linearised outputs of some given draws of the parameters."""
-        outputs = self.outputs.at_draws(draws)
+        return self._at_outputs(self.outputs.at_draws(draws))
+
+    def _at_outputs(self, outputs: np.ndarray) -> DrawsForecast:
         # As in every other prediction, the family's own parameters stay at their estimates.
-        places = {"draw": np.arange(length(draws))}
+        places = {"draw": np.arange(outputs.shape[1])}
         return self._over("given", lambda at, x: tf.gather(x, at["draw"], axis=1), places, outputs)
 
     def _class_moments(self) -> Moments:
@@ -151,8 +172,10 @@ class LinearisedForecast:
         """The likelihood at fixed normal draws of the outputs."""
         dtype, is_quick = self._network.dtype, self.outputs.is_quick
         root = gauss_newton.triangular_root if is_quick else gauss_newton.symmetric_root
-        draws = {"z": standard_draws(self._num_draws, mean.shape[1]).astype(dtype.as_numpy_dtype)}
-        inputs = tf.cast(mean, dtype), tf.cast(root(tf.constant(covariance)), dtype)
+        channels = covariance.shape[-1]
+        draws = {"z": standard_draws(self._num_draws, channels).astype(dtype.as_numpy_dtype)}
+        roots = tf.reshape(root(tf.constant(covariance)), (*mean.shape, channels))
+        inputs = tf.cast(mean, dtype), tf.cast(roots, dtype)
         return self._over("z", lambda at, x: x[0] + tf.linalg.matvec(x[1], at["z"]), draws, inputs)
 
     def _over(self, name: str, outputs: Callable, draws: Values, inputs: Nest) -> DrawsForecast:
@@ -212,6 +235,22 @@ class _GaussianForecast(LinearisedForecast):
         z = np.linalg.solve(root, np.nan_to_num(y - mean)[..., None])[..., 0]
         terms = 0.5 * (np.square(z) + np.log(2 * np.pi)) + np.log(np.einsum("ncc->nc", root))
         return -(terms * seen).sum(1)
+
+    def _joint_log_prob(self, y: np.ndarray) -> np.ndarray:
+        noise = np.resize(self._noise_variance, self._network.head.width) ** 0.5
+
+        def of_row(y: np.ndarray, outputs: tuple[np.ndarray, np.ndarray]) -> float:
+            seen = ~np.isnan(y)
+            errors, root = ((y - outputs[0]) / noise)[seen], (outputs[1] / noise[:, None])[seen]
+            if root.shape[1] > len(root):
+                root = np.linalg.qr(root.T)[1].T
+            # Woodbury's identity, which needs no matrix over all pairs of outputs.
+            lower = np.linalg.cholesky(np.eye(root.shape[1]) + root.T @ root)
+            explained = np.square(np.linalg.solve(lower, root.T @ errors)).sum()
+            log_det = np.log(np.diag(lower)).sum() + np.log(noise[seen] * np.sqrt(2 * np.pi)).sum()
+            return 0.5 * (explained - errors @ errors) - log_det
+
+        return np.array([*map(of_row, y.reshape(len(y), -1), self.outputs.roots())])
 
 
 class Trials:

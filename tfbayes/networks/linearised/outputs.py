@@ -8,7 +8,7 @@ import scipy.special
 import tensorflow as tf
 
 from tfbayes.annotations import Nest, Values
-from tfbayes.data.rows.nests import as_arrays, joined, length
+from tfbayes.data.rows.nests import as_arrays, joined, length, take
 from tfbayes.networks.linearised.jacobian import Chunks, Linearisation
 from tfbayes.networks.linearised.surrogate import Linearised
 from tfbayes.networks.network import BayesianNetwork
@@ -39,7 +39,8 @@ class GaussianOutputs:
         self, network: BayesianNetwork, fit: Linearised, x: Nest, chunks: Chunks | None = None
     ) -> None:
         self.network, self.fit, self.x = network, fit, as_arrays(x)
-        self.linearisation = Linearisation(network, fit.loc, fit.joined, fit.tensors)
+        self.linearisation = Linearisation(network, fit.loc, fit.joined, fit.tensors, fit.centre)
+        self.sites, self.channels = self.linearisation.sites, self.linearisation.channels
         self.is_quick = fit.num_output_draws is not None
         rows = {"x": self.x}  # Not read through `self`, which would make a reference cycle.
         self._chunks = chunks or self.linearisation.chunks(lambda: [rows])
@@ -54,7 +55,8 @@ class GaussianOutputs:
         return self.reduced("draws", lambda outputs: (outputs,), count)[0]
 
     def variances(self) -> np.ndarray:
-        return np.concatenate([np.einsum("ncc->nc", each) for _, each in self.batches()])
+        found = np.concatenate([np.einsum("ncc->nc", each) for _, each in self.batches()])
+        return found.reshape(length(self.x), -1)
 
     def reduced(self, name: str, describe: Callable, count: int, *rest: Nest) -> list[np.ndarray]:
         """Apply `describe(count draws of the outputs, *rest)` in the graph, a chunk at a time."""
@@ -65,7 +67,7 @@ class GaussianOutputs:
             return describe(gauss_newton.shifted_outputs(mean, covariance, z, is_quick), *rest)
 
         program = self.linearisation.program(f"{name} {is_quick}", of_chunk)
-        z = tf.constant(standard_draws(count, self.network.head.width), self.network.dtype)
+        z = tf.constant(standard_draws(count, self.channels), self.network.dtype)
         arguments = self._blocks_and_inflation(), z, *rest
         return joined(
             [each.numpy()[: chunk.size] for each in program(*chunk[:2], *arguments)]
@@ -73,20 +75,34 @@ class GaussianOutputs:
         )
 
     def batches(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The outputs' means and covariances, many rows at a time. A lone batch is cached."""
+        """The outputs' means and covariances, many rows at a time. A lone batch is cached.
+
+        The covariances are [row, width, width], or [row × site, channel, channel].
+        """
         if self._only_batch:
             yield from self._only_batch
             return
         program = self.linearisation.program("covariance", _covariance)
-        size = max(1, _HELD_NUMBERS // self.network.head.width**2 // self.linearisation.rows)
+        size = max(
+            1, _HELD_NUMBERS // (self.sites * self.channels**2 * self.linearisation.many_rows)
+        )
         chunks, shared = iter(self._chunks), self._blocks_and_inflation()
         while parts := [
-            (outputs.numpy()[:real], program(pieces, *shared).numpy()[:real])
+            (outputs.numpy()[:real], program(pieces, *shared).numpy()[: real * self.sites])
             for outputs, pieces, _, real in itertools.islice(chunks, size)
         ]:
             mean, covariance = (np.concatenate(k, dtype=float) for k in zip(*parts, strict=True))
             self._only_batch = [(mean, covariance)] if len(mean) == length(self.x) else []
             yield mean, covariance
+
+    def roots(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each row, the outputs' mean, and a root of the covariance among all its sites."""
+        program = self.linearisation.program("root", gauss_newton.output_root)
+        blocks, inflation = self._blocks_and_inflation()
+        for outputs, pieces, _, real in self._chunks:
+            for row, mean in enumerate(outputs.numpy()[:real].astype(float)):
+                own = take(pieces, slice(row * self.sites, (row + 1) * self.sites))
+                yield mean, np.sqrt(inflation, dtype=float) * program(own, blocks).numpy()
 
     def at_draws(self, draws: Values) -> np.ndarray:
         """The linearised outputs, [row, draw, width], at given draws of the parameters."""
@@ -104,13 +120,17 @@ class GaussianOutputs:
     def moved(self, count: int, step: Callable[[Block, int, int], Nest]) -> Iterator[np.ndarray]:
         """The outputs, [row, draw, width], as each block moves by `step(block, first, size)`."""
         network, fit = self.network, self.fit
-        whole = Linearisation(network, fit.loc, fit.joined)  # Of all tensors, with no shortcut.
-        chunks = whole.chunks(lambda: [{"x": self.x}]) if fit.shortcut else self._chunks
-        largest = max(sum(k["sd"].size for k in fit.blocks), whole.rows * network.head.width)
+        whole, chunks = self.linearisation, self._chunks
+        # A draw moves all the tensors, and a dense layer's factors cost far less than its Jacobian.
+        if fit.shortcut or (fit.joined and not network.weights.is_expensive):
+            whole = Linearisation(network, fit.loc, False, None, fit.centre)
+            chunks = whole.chunks(lambda: [{"x": self.x}])
+        largest = max(network.weights.size, whole.many_rows * network.head.width)
         size = int(np.clip(_HELD_NUMBERS // largest, 1, count))
-        program = whole.program("shifted", _shifted)
+        program = whole.program("shifted", gauss_newton.moved_outputs)
         for first in range(0, count, size):
-            steps = [tf.constant(step(block, first, size)) for block in fit.blocks]
+            flat = np.hstack([step(block, first, size).reshape(size, -1) for block in fit.blocks])
+            steps = whole.as_steps(flat)
             yield np.concatenate([program(*k[:2], steps).numpy()[: k.size] for k in chunks])
 
     def _blocks_and_inflation(self) -> tuple[list[Block], tf.Tensor]:
@@ -122,7 +142,3 @@ class GaussianOutputs:
 
 def _covariance(pieces: list, blocks: list, inflation: tf.Tensor) -> tf.Tensor:
     return inflation * gauss_newton.output_covariance(pieces, blocks)
-
-
-def _shifted(outputs: tf.Tensor, pieces: list, steps: list) -> tf.Tensor:
-    return outputs[:, None] + gauss_newton.output_shifts(pieces, steps)

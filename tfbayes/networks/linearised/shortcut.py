@@ -26,7 +26,7 @@ class Shortcut:
     def __init__(self, linearisation: Linearisation, replicas: Replicas) -> None:
         network = linearisation.network
         layers = list(network.weights.layers.values())
-        dense = set(itertools.compress(layers, linearisation.is_factored))
+        dense = set(itertools.compress(layers, (k == 2 for k in linearisation.num_factors)))
         self._tensors = [at for at, layer in enumerate(layers) if layer in dense]
         self._trials = Trials(network, some_rows(network.data["x"], _CHECKED_ROWS), replicas)
         is_costly = network.weights.is_expensive and network.weights.has_convolutions

@@ -6,7 +6,8 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfbayes.annotations import Distribution, Nest
+from tfbayes.annotations import Distribution, Nest, Stored
+from tfbayes.networks.linearised.blocks import draw_steps, root_operator, variances
 from tfbayes.ops.networks.gauss_newton import Block
 from tfbayes.results.surrogates import Surrogate
 
@@ -24,6 +25,8 @@ class Linearised(Surrogate):
             `inflation` of their covariance that stands for the rest.
         num_output_draws: A reduced number of output draws to average, or None for the default.
             Reduced draws use a triangular root of the covariance, and not the symmetric one.
+        centre: The flat point about which the network is linear, if that is not `loc`.
+        errors: After an update under Gaussian noise, the sums from which the next one learns it.
     """
 
     kind = "linearised"
@@ -34,53 +37,58 @@ class Linearised(Surrogate):
     noise_sd: np.ndarray
     shortcut: dict[str, Nest] | None = None
     num_output_draws: int | None = None
+    centre: np.ndarray | None = None
+    errors: dict[str, Nest] | None = None
+
+    def content(self) -> Stored:
+        """The last two fields make earlier releases refuse a fit that they would misread."""
+        is_plain = all(block.keys() <= {"sd", "left", "right"} for block in self.blocks)
+        omitted = ("centre", "errors") if is_plain else ()
+        return {k: v for k, v in vars(self).items() if v is not None or k not in omitted}
+
+    def drawn(self, rng: np.random.Generator) -> "Linearised":
+        """All the mass at one draw of the weights: that of a prediction with this generator."""
+        step = np.concatenate([draw_steps(block, 1, rng).ravel() for block in self.blocks])
+        loc = self.loc + np.r_[step, np.zeros(self.noise_sd.size)]
+        centre = self.loc if self.centre is None else self.centre
+        return Linearised(loc, [], False, self.noise_sd, centre=centre)
 
     @property
     def tensors(self) -> list[int] | None:
         return self.shortcut["tensors"] if self.shortcut else None
 
     @property
-    def _all_blocks(self) -> list[Block]:
+    def curvature(self) -> str:
+        has_bases = any(len(block) > 1 for block in self.blocks)
+        return "full" if self.joined else "kronecker" if has_bases else "diagonal"
+
+    @property
+    def is_low_rank(self) -> bool:
+        return any("directions" in block for block in self.blocks)
+
+    def log_det(self) -> float:
+        """The log determinant of the root of the weights' covariance."""
+        factors = [k[key] for k in self.blocks for key in ("sd", "scales", "kept") if key in k]
+        if self.joined and not self.is_low_rank:  # Its basis is triangular, and not orthogonal.
+            factors.append(np.diag(self.blocks[0]["right"]))
+        return sum(np.log(each, dtype=float).sum() for each in factors)
+
+    @property
+    def all_blocks(self) -> list[Block]:
         return [*self.blocks, {"sd": self.noise_sd[None]}] if self.noise_sd.size else self.blocks
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        steps = [draw_steps(block, count, rng).reshape(count, -1) for block in self._all_blocks]
+        steps = [draw_steps(block, count, rng).reshape(count, -1) for block in self.all_blocks]
         points = np.concatenate(steps, 1)
         points += self.loc
         return points
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.loc, np.concatenate([_variances(block).ravel() for block in self._all_blocks])
+        return self.loc, np.concatenate([variances(block).ravel() for block in self.all_blocks])
 
     def distribution(self, dtype: tf.DType) -> Distribution:
-        scale = tf.linalg.LinearOperatorBlockDiag([_root(b, dtype) for b in self._all_blocks])
-        return tfd.MultivariateNormalLinearOperator(tf.constant(self.loc, dtype), scale)
-
-
-def draw_steps(block: Block, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Draws of a block about zero, of shape [count, in, out]."""
-    steps = rng.standard_normal((count, *block["sd"].shape), block["sd"].dtype)
-    steps *= block["sd"]
-    steps = block["left"] @ steps if "left" in block else steps
-    return np.tensordot(steps, block["right"].T, 1) if "right" in block else steps
-
-
-def _variances(block: Block) -> np.ndarray:
-    """Each weight's variance, as [in, out]."""
-    variances = np.square(block["sd"], dtype=np.float64)
-    variances = np.square(block["left"]) @ variances if "left" in block else variances
-    return variances @ np.square(block["right"]).T if "right" in block else variances
-
-
-def _root(block: Block, dtype: tf.DType) -> tf.linalg.LinearOperator:
-    linalg = tf.linalg
-    stretch = linalg.LinearOperatorDiag(tf.cast(block["sd"].ravel(), dtype), is_non_singular=True)
-    if len(block) == 1:
-        return stretch
-    bases = [
-        linalg.LinearOperatorFullMatrix(tf.cast(block[side], dtype), is_non_singular=True)
-        if side in block
-        else linalg.LinearOperatorIdentity(size, dtype=dtype)
-        for side, size in zip(("left", "right"), block["sd"].shape, strict=True)
-    ]
-    return linalg.LinearOperatorComposition([linalg.LinearOperatorKronecker(bases), stretch])
+        blocks = self.all_blocks
+        scale = tf.linalg.LinearOperatorBlockDiag([root_operator(k, dtype) for k in blocks])
+        normal = tfd.MultivariateNormalLinearOperator(tf.constant(self.loc, dtype), scale)
+        normal.linearised = self  # So that, as a network's prior, it keeps its blocks and centre.
+        return normal

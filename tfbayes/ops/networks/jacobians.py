@@ -3,6 +3,9 @@
 Where a weight's only use is a dense product, a convolution, a bias or lookups, its Jacobian is made
 from that op's input and the gradient at its output. One batched backward pass for each output
 serves all such weights, and no layer need be patched. Any other is differentiated row by row.
+
+If each pixel or step of the outputs depends on those ops only at that same site, as after a last
+layer, one backward pass for each channel serves all the sites.
 """
 
 import logging
@@ -11,7 +14,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from tfbayes.annotations import Nest
-from tfbayes.ops.networks.gauss_newton import Piece, matrix_shape, whole
+from tfbayes.ops.networks.gauss_newton import Piece, matrix_shape, pulled_back, whole
 
 Network = Callable[[list[tf.Tensor], Nest], tf.Tensor]
 _Weights = Sequence[tf.Tensor]
@@ -21,16 +24,26 @@ _PROBE_ROWS = 13
 _LONG_TABLE = 256
 # The most outputs whose backward passes are written out one by one.
 _MOST_UNROLLED = 32
+# Ops that hold a graph of their own, whose gradient cannot be vectorised.
+_NESTING = ("While", "If", "Case", "PartitionedCall")
 
 
 def jacobian(
-    fn: Network, weights: _Weights, x: Nest, width: int, *, joined: bool, sequential: bool
+    fn: Network,
+    weights: _Weights,
+    x: Nest,
+    width: int,
+    *,
+    joined: bool,
+    sequential: bool,
+    sites: int = 1,
 ) -> tuple[tf.Tensor, list[Piece]]:
     """The outputs of `fn(weights, x)` as [row, width], and each weight's Jacobian. Needs a graph.
 
     Args:
         joined: Return one piece, in which all weights make a matrix of one row.
         sequential: Loop over rows and outputs. Recurrent layers cannot be vectorised.
+        sites: The pixels or steps of a row, if `site_error` shows that they can share a pass.
     """
 
     def is_for_users(record: logging.LogRecord) -> bool:
@@ -41,10 +54,15 @@ def jacobian(
     try:
         own = [tf.identity(weight) for weight in weights]
         outputs = tf.reshape(fn(own, x), [-1, width])
-        # Row by row, a long table's gradient would be as large as the table for every row.
-        is_batched = not sequential or (width <= _MOST_UNROLLED and any(map(_lookups, own)))
-        places = _used_once(fn, weights, x) if is_batched else []
-        pieces = _from_uses(outputs, own, places, sequential)
+        if sites > 1:
+            pieces = _by_site(outputs, own, sites)
+        else:
+            # Row by row, a long table's gradient would be as large as the table for every row.
+            unrolled = sequential and width <= _MOST_UNROLLED and any(map(_lookups, own))
+            places = _used_once(fn, weights, x)
+            if sequential and not unrolled:
+                places = [at for at in places if not _feeds_a_nested_graph(own[at])]
+            pieces = _from_uses(outputs, own, places, unrolled)
         if rest := [at for at in range(len(own)) if at not in pieces]:
             found = _row_by_row(fn, weights, rest, x, width, sequential)
             pieces |= dict(zip(rest, found, strict=True))
@@ -52,6 +70,36 @@ def jacobian(
         tf.get_logger().removeFilter(is_for_users)
     ordered = [pieces[at] for at in range(len(own))]
     return outputs, [(tf.concat(list(map(_as_one_row, ordered)), -1),)] if joined else ordered
+
+
+def site_error(fn: Network, weights: _Weights, x: Nest, width: int, sites: int) -> tf.Tensor | None:
+    """The relative error of each weight's Jacobian by site, or None if the ops do not allow one.
+
+    They are set against the true gradient of a random sum of the outputs at `x`. Needs a graph.
+    """
+    own = [tf.identity(weight) for weight in weights]
+    outputs = tf.reshape(fn(own, x), [-1, width])
+    for weight in own:
+        sizes = [op.outputs[0].shape[:-1].num_elements() for op in _plain_ops(weight)]
+        is_by_site = len(set(sizes)) == 1 and sum(sizes) == outputs.shape[0] * sites
+        if not is_by_site or _feeds_a_nested_graph(weight):
+            return None
+    pieces, errors = _by_site(outputs, own, sites), []
+    direction = tf.random.stateless_normal(outputs.shape, (0, 0), dtype=outputs.dtype)
+    exact = tf.gradients(outputs, own, direction, unconnected_gradients="zero")
+    for at, gradient in enumerate(exact):
+        gap = tf.reshape(pulled_back(pieces[at], direction), gradient.shape) - gradient
+        errors.append(tf.norm(gap) / tf.norm(gradient))
+    return tf.stack(errors)
+
+
+def _feeds_a_nested_graph(weight: tf.Tensor) -> bool:
+    seen, waiting = set(), weight.consumers()
+    while waiting:
+        if (op := waiting.pop()) not in seen:
+            seen.add(op)
+            waiting += [user for output in op.outputs for user in output.consumers()]
+    return any(op.type.endswith(_NESTING) for op in seen)
 
 
 def _as_one_row(piece: Piece) -> tf.Tensor:
@@ -86,34 +134,73 @@ def _lookups(weight: tf.Tensor) -> list[tf.Operation]:
 
 
 def _only_op(weight: tf.Tensor) -> tf.Operation | None:
-    """The weight's only op, if it is a dense product, a convolution or the addition of a bias."""
-    given = weight
-    while len(uses := given.consumers()) == 1 and uses[0].type in ("Reshape", "ExpandDims"):
-        given = uses[0].outputs[0]
-    if len(uses) != 1 or uses[0].type not in ("MatMul", "Conv2D", "BiasAdd", "AddV2"):
-        return None
-    op, shape = uses[0], matrix_shape(weight.shape)
+    ops = _plain_ops(weight)
+    return ops[0] if len(ops) == 1 else None
+
+
+def _plain_ops(weight: tf.Tensor) -> list[tf.Operation]:
+    """The weight's ops in order, if each is a dense product, a convolution or a bias's addition."""
+    ops, waiting = [], [weight]
+    while waiting:
+        for op in (given := waiting.pop()).consumers():
+            if op.type in ("Reshape", "ExpandDims", "Squeeze"):
+                waiting.append(op.outputs[0])
+            elif _is_plain(op, given, matrix_shape(weight.shape)):
+                ops.append(op)
+            else:
+                return []
+    return sorted(ops, key=weight.graph.get_operations().index) if len(ops) > 1 else ops
+
+
+def _is_plain(op: tf.Operation, given: tf.Tensor, shape: tuple[int, int]) -> bool:
+    if op.type not in ("MatMul", "BatchMatMulV2", "Conv2D", "BiasAdd", "AddV2"):
+        return False
     if op.inputs[1] is not given or not given.shape.is_fully_defined():
-        return None
+        return False
     if matrix_shape(given.shape) != shape or op.outputs[0].shape[1:].num_elements() is None:
-        return None
+        return False
     if op.type == "MatMul":
-        return None if op.get_attr("transpose_a") or op.get_attr("transpose_b") else op
+        return not (op.get_attr("transpose_a") or op.get_attr("transpose_b"))
+    if op.type == "BatchMatMulV2":
+        return given.shape.rank == 2 and not (op.get_attr("adj_x") or op.get_attr("adj_y"))
     if op.type != "AddV2" and op.get_attr("data_format") != b"NHWC":
-        return None
+        return False
     if op.type == "Conv2D":
-        is_grouped = op.inputs[0].shape[-1] != given.shape[2]
-        return None if is_grouped or op.get_attr("padding") == b"EXPLICIT" else op
-    is_bias = shape == (1, op.outputs[0].shape[-1]) and op.outputs[0].shape.rank > 1
-    return op if is_bias else None
+        return op.inputs[0].shape[-1] == given.shape[2] and op.get_attr("padding") != b"EXPLICIT"
+    return shape == (1, op.outputs[0].shape[-1]) and op.outputs[0].shape.rank > 1
 
 
 def _from_uses(
     outputs: tf.Tensor, own: list[tf.Tensor], places: list[int], unrolled: bool
 ) -> dict[int, Piece]:
     uses = {at: ops for at in places if (ops := _uses(own[at]))}
-    if not uses:
-        return {}
+    by_op = _slopes(outputs, uses, 1, unrolled) if uses else {}
+    return {
+        at: _table_piece(ops, by_op) if ops[0].type == "GatherV2" else _piece(ops[0], by_op[ops[0]])
+        for at, ops in uses.items()
+    }
+
+
+def _by_site(outputs: tf.Tensor, own: list[tf.Tensor], sites: int) -> dict[int, Piece]:
+    """Pieces with a row for each site. `TimeDistributed` gives a weight an op for each step."""
+    uses, channels = dict(enumerate(map(_plain_ops, own))), outputs.shape[1] // sites
+    by_op = _slopes(outputs, uses, sites, False)
+    pieces: dict[int, Piece] = {}
+    for at, ops in uses.items():
+        slopes = tf.stack([by_op[op] for op in ops], 2)
+        slopes = tf.transpose(tf.reshape(slopes, [channels, -1, slopes.shape[-1]]), [1, 0, 2])
+        if "Add" in ops[0].type:
+            pieces[at] = (slopes[:, :, None],)
+        else:
+            inputs = tf.stack([_multiplied(op) for op in ops], 1)
+            pieces[at] = tf.reshape(inputs, [-1, inputs.shape[-1]]), slopes
+    return pieces
+
+
+def _slopes(
+    outputs: tf.Tensor, uses: dict[int, list[tf.Operation]], sites: int, unrolled: bool
+) -> dict[tf.Operation, tf.Tensor]:
+    """At each op's output, the gradient of each channel's sum over the sites, channels first."""
     sources = [op.outputs[0] for ops in uses.values() for op in ops]
 
     def slopes_of(unit: tf.Tensor) -> list[tf.Tensor]:
@@ -121,19 +208,14 @@ def _from_uses(
         slopes = tf.gradients(outputs, sources, direction, unconnected_gradients="zero")
         return [tf.convert_to_tensor(each) for each in slopes]
 
-    width = outputs.shape[1]
-    units = tf.eye(width, dtype=outputs.dtype)
-    if unrolled:
+    channels = outputs.shape[1] // sites
+    units = tf.tile(tf.eye(channels, dtype=outputs.dtype), [1, sites])
+    if unrolled or channels == 1:
         slopes = [tf.stack(each) for each in zip(*map(slopes_of, tf.unstack(units)), strict=True)]
     else:
         slopes = tf.vectorized_map(slopes_of, units, warn=False)
-    by_op = {
-        y.op: tf.ensure_shape(k, [width, *y.shape]) for k, y in zip(slopes, sources, strict=True)
-    }
-    return {
-        at: _table_piece(ops, by_op) if ops[0].type == "GatherV2" else _piece(ops[0], by_op[ops[0]])
-        for at, ops in uses.items()
-    }
+    pairs = zip(slopes, sources, strict=True)
+    return {y.op: tf.ensure_shape(each, [channels, *y.shape]) for each, y in pairs}
 
 
 def _table_piece(ops: list[tf.Operation], by_op: dict[tf.Operation, tf.Tensor]) -> Piece:
@@ -158,12 +240,23 @@ def _piece(op: tf.Operation, slopes: tf.Tensor) -> Piece:
         return op.inputs[0], tf.transpose(slopes, [1, 0, 2])
     places = slopes.shape[2:-1].num_elements()
     slopes = tf.reshape(slopes, [width, -1, places, units])
-    if op.type != "Conv2D":
+    if "Add" in op.type:
         return (tf.transpose(tf.reduce_sum(slopes, 2, keepdims=True), [1, 0, 2, 3]),)
-    geometry = (op.get_attr(name) for name in ("strides", "dilations", "padding"))
-    patches = tf.image.extract_patches(op.inputs[0], [1, *op.inputs[1].shape[:2], 1], *geometry)
-    patches = tf.reshape(patches, [-1, places, patches.shape[-1]])
-    return (tf.einsum("npi,cnpo->ncio", patches, slopes),)
+    inputs = _multiplied(op)
+    return (
+        tf.einsum("npi,cnpo->ncio", tf.reshape(inputs, [-1, places, inputs.shape[-1]]), slopes),
+    )
+
+
+def _multiplied(op: tf.Operation) -> tf.Tensor:
+    """What a kernel, as a matrix, is multiplied by: for a convolution, the input's patches."""
+    if op.type != "Conv2D":
+        return op.inputs[0]
+    size, strides = [1, *op.inputs[1].shape[:2], 1], op.get_attr("strides")
+    if max(*size, *strides) == 1:
+        return op.inputs[0]
+    geometry = strides, op.get_attr("dilations"), op.get_attr("padding")
+    return tf.image.extract_patches(op.inputs[0], size, *geometry)
 
 
 def _row_by_row(
