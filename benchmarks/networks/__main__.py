@@ -4,9 +4,15 @@ import argparse
 from pathlib import Path
 
 from benchmarks import harness
-from benchmarks.networks import diamonds, fashion, images
-
-PARTS = ("images", "stream", "diamonds")
+from benchmarks.networks import (
+    diamonds,
+    fashion,
+    hartmann,
+    images,
+    last_layer,
+    segmentation,
+    towers,
+)
 
 
 def stream():
@@ -15,6 +21,17 @@ def stream():
         outcome = harness.run("streams.memory", limit=900, megabytes=megabytes)
         rows += [[megabytes, *record.values()] for record in outcome.records]
     harness.print_table(["Stream (MB)", "Step", "Seconds", "Peak memory so far (MB)"], rows)
+
+
+JOBS = {
+    "hartmann": hartmann.main,
+    "towers": towers.main,
+    "segmentation": segmentation.main,
+    "last-layer": last_layer.main,
+    "stream": stream,
+    "diamonds": diamonds.main,
+}
+PARTS = ("images", *JOBS)
 
 
 def main():
@@ -29,10 +46,9 @@ def main():
         if not options.folder.is_dir():
             parser.error(f"{options.folder} is missing. Install Debian's dataset-fashion-mnist.")
         images.main(options.folder, options.methods)
-    if "stream" in options.parts:
-        stream()
-    if "diamonds" in options.parts:
-        diamonds.main()
+    for name, job in JOBS.items():
+        if name in options.parts:
+            job()
 
 
 if __name__ == "__main__":

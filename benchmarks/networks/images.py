@@ -5,7 +5,6 @@ import time
 from functools import partial
 from pathlib import Path
 
-import keras
 import numpy as np
 import scipy.optimize
 import scipy.special
@@ -15,9 +14,14 @@ import tfbayes as tb
 from benchmarks.harness import print_table, timed
 from benchmarks.networks import fashion
 from benchmarks.networks.ivon import ivon_draws
+from benchmarks.networks.plain import (
+    PREDICTION_BATCHES,
+    epoch_seconds,
+    prediction_seconds,
+    quickest,
+)
 from tfbayes.assessment import scores
 
-PREDICTION_BATCHES = (256, 512, 1024)
 NUM_MEMBERS, NUM_DRAWS, DROPOUT = 5, 20, 0.2
 # Chosen on the validation rows.
 IVON = {"rate": 0.05, "temperature": 0.1, "prior_sd": 0.2}
@@ -31,12 +35,6 @@ METHODS = {
 }
 
 
-def quickest(call, repeats=3):
-    """The least seconds of some warm calls."""
-    call()
-    return min(timed(call)[0] for _ in range(repeats))
-
-
 class Trial:
     def __init__(self, data):
         self.data, self.rows = data, []
@@ -46,19 +44,12 @@ class Trial:
 
     def train(self, seed, dropout=0.0):
         """A network, and the seconds of each epoch."""
-        network, ends = fashion.lenet(seed, dropout), [time.perf_counter()]
-        note = keras.callbacks.LambdaCallback(
-            on_epoch_end=lambda *_: ends.append(time.perf_counter())
-        )
-        network.fit(*self.data.train, fashion.BATCH_SIZE, fashion.EPOCHS, 0, [note])
-        return network, np.diff(ends)
+        network = fashion.lenet(seed, dropout)
+        return network, epoch_seconds(network, *self.data.train, fashion.BATCH_SIZE, fashion.EPOCHS)
 
     def keras_seconds(self, model, repeats=3):
-        x = self.data.test[0]
-        return min(
-            quickest(lambda size=size: model.predict(x, size, verbose=0), repeats)
-            for size in PREDICTION_BATCHES[: None if repeats > 1 else 1]
-        )
+        batches = PREDICTION_BATCHES[: None if repeats > 1 else 1]
+        return prediction_seconds(model, self.data.test[0], batches, repeats)
 
     def add(self, name, probabilities, fit=None, predict=None, serve=None, *rest):
         """`probabilities` maps images to their class probabilities."""
