@@ -1,7 +1,7 @@
 """The table of engines: how each kind of problem is sampled and fitted."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tfbayes.errors import ModelError
 from tfbayes.formulas.laplace.fit import marginal_laplace
@@ -32,7 +32,7 @@ class Engines(NamedTuple):
         collapse: Gives the problem for the one-block sampler, which `sample` tries first.
         laplace_gradient: Whether the Laplace engine needs a gradient, as `Run` takes it.
         laplace_options: The options of `fit_laplace` that apply.
-        update_laplace: Takes a Laplace fit, and the `x` and `y` of rows to add to it.
+        update_laplace: Takes a Laplace fit, the `NewRows` to add to it, a seed and `progress`.
         prefers_batches: Whether `sample` takes mini-batches by default.
         batch_size: The default batch size of `fit_vi`. None is all rows.
         takes_temperature: Whether the likelihood may be tempered.
@@ -46,7 +46,7 @@ class Engines(NamedTuple):
     laplace_gradient: bool | None = None
     laplace_options: tuple[str, ...] = ("jit_compile", "curvature")
     curvatures: tuple[str, ...] = ("auto", "full", "diagonal")
-    update_laplace: Callable[[Approximation, Any, Any], Approximation] = routes.update_laplace
+    update_laplace: Callable[..., Approximation] = routes.update
     prefers_batches: Callable[[Problem], bool] = lambda problem: False
     batch_size: Callable[[Problem], int | None] = lambda k: _STREAM_BATCH if k.is_streamed else None
     takes_temperature: Callable[[Problem], bool] = lambda problem: False
@@ -67,6 +67,7 @@ ENGINES: dict[Kind, Engines] = {
         network_stochastic,
         network_vi,
         network_laplace,
+        update_laplace=routes.update_network,
         laplace_gradient=False,
         laplace_options=("jit_compile", "curvature", "curvature_rows"),
         curvatures=("auto", "full", "diagonal", "kronecker"),

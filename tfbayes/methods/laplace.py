@@ -4,12 +4,10 @@ from functools import partial
 from typing import Any
 
 from tfbayes import options
-from tfbayes.data.rows.nests import censored_sides
 from tfbayes.errors import ModelError
 from tfbayes.inference.core.run import Run
 from tfbayes.methods.engines import ENGINES
 from tfbayes.methods.refitting import refittable
-from tfbayes.methods.updates.routes import update
 from tfbayes.models.target import as_problem
 from tfbayes.networks.fits import folds
 from tfbayes.results.approximation import Approximation
@@ -49,7 +47,7 @@ def fit_laplace(
         curvature: "full", "diagonal" or, for a network, "kronecker". "auto" chooses by size.
         curvature_rows: For a network, how many rows its curvature is summed over and scaled up
             from. By default all, if that is cheap or some weights are used by few rows, and
-            otherwise at least 1,024.
+            otherwise at least 1,024, or 256 with outputs by pixel.
         strategy: A `tf.distribute.Strategy`, over whose replicas the rows of a `Model` are split.
     """
     problem = as_problem(target, replicas=(replicas := replicas_of(strategy)))
@@ -67,20 +65,18 @@ def fit_laplace(
     if problem.kind == "network" and not folds.was_trained_on_likelihood(problem.structure):
         problem = folds.trained_again(problem, seed)
     jit_compile = jit_compile if engines.laplace_options else False
+    if problem.kind == "network" and not problem.structure.is_linear:  # It only probes the density.
+        jit_compile = jit_compile or False
     split = "rows" if replicas.count > 1 and problem.is_separable else "chains"
     open_run = partial(Run, "fit_laplace", problem, seed, progress, jit_compile, streams=True)
     run = open_run(gradient=engines.laplace_gradient, replicas=replicas, split=split)
     return run.execute(lambda: engines.laplace(run, curvature, num_rows), settings)
 
 
-@without_tf32
 def _update(result: Approximation, new: NewRows, seed: Any, progress: bool | None) -> Approximation:
     problem = internals(result)[0].problem
     assert problem
-    # An engine takes only x and y.
-    if new.extra_columns or censored_sides(problem.observed.rows.sample).any():
-        return update(result, new, seed, progress)
-    return ENGINES[problem.kind].update_laplace(result, new.x, new.y)
+    return ENGINES[problem.kind].update_laplace(result, new, seed, progress)
 
 
 UPDATERS["fit_laplace"] = _update

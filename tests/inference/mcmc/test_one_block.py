@@ -57,7 +57,9 @@ def test_two_modes_get_their_own_shares():
 
 def test_a_proposal_at_which_chains_stick_is_fitted_again():
     squash = Squash.around(np.zeros(2), np.ones(2))
-    narrow = Mixture.near(np.ones(1), np.array([[0, 1.0]]), np.array([[[0.3, 0.2], [0.2, 0.3]]]), squash)
+    narrow = Mixture.near(
+        np.ones(1), np.array([[0, 1.0]]), np.array([[[0.3, 0.2], [0.2, 0.3]]]), squash
+    )
     found = sampled(collapsed(bent), Proposal(narrow.guarded(0.08, 2), 0.5))
     assert found.diagnostics.ok and found.draws.shape[1] < 3000
     assert_moments(found, *BENT, min_ess=4000, kurtosis=9)
@@ -65,7 +67,9 @@ def test_a_proposal_at_which_chains_stick_is_fitted_again():
 
 def test_the_graph_draws_what_the_mixtures_density_says():
     squash = Squash(np.array([1.0]), np.array([0.5]))
-    mixture = Mixture.near(np.array([0.3, 0.7]), np.array([[-2.0], [1]]), np.full((2, 1, 1), 2.0), squash)
+    mixture = Mixture.near(
+        np.array([0.3, 0.7]), np.array([[-2.0], [1]]), np.full((2, 1, 1), 2.0), squash
+    )
     points, log_density = map(np.array, mixture.draw(20_000, tf.constant([0, 1])))
     points, log_density = (each[np.isfinite(log_density)] for each in (points, log_density))
     np.testing.assert_allclose(log_density, mixture.log_density(points), atol=1e-8)

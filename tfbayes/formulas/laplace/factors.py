@@ -134,7 +134,7 @@ class Partition:
             products = _outer_products(across)
         return Split(self._blocks(rows), across, rest, products)
 
-    def factor(self, data: Split, weight: float, prior: Nest, constraints: None) -> Factors:
+    def factor(self, data: Split, weight: float, prior: Nest, constraints: None = None) -> Factors:
         """Factor `weight * data + prior`. The prior does not tie the group to the others."""
         blocks = weight * data.blocks + self._blocks(prior[self._own])
         inverse = blocks**-0.5 if self._width == 1 else np.linalg.inv(np.linalg.cholesky(blocks))

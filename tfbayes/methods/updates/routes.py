@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tfbayes.data.rows.nests import row_weights
+from tfbayes.diagnostics.verdict import announce
 from tfbayes.errors import InferenceError, ModelError, quietly
 from tfbayes.formulas.appending import with_new_pilot
 from tfbayes.formulas.model import FormulaModel
@@ -18,6 +19,7 @@ from tfbayes.methods.updates.rows import added_rows, only_adds_rows, with_rows
 from tfbayes.models.joints.structure import JointRows
 from tfbayes.models.problem import Problem
 from tfbayes.networks.fits import folds as network_folds
+from tfbayes.networks.fits.update import update_network_laplace
 from tfbayes.results.approximation import Approximation
 from tfbayes.results.base import Result, internals
 from tfbayes.results.distribution import flat_fit
@@ -51,8 +53,18 @@ def update(result: Result, new: NewRows, seed: Any, progress: bool | None) -> An
     return as_update(METHODS[report.method](problem, **report.options, **own), result, "refitted")
 
 
-def update_laplace(result: Approximation, x: Any, y: Any) -> Approximation:
-    return update(result, NewRows(x, y), 0, None)
+@without_tf32
+def update_network(result: Approximation, new: NewRows, seed: Any, progress: bool | None) -> Any:
+    """A network's Laplace fit has curvature added, unless it is censored or its noise is tied."""
+    problem = internals(result)[0].problem
+    assert problem
+    head = problem.structure.head
+    is_tied = head.num_levels or (head.family and head.family.is_joint)
+    if is_tied or head.is_censored or set(new.extra_columns) - {"row_weights"}:
+        return update(result, new, seed, progress)
+    found = update_network_laplace(result, new.x, new.y, new.row_weights)
+    announce(found.diagnostics)
+    return as_update(found, result, "curvature added")
 
 
 def _shortcut(result: Result, before: Problem, after: Problem) -> Shortcut | None:

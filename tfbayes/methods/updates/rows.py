@@ -1,19 +1,13 @@
 """The problem of a result's rows and some more, with the same priors and encodings."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
-import pandas as pd
 import tensorflow as tf
 
-from tfbayes.data.frames import as_pandas, is_container
-from tfbayes.data.reader import named_frame
+from tfbayes.data.appending import appended
 from tfbayes.data.rows.nests import Batch, censored_sides, length, row_weights, take
 from tfbayes.data.rows.opening import open_rows
 from tfbayes.data.rows.rows import Given, Rows
 from tfbayes.data.rows.streams import is_dataset
-from tfbayes.data.table import tidy_names
 from tfbayes.errors import ModelError
 from tfbayes.formulas import appending
 from tfbayes.formulas.linear import LinearModel
@@ -123,38 +117,7 @@ def _all_rows(problem: Problem, new: NewRows) -> Rows:
         raise ModelError(f"A row of y has shape {shapes[1]}, but the model's have {shapes[0]}.")
     weights, sides = (np.concatenate([*map(of, both)]) for of in (row_weights, censored_sides))
     x, y = (
-        _joined(*each, length(both[1])) for each in zip(old.given.sample[:2], given, strict=False)
+        appended(*each, length(both[1])) for each in zip(old.given.sample[:2], given, strict=False)
     )
     is_weighted = any("row_weights" in each for each in both)
     return Rows(Given(x, y, weights if is_weighted else None, sides if sides.any() else None))
-
-
-def _joined(old: Any, new: Any, count: int) -> Any:
-    """Both in the form of `old`. The encoder has read `new`, which has `count` rows."""
-    old, new = as_pandas(old), as_pandas(new)
-    if old is None:
-        return None
-    if isinstance(old, pd.DataFrame):
-        names = list(tidy_names(old).columns)
-        new = tidy_names(named_frame(new, names, "x"))
-        pairs = zip(old.items(), names, strict=True)
-        return pd.DataFrame({k: _joined(column, new[name], count) for (k, column), name in pairs})
-    if isinstance(old, pd.Series):
-        if isinstance(new, pd.DataFrame):
-            new = new[old.name] if old.name in new else new.iloc[:, 0]
-        new = new if isinstance(new, pd.Series) else pd.Series(np.reshape(new, count))
-        new = new.astype(old.dtype) if old.dtype == "category" else new
-        return pd.concat([old, new], ignore_index=True).rename(old.name)
-    if isinstance(old, Mapping):
-        parts = new if isinstance(new, Mapping | pd.DataFrame) else dict(zip(old, new, strict=True))
-        return {key: _joined(part, parts[key], count) for key, part in old.items()}
-    if is_container(old):
-        parts = [_joined(part, new[place], count) for place, part in enumerate(old)]
-        return parts if isinstance(old, list) else tuple(parts)
-    old, new = np.asarray(old), np.asarray(new)
-    if new.size != count * old[0].size:
-        raise ModelError(
-            f"The new rows have shape {new.shape[1:]}, and the model's have {old.shape[1:]}. Give "
-            "them in the same form."
-        )
-    return np.concatenate([old, new.reshape(count, *old.shape[1:])])
