@@ -10,6 +10,7 @@ from sklearn.gaussian_process.kernels import Matern
 from statsmodels.tsa.arima_process import arma_acovf
 
 import tfbayes as tb
+from tfbayes.formulas.terms.dependent import gaussian_process
 from tfbayes.models.target import problem_of
 
 COUNT = 12
@@ -188,3 +189,35 @@ def test_the_default_lags_are_uniform_over_the_stationary_triangle():
     assert np.all((np.abs(first) < 1 - second) & (second > -1))
     assert scipy.stats.kstest((1 - second) ** 2 / 4, "uniform").pvalue > 1e-4
     assert float(own.log_prior({})) == pytest.approx(-np.log(4))
+
+
+@pytest.mark.parametrize("columns", [["x"], ["x", "z"]])
+def test_many_places_have_one_sparse_precision_that_is_close_to_the_exact(columns, monkeypatch):
+    monkeypatch.setattr(gaussian_process, "_MOST_EXACT", 100)
+    table = pd.DataFrame(RNG.uniform(size=(203, 3)) * [1, 1, 30], columns=["y", "x", "z"])
+    rows, table = table[200:], table[:200].sort_values("x")
+    model = problem_of(tb.regression(f"y ~ gp({', '.join(columns)})", table)).structure
+    process, lengths = model.processes[0], np.squeeze([0.2, 9.0][: len(columns)])
+    values = {f"{process.name}_scale": np.array(1.0), f"{process.name}_length_scale": lengths}
+    root = process.from_noise(repeated(values, 200), np.eye(200))
+    precision, flat = process.precision(values), RNG.normal(size=200) @ root
+    assert precision.nnz < 200 * 70
+    np.testing.assert_allclose(root @ (precision @ root.T), np.eye(200), atol=1e-4)
+    exact = -0.5 * (flat @ precision @ flat + 200 * np.log(2 * np.pi)) - np.linalg.slogdet(root)[1]
+    point = tf.nest.map_structure(tf.constant, values | {process.name: flat})
+    assert float(process.log_prior(point)) == pytest.approx(exact, abs=1e-3)
+
+    # With noise of sd 0.2, the posterior is within a quarter of an sd of the exact kernel's.
+    whole = Matern(lengths)(pd.concat([table, rows])[columns].to_numpy())
+    truth = RNG.multivariate_normal(np.zeros(203), whole, method="eigh")[:200]
+    y = truth + 0.2 * RNG.normal(size=200)
+    gain = np.linalg.solve(whole[:200, :200] + 0.04 * np.eye(200), whole[:200, :200])
+    own = np.linalg.inv(precision.toarray() + 25 * np.eye(200))
+    assert np.std((25 * own @ y - gain @ y) / np.sqrt(np.diag(own))) < 0.25
+    np.testing.assert_allclose(np.sqrt(np.diag(own)), 0.2 * np.sqrt(np.diag(gain)), 0.15)
+
+    weights = np.linalg.solve(whole[:200, :200] + 1e-8 * np.eye(200), whole[:200, 200:])
+    sds = np.sqrt(np.diag(whole[200:, 200:] - whole[200:, :200] @ weights))
+    found = process.kriged(repeated(values | {process.name: truth}, 1000), rows[columns].to_numpy())
+    assert np.all(np.abs(found.mean(0) - truth @ weights) < 0.5 * sds + 1e-3)
+    np.testing.assert_allclose(found.std(0), sds, 0.2, 1e-3)

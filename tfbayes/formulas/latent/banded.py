@@ -15,6 +15,8 @@ from tfbayes.formulas.latent import lapack
 
 # In seconds: for each column of a band, for each in a triangular solve, and for a multiplication.
 _A_COLUMN, _A_SOLVE, _A_PRODUCT = 4e-8, 1.2e-8, 1.5e-10
+# LAPACK factors a wider band by blocks, which is about four times as fast.
+_BLOCK = 48
 
 
 class Parts(NamedTuple):
@@ -36,7 +38,7 @@ class Ordering(NamedTuple):
     def seconds(self) -> float:
         """About how long it takes to factor one matrix, and to draw from it."""
         width, border = self.width, len(self.border)
-        products = width**2 + 2 * width * border + border**2 / 2
+        products = width * min(width, _BLOCK + width / 4) + 2 * width * border + border**2 / 2
         by_column = _A_COLUMN + _A_SOLVE * (width + border + 2) + _A_PRODUCT * products
         return len(self.band) * by_column + _A_PRODUCT * border**3
 

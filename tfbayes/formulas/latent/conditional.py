@@ -18,17 +18,16 @@ from tfbayes.models.problem import Problem
 from tfbayes.runtime.compiled.program import ProgramCache, to_numpy
 
 # In seconds a draw: past these gradients are quicker, for groups and smooths and for processes.
-_SLOWEST, _SLOWEST_PROCESS = 5e-4, 0.1
-# The graph's time for each row, and a dense process's for each entry of its matrix.
-_A_ROW, _AN_ENTRY = 1e-8, 1e-7
+_SLOWEST, _SLOWEST_PROCESS = 5e-4, 0.3
+# The graph's time for each row.
+_A_ROW = 1e-8
 
 
 def collapsed(problem: Problem[FormulaModel]) -> Collapsed | None:
     """The problem with its latent values drawn together, if that suits it."""
     model = problem.structure
     slowest = _SLOWEST_PROCESS if model.processes else _SLOWEST
-    dense = sum(each.size**2 for each in model.processes if each.is_dense)
-    seconds = _A_ROW * problem.num_rows + _AN_ENTRY * dense
+    seconds = _A_ROW * problem.num_rows + sum(each.seconds for each in model.processes)
     if problem.is_streamed or seconds > slowest or not _has_one_gaussian(model):
         return None
     problem = problem if is_normal(model) else problem.refined()

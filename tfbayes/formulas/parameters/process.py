@@ -21,13 +21,14 @@ class Process(Effects):
     Attributes:
         guesses: A rough value of each parent, to start from.
         steps: The time of each flattened effect, if they have one. That order gives a narrow band.
-        is_dense: Whether nearly every pair of effects is linked.
+        is_dense: Whether so many effects are linked that their factor is about full.
+        seconds: About how long its `entries` and its `log_prior` take, if that is long.
     """
 
     parents: list[Component]
     guesses: dict[str, Nest]
     steps: np.ndarray | None = None
-    is_dense = False
+    is_dense, seconds = False, 0.0
 
     @property
     def components(self) -> list[Component]:

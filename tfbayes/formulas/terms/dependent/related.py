@@ -64,6 +64,7 @@ class Related(Process):
         self.parents, self._alone, self._known = alone.components[:-1], alone, known
         self.guesses = {alone.scale.name: 0.5 * alone.rough_scale}
         self.pattern, width = np.tril_indices(self.size), self.shapes[self.name][1]
+        self.seconds = 2e-8 * self.size**2
         levels, self._terms = np.divmod(self.pattern, width)
         self._by_level = (known.whitener.T @ known.whitener)[*levels]
 
