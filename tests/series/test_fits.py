@@ -67,7 +67,8 @@ def test_a_result_has_one_predictor(tmp_path):
         np.testing.assert_allclose(other.forecast(3).mean(), forecast.mean())
     assert fit.loo().pointwise.index.equals(y.dropna().index)
     assert fit.components().loc["LocalLevel"].index.equals(y.index)
-    assert fit.components().loc["LocalLevel", "sd"][1985:].idxmax() in (1981, 1990, 2020)
+    sds = fit.components().loc["LocalLevel", "sd"]
+    assert sds[1990] > max(sds[1988], sds[1992])  # That year is missing.
 
 
 @pytest.mark.slow
@@ -119,6 +120,7 @@ def test_what_is_not_one_even_series_is_refused():
         (lambda: tb.time_series(level(y, short), y), "has 10 rows, but 12"),
         (lambda: tb.time_series(level(np.ones((2, 12))), y), "batch of models"),
         (lambda: tb.time_series(level(y, gappy), y), "holds NaN"),
+        (lambda: tb.time_series(level(y), y.set_axis(y.index.strftime("%m/%Y"))), "to_datetime"),
         (lambda: tb.time_series("level", y), "component of tfp.sts"),
         (lambda: walk()[1].predict([-1]), "counted from 0"),
     ]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -15,11 +16,11 @@ from tfbayes.data.rows.streams import Stream, stream_of
 from tfbayes.errors import ModelError
 from tfbayes.formulas import tables
 from tfbayes.formulas.coordinates.layout import unstacked
-from tfbayes.formulas.latent import leaving_out
+from tfbayes.formulas.latent import leaving_out, unseen
 from tfbayes.formulas.model import MOVES, FormulaModel
 from tfbayes.formulas.specification import as_table
 from tfbayes.formulas.terms.dependent.in_time import TimeTerm
-from tfbayes.prediction.forecast import DrawsForecast
+from tfbayes.prediction.forecast import DrawsForecast, IntegratedForecast
 from tfbayes.prediction.predictor import Fitted, Groups, Predictor
 
 
@@ -86,7 +87,40 @@ class RegressionPredictor(Predictor):
     def mixture(
         self, fitted: Fitted, draws: Values, weights: np.ndarray | None, inputs: Nest
     ) -> DrawsForecast:
-        return super().mixture(fitted, self._extended(draws, inputs), weights, inputs)
+        arguments = self.observations.likelihood, self._extended(draws, inputs), weights, inputs
+        if not self._integrates:
+            return DrawsForecast(*arguments)
+        return IntegratedForecast(
+            lambda y: self.pointwise(fitted, draws, {"x": inputs, "y": y}), *arguments
+        )
+
+    @property
+    def _integrates(self) -> bool:
+        return bool(self.model.processes) and len(self.model.main) == 1
+
+    def _moved(self, draws: Values, rows: Batch, moves: np.ndarray) -> np.ndarray:
+        """The rows' log likelihoods, with `moves`, [draw, row], added to the predictor."""
+        x = rows["x"] | {MOVES: tf.range(moves.shape[1])}
+        observed = {k: value for k, value in rows.items() if k not in ("x", "row_weights")}
+        forecast = DrawsForecast(self.observations.likelihood, draws | {MOVES: moves}, None, x)
+        return forecast.pointwise_log_likelihood(as_arrays(observed))
+
+    def pointwise(self, fitted: Fitted, draws: Values, rows: Batch) -> Iterator[np.ndarray]:
+        if not self._integrates:
+            yield from super().pointwise(fitted, draws, rows)
+            return
+        model = self.model
+        for _, part in self.parts(draws, rows):
+            x, extended = as_arrays(part["x"]), self._extended(draws, part["x"])
+            moves, variances = unseen.moves_and_variances(model, draws, extended, x)
+            at = partial(self._moved, extended, part)
+            if variances.any():
+                predictor = sum(
+                    model.main[0].by_term(unstacked(model.stacks, extended), x).values()
+                )
+                yield unseen.averaged(model, at, part, predictor, moves, variances)
+            else:
+                yield at(moves)
 
     def _extended(self, draws: Values, inputs: Nest) -> Values:
         """The draws, with effects for any new groups, times and places in these rows."""
@@ -100,23 +134,15 @@ class RegressionPredictor(Predictor):
 
     def left_out(self, fitted: Fitted, draws: Values, rows: Batch) -> Iterator[np.ndarray]:
         model = self.model
-        if not model.processes or len(model.main) > 1:
+        if not self._integrates:
             yield from super().left_out(fitted, draws, rows)
             return
         own_effects = leaving_out.OwnEffects(model)
         for start, part in self.parts(draws, rows):
-
-            def at(moves: np.ndarray, part: Batch = part) -> np.ndarray:
-                x = part["x"] | {MOVES: tf.range(moves.shape[1])}
-                found = self.pointwise(fitted, draws | {MOVES: moves}, part | {"x": x})
-                return np.concatenate([*found], 1)
-
+            at = partial(self._moved, draws, part)
             moves, variances = own_effects.at(draws, slice(start, start + length(part)))
-            yield (
-                leaving_out.integrated(model, at, moves, variances)
-                if variances.any()
-                else at(moves)
-            )
+            is_plain = not variances.any()
+            yield at(moves) if is_plain else leaving_out.integrated(model, at, moves, variances)
 
     def components(self, fitted: Fitted, draws: Values, inputs: Nest) -> Values:
         x, extended = as_arrays(inputs), unstacked(self.model.stacks, self._extended(draws, inputs))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import scipy.special
 import tensorflow as tf
 import tensorflow_probability as tfp
 
@@ -260,6 +261,21 @@ class DrawsForecast(MeansSweep):
             return [summarise(*stacked(chunks))]
 
         return np.moveaxis(self._sweep("sample", draw, None, combine, chosen, rng=rng)[0], -1, 0)
+
+
+class IntegratedForecast(DrawsForecast):
+    """Its draws are spread more widely than its noise, so it takes its densities from `pointwise`.
+
+    That maps `y` to each draw's log density, with the spread integrated out, in parts of the rows.
+    """
+
+    def __init__(self, pointwise: Callable[[np.ndarray], Iterator[Nest]], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._pointwise = pointwise
+
+    def log_prob_of(self, y: np.ndarray) -> np.ndarray:
+        weights = self._weights[:, None]
+        return np.concatenate([scipy.special.logsumexp(k, 0, weights) for k in self._pointwise(y)])
 
 
 def for_each_value(y: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -8,7 +8,7 @@ import pandas as pd
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfbayes.annotations import Nest, Values
+from tfbayes.annotations import Bijector, Nest, Values
 from tfbayes.data.alignment import is_unlabelled
 from tfbayes.data.rows.nests import Batch, take
 from tfbayes.data.rows.rows import Given, Rows
@@ -31,7 +31,7 @@ from tfbayes.series.state_space import StateSpace
 
 tfb = tfp.bijectors
 
-_PRIOR_DRAWS, _CANDIDATES_A_DRAW = 200, 16
+_PRIOR_DRAWS, _CANDIDATES_A_DRAW, _OTHER_STARTS = 200, 16, 2
 # In seconds, for one point: a step of the filter, and each entry of its covariance.
 _A_STEP, _AN_ENTRY = 1e-7, 7e-9
 
@@ -102,9 +102,16 @@ def _parameters(structure: Any, space: StateSpace, y: pd.Series) -> Parameters:
                 sizes = np.sqrt(np.square(limits[name]).mean(0))
                 unit = np.minimum(unit, (y.std() or 1) / np.where(sizes > 0, sizes, 1e-300))
             bijectors[name] = tfb.Scale(tf.cast(unit, dtype))
+        elif _is_softplus(bijectors[name], drawn[0]):  # A scale's tails are lighter in its log.
+            bijectors[name] = tfb.Exp()
     layout = Layout(Schema(shapes, False), bijectors, dtype)
     start = np.median(layout.unconstrain(draws), 0).astype(float)
     return Parameters(layout, start, log_prior, sample_prior, is_fixed=False)
+
+
+def _is_softplus(bijector: Bijector, like: tf.Tensor) -> bool:
+    low, middle, high = (bijector.forward(k + 0 * like).numpy() for k in (-100.0, 50.0, 100.0))
+    return bool(np.all((low >= 0) & (low < 1e-6 * high)) and np.allclose(high, 2 * middle))
 
 
 def _problem(series: Series) -> Problem[Series]:
@@ -164,4 +171,5 @@ def collapsed(problem: Problem[Series]) -> Collapsed:
     cache.prefers_plain = True
     seconds = len(series.y) * (_A_STEP + _AN_ENTRY * series.space.size**2)
     plain = replace(problem, cache=cache, seeks_modes=False)
-    return Collapsed(plain, problem.start[None], seconds, least_batch=64)
+    drawn = problem.layout.unconstrain(problem.sample_prior(_OTHER_STARTS, tf.constant([0, 1])))
+    return Collapsed(plain, np.r_[[problem.start], drawn], seconds, least_batch=64)

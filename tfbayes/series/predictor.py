@@ -1,20 +1,19 @@
 """A time series' predictions: joint draws of its paths, and exact densities for each step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.stats
 import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfbayes.annotations import Distribution, Nest, Values
 from tfbayes.data.rows.nests import Batch, length
 from tfbayes.errors import ModelError
-from tfbayes.likelihoods.likelihood import Likelihood
-from tfbayes.prediction.forecast import DrawsForecast
+from tfbayes.prediction.forecast import DrawsForecast, IntegratedForecast
 from tfbayes.prediction.predictor import Fitted, Predictor
 from tfbayes.series.reading import labels_of
 from tfbayes.series.series import STEP, Series
@@ -34,35 +33,13 @@ def distribution(values: Values, x: tf.Tensor, constants: Nest) -> Distribution:
     return tfd.Normal(tf.gather(values["mean"], x), tf.gather(values["sd"], x))
 
 
-class _PathsForecast(DrawsForecast):
-    """The noise is often too small to smooth the drawn paths, so densities come from `exact`."""
-
-    def __init__(self, exact: Callable[[], DrawsForecast], *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._make_exact = exact
-
-    @cached_property
-    def _exact(self) -> DrawsForecast:
-        return self._make_exact()
-
-    def log_prob_of(self, y: np.ndarray) -> np.ndarray:
-        return self._exact.log_prob_of(y)
-
-    def log_tail(self, y: np.ndarray, side: str) -> np.ndarray:
-        return self._exact.log_tail(y, side)
-
-
 @dataclass(frozen=True, eq=False)
 class SeriesPredictor(Predictor):
     series: Series
 
     def times(self) -> pd.Series:
         rows = self.shown_rows()
-        return (
-            rows[STEP]
-            if rows.index.dtype == "str"
-            else rows.index.to_series(name=rows.index.name or "time")
-        )
+        return rows.index.to_series(name=rows.index.name or "time")
 
     def for_population(self) -> "SeriesPredictor":
         return self
@@ -91,15 +68,6 @@ class SeriesPredictor(Predictor):
         sd = np.sqrt(np.maximum(variance, 0) + noise**2 + least**2)
         return {"mean": mean, "sd": np.broadcast_to(sd, mean.shape)}
 
-    def _exact(self, draws: Values, weights: Nest, steps: np.ndarray) -> DrawsForecast:
-        found = self.series.moments(draws, steps.max() + 1)
-        normals = self._normals(found["mean"][:, steps], found["variance"][:, steps], draws)
-        return DrawsForecast(self._likelihood, normals, weights, tf.range(len(steps)))
-
-    @property
-    def _likelihood(self) -> Likelihood:
-        return self.observations.likelihood
-
     def mixture(
         self, fitted: Fitted, draws: Values, weights: np.ndarray | None, inputs: Nest
     ) -> DrawsForecast:
@@ -107,15 +75,18 @@ class SeriesPredictor(Predictor):
         normals = self._normals(
             self.series.paths(draws, steps.max() + 1)[:, steps].sum(2), 0, draws
         )
-        arguments = self._likelihood, normals, weights, tf.range(len(steps))
-        return _PathsForecast(lambda: self._exact(draws, weights, steps), *arguments)
+        arguments = self.observations.likelihood, normals, weights, tf.range(len(steps))
+        return IntegratedForecast(
+            lambda y: self.pointwise(fitted, draws, {"x": steps, "y": y}), *arguments
+        )
 
     def parts(self, draws: Values, rows: Batch) -> Iterator[tuple[int, Batch]]:
         yield 0, rows  # Any part takes a whole pass.
 
     def pointwise(self, fitted: Fitted, draws: Values, rows: Batch) -> Iterator[np.ndarray]:
-        exact = self._exact(draws, None, np.asarray(rows["x"]))
-        yield exact.pointwise_log_likelihood({"y": np.asarray(rows["y"])})
+        found = self.series.moments(draws, (steps := np.asarray(rows["x"])).max() + 1)
+        own = self._normals(found["mean"][:, steps], found["variance"][:, steps], draws)
+        yield scipy.stats.norm.logpdf(rows["y"], own["mean"], own["sd"])
 
     def left_out(self, fitted: Fitted, draws: Values, rows: Batch) -> Iterator[np.ndarray]:
         yield self.series.moments(draws)["left out"][:, np.asarray(rows["x"])]

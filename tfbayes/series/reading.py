@@ -39,7 +39,7 @@ def as_series(y: Any) -> pd.Series:
 
 
 def labels_of(index: pd.Index, steps: np.ndarray) -> pd.Index:
-    """The labels of any steps. Labels that are not times are not continued."""
+    """The labels of any steps."""
     count, remedy = max(int(steps.max()) + 1, len(index)), "Sort it, and give missing times NaN"
     if index.inferred_type in ("date", "datetime", "datetime64"):
         dates = pd.DatetimeIndex(index)
@@ -63,7 +63,10 @@ def labels_of(index: pd.Index, steps: np.ndarray) -> pd.Index:
     elif index.inferred_type == "string" and index.str.match(r"\d{4}-\d\d").all():
         return labels_of(pd.to_datetime(index, format="ISO8601", errors="coerce"), steps)
     else:
-        return index[steps] if count == len(index) else pd.Index(steps)
+        raise ModelError(
+            f"The index of y holds labels such as {index[0]!r}, whose order in time is not known. "
+            "Make them dates with pd.to_datetime. To count each row as a step, pass y.to_numpy()."
+        )
     raise ModelError(
         f"The index of y is not evenly spaced and rising, so its rows are not one step apart. "
         f"{remedy}. To count each row as a step, pass y.to_numpy()."

@@ -131,6 +131,13 @@ def assert_is_the_conditional(draws, past, covariance, known, new):
     assert np.abs(np.cov(white) - np.eye(len(new))).max() < 0.07
 
 
+def assert_has_the_moments(model, process, values, past, rows, draws):
+    (term,), one = model.main[0].effects, repeated(values | as_arrays(process, past), 1)
+    (mean,), (variance,) = term.moments_beyond(process, one, term.arrays(rows, "seen"))
+    scores = (draws[:, : len(rows)] - mean) / np.sqrt(variance)
+    assert np.abs(scores.mean(0)).max() < 0.035 and np.abs(scores.std(0) - 1).max() < 0.035
+
+
 def extended(model, process, values, past, rows):
     (term,) = model.main[0].effects
     arrays, draws = term.arrays(rows, "seen"), repeated(values | as_arrays(process, past), 20_000)
@@ -145,6 +152,7 @@ def test_later_times_are_joint_draws_of_the_exact_conditional(text):
     found = extended(model, process, values, past, pd.DataFrame({"t": [19, 12, 15, 3]}))
     assert_is_the_conditional(found[:, :3], past, longer, known, [19, 12, 15])
     assert np.all(found[:, 3] == past[3])
+    assert_has_the_moments(model, process, values, past, pd.DataFrame({"t": [19, 12, 15]}), found)
     with pytest.raises(AssertionError):
         assert_is_the_conditional(found[:, :3], past, longer, known, [19, 13, 15])
     alone = extended(model, process, values, past, pd.DataFrame({"t": [15]}))
@@ -160,6 +168,7 @@ def test_new_places_are_joint_draws_of_kriging():
         Matern([0.8, 20.0])(places),
     )
     found = extended(model, process, values, past, rows)
+    assert_has_the_moments(model, process, values, past, rows, found)
     assert_is_the_conditional(found, past, 1.69 * whole, range(COUNT), range(COUNT, COUNT + 3))
     with pytest.raises(AssertionError):
         assert_is_the_conditional(found, past, 1.3 * whole, range(COUNT), range(COUNT, COUNT + 3))

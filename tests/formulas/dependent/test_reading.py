@@ -44,6 +44,9 @@ REFUSED = [
     ("trend(t)", np.sqrt(STEPS), "between steps|past the limit|limit is"),
     ("trend(t)", STEPS**6, "limit is 100,000"),
     ("trend(t)", MONTHS.strftime("%Y%m").astype(int), "written as digits"),
+    ("trend(t)", 2014 + STEPS // 4 + (STEPS % 4 + 1) / 10, "written as digits"),
+    ("ar(t)", STEPS // 4 * 100 + STEPS % 4 * 15, "written as digits"),
+    ("s(t, period=12)", MONTHS, "period=365.25"),
     ("trend(t)", MONTHS.strftime("%d/%m/%Y"), "no ISO date"),
     ("trend(t)", STEPS % 2, "only 2 different times"),
     ("trend('t') + t", STEPS, "without quotes"),
@@ -99,6 +102,14 @@ def test_new_times_must_be_later_steps(times, message):
 def test_a_covariance_is_checked(known, message):
     with pytest.raises(tb.ModelError, match=message):
         tb.regression("y ~ (1 | g)", TABLE, covariances=known)
+
+
+def test_a_covariances_units_change_no_prior_prediction():
+    models = (
+        tb.regression("y ~ 0 + (1 | g)", TABLE, covariances={"g": k * KNOWN}) for k in (1, 1e-6)
+    )
+    first, second = (k.prior_predictive(TABLE, seed=0, num_draws=8).mean() for k in models)
+    np.testing.assert_allclose(first, second, 1e-6)
 
 
 def test_levels_without_rows_have_effects():

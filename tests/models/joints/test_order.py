@@ -90,6 +90,18 @@ def test_rows_are_placed_by_their_labels_or_values(fit):
         np.testing.assert_allclose(found, 3 * stock_of(whole)[places], 0.005)
 
 
+def test_dates_that_fall_are_refused():
+    with pytest.raises(tb.ModelError, match="dates do not rise"):
+        tb.joint_model(known_decay, SPEND[:N][::-1], SALES[:N][::-1])
+
+
+@pytest.mark.slow
+def test_an_update_keeps_what_carries_over(fit):
+    later = fit.update(SPEND[N:], 3 * stock_of(SPEND)[N:])
+    assert later.mean()["gain"] == pytest.approx(3, abs=1e-3)
+    assert later.stddev()["gain"] == pytest.approx(np.sum(stock_of(SPEND) ** 2) ** -0.5, rel=0.02)
+
+
 def test_a_contrast_counts_what_carries_over(fit):
     exact = 3 * carried(np.ones(N), 0.7).mean()
     assert fit.contrast("tv").mean() == pytest.approx(exact, rel=1e-3)

@@ -11,6 +11,7 @@ from tfbayes.formulas.latent.banded import Cholesky, Parts
 from tfbayes.formulas.latent.expansion import expansion
 from tfbayes.formulas.latent.places import Latent
 from tfbayes.formulas.model import FormulaModel
+from tfbayes.formulas.parameters.component import Positive
 from tfbayes.formulas.slopes import is_normal
 from tfbayes.inference.mcmc.one_block.collapsed import Collapsed
 from tfbayes.models.parameters.layout import Layout
@@ -21,6 +22,7 @@ from tfbayes.runtime.compiled.program import ProgramCache, to_numpy
 _SLOWEST, _SLOWEST_PROCESS = 5e-4, 0.3
 # The graph's time for each row.
 _A_ROW = 1e-8
+_PRIOR_DRAWS = 128
 
 
 def collapsed(problem: Problem[FormulaModel]) -> Collapsed | None:
@@ -41,11 +43,24 @@ def collapsed(problem: Problem[FormulaModel]) -> Collapsed | None:
     layouts = [problem.layout, *map(model.layout, problem.learned.get("rivals", ()))]
     fits = [each.constrain(tf.constant(problem.start)) for each in layouts]
     starts = np.array([latent.layout.unconstrain(each) for each in fits])
-    conditional = Conditional(latent, model.layout(pilot, without=latent.spans), to_numpy(fits[0]))
+    outer = model.layout(pilot, without=latent.spans)
+    conditional = Conditional(latent, outer, to_numpy(fits[0]))
     parameters = replace(problem.parameters, layout=latent.layout, start=starts[0])
     natural = replace(problem, parameters=parameters, cache=ProgramCache(), refine=None)
     natural = replace(natural, seeks_modes=False, own_modes=None)
-    return Collapsed(natural, starts[:, latent.outer], seconds, conditional.complete)
+    starts = np.r_[starts[:, latent.outer], _across_priors(model, outer, fits[0])]
+    return Collapsed(natural, starts, seconds, conditional.complete)
+
+
+def _across_priors(model: FormulaModel, outer: Layout, fit: Values) -> np.ndarray:
+    """More starts, spread over each prior that the user gave a scale: it may have two modes."""
+    found = [np.empty((0, outer.size))]
+    for each in model.components:
+        if isinstance(each, Positive) and not each.is_default:
+            drawn = np.sort(each.sample_prior(_PRIOR_DRAWS, tf.constant([0, 0]), {})[each.name], 0)
+            for value in drawn[_PRIOR_DRAWS // 8 :: _PRIOR_DRAWS // 4]:
+                found.append(outer.unconstrain(fit | {each.name: value}).numpy()[None])
+    return np.concatenate(found)
 
 
 def _has_one_gaussian(model: FormulaModel) -> bool:

@@ -43,11 +43,11 @@ class OwnEffects:
         found = np.zeros((2, length(draws), rows.stop - rows.start))
         for process, codes in self._codes.items():
             if (is_alone := codes[rows] >= 0).any():
-                found[..., is_alone] += _conditionals(process, draws, codes[rows][is_alone])
+                found[..., is_alone] += conditionals(process, draws, codes[rows][is_alone])
         return found
 
 
-def _conditionals(process: Process, draws: Values, codes: np.ndarray) -> np.ndarray:
+def conditionals(process: Process, draws: Values, codes: np.ndarray) -> np.ndarray:
     """The moves and variances of some effects, each given all the others."""
     rows, columns = process.pattern
     diagonal = np.flatnonzero(rows == columns)

@@ -81,6 +81,10 @@ class Positive(Component):
         self.axes = {} if labels is None else {name: [labels]}
         self._bijector = priors.positive_constraint(name, prior, link == "logit")
 
+    @property
+    def is_default(self) -> bool:
+        return self._is_default
+
     def log_prior(self, values: Values) -> tf.Tensor:
         return tf.reduce_sum(self._prior.log_prob(values[self.name]))
 

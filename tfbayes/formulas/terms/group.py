@@ -103,6 +103,8 @@ class Group(EffectsTerm):
         return frame.assign(**dict.fromkeys(absent, _LEFT_OUT))
 
     def effects(self, role: Role, priors: Priors, arrays: Arrays, weights: np.ndarray) -> Effects:
+        if self._related:  # The scale multiplies a covariance that may be in any units.
+            role = role._replace(unit=role.unit / self._related.variance**0.5)
         name, asked = role.prefix + self.name, role.prior_prefix + self.name
         count, terms = len(self._terms), _terms_of(arrays)
         given = priors.given(f"{asked}_scale", (count,))

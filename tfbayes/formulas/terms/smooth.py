@@ -44,6 +44,8 @@ class Smooth(BasisTerm):
         by = None if by is None else _labels(by, len(points))
         if not state:
             _learn(state, points, k, by, period)
+            if period is not None and getattr(x, "dtype", points.dtype).kind in "mM":
+                _refuse_period_in_steps(points[:, 0], period)
         basis, unpenalised = _basis(state, points)
         if "linear_part" not in state:
             # Project out the line, and scale the rest so that the effects' sd is the curve's.
@@ -84,6 +86,17 @@ def _numbers(column: Any) -> np.ndarray:
     if np.ndim(column) != 1:
         raise ModelError("s() needs one number a row in each of its columns.")
     return np.asarray(column, float)
+
+
+def _refuse_period_in_steps(days: np.ndarray, period: float) -> None:
+    """A period is in days, so 12 for monthly dates, or 24 for hourly ones, is a slip."""
+    step = np.median(np.diff(np.unique(days)))
+    for cycle in (1, 7, 365.25):
+        if abs(step * period / cycle - 1) < 0.03 and abs(step - 1) > 0.03:
+            raise ModelError(
+                f"The period of dates is in days, but {period:g} steps of these make {cycle} days. "
+                f"Write period={cycle}. If you mean {period:g} days, pass a column of numbers."
+            )
 
 
 def _labels(by: Any, count: int) -> pd.Series:

@@ -111,6 +111,12 @@ def _all_rows(problem: Problem, new: NewRows) -> Rows:
     if new.censored is None and censored_sides(old.rows.sample).any():
         raise ModelError("The model has censored rows. Pass censored, with 0 where y was observed.")
     given = open_rows(Given(new.x, new.y, new.row_weights, new.censored)).sample
+    if isinstance(structure, JointRows):  # It is built on all the rows before any is encoded.
+        count = length(structure.targets(given.y))
+        structure.inputs(given.x)
+        return Rows(
+            Given(*(appended(*k, count) for k in zip(old.given.sample, given[:2], strict=False)))
+        )
     both = old.rows.sample, old.encoder.encode(given)
     shapes = [tuple(each["y"].shape[1:]) for each in both]
     if shapes[0] != shapes[1]:

@@ -129,6 +129,17 @@ def is_ordered(model: JointRows) -> bool:
     return model.form is not None and model.cache.get("is ordered", shuffling_matters)
 
 
+def require_sorted_dates(model: JointRows) -> None:
+    """Refuse rows that are labelled by dates out of order, if the joint goes by their order."""
+    index = row_index(model.given.sample[:2], model.count)
+    is_dated = isinstance(index, pd.DatetimeIndex | pd.PeriodIndex) and index.is_unique
+    if is_dated and not index.is_monotonic_increasing and is_ordered(model):
+        raise ModelError(
+            "This model's rows depend on their order, and their dates do not rise. Sort them with "
+            "sort_index(). If the order is meant, use reset_index(drop=True)."
+        )
+
+
 def require_free(model: JointRows, rows: Nest, what: str) -> None:
     """Refuse other values at the training rows, unless the latent nodes' draws still hold there."""
     nodes, name = _built(model, rows, _values(model))[1], model.observed

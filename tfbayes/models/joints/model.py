@@ -10,6 +10,7 @@ from tfbayes.data.rows.opening import open_rows
 from tfbayes.data.rows.rows import Given
 from tfbayes.data.rows.streams import is_dataset
 from tfbayes.errors import ModelError
+from tfbayes.models.joints import extension
 from tfbayes.models.joints.problem import built_rows, joint_problem
 from tfbayes.models.model import Model
 from tfbayes.models.problem import Problem
@@ -50,6 +51,7 @@ class JointModel(Model):
 
         def problem(_: Replicas) -> Problem:
             model = built_rows(build, open_rows(Given(x, y)), observed)
+            extension.require_sorted_dates(model)
             return replace(joint_problem(model, "JointModel"), check=checked_density)
 
         hold(self, problem)

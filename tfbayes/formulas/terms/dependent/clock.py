@@ -38,12 +38,12 @@ class Clock:
         if len(ticks) < 3:
             raise ModelError(f"'{column.name}' has only {len(ticks)} different times. It needs 3.")
         self._origin, gaps = ticks[0], np.diff(ticks)
+        if self.kind == "numbers":
+            _refuse_digits_of_dates(ticks, column.name)
         if ticks.dtype.kind == "f":
             self.step = np.ptp(ticks) / np.round(gaps / _least_gap(gaps)).sum()
         else:
             self.step = np.gcd.reduce(gaps)
-        if self.kind == "numbers":
-            _refuse_digits_of_dates(ticks, column.name)
         self.steps(column)
         require_few_steps(round(np.ptp(ticks) / self.step) + 1, len(ticks), self.remedy)
 
@@ -141,13 +141,21 @@ def _as_times(column: pd.Series) -> pd.Series:
 
 
 def _refuse_digits_of_dates(ticks: np.ndarray, name: object) -> None:
-    """From 201912 to 202001 is one month, and not 89 steps."""
-    for layout, low, high in (("%Y%m", 1e5, 3e5), ("%Y%m%d", 1e7, 3e7)):
-        if ticks.dtype.kind == "i" and low < ticks[0] < ticks[-1] < high:
-            is_date = pd.to_datetime(ticks.astype(str), format=layout, errors="coerce").notna()
-            if is_date.all() and np.diff(ticks).max() > 69:
-                raise ModelError(
-                    f"'{name}' looks like dates written as digits, such as {ticks[0]}. Convert it "
-                    f"with pd.to_datetime(format='{layout}'). If it counts steps, subtract its "
-                    "least value."
-                )
+    """From 201912 or 2019.12 to January is one month, and not 89 steps."""
+    scales = (k for k in (1, 10, 100) if np.allclose(k * ticks, np.round(k * ticks), 0, 1e-6))
+    if (scale := next(scales, None)) is None or np.ptp(np.diff(ticks)) < 1e-6:
+        return
+    digits, years = np.round(scale * ticks).astype(np.int64), 1e5 < ticks[0] < ticks[-1] < 3e7
+    # Quarters stop at 4, and months, days, weeks and minutes short of 60.
+    for base, most in ((10, 4), (100, 59)):
+        whole, last = np.divmod(digits, base)
+        rolls_over = np.sum(np.diff(whole) == 1)
+        repeats = np.sum(np.unique(last, return_counts=True)[1] > 1) >= 3
+        is_dated = years and base == 100 and 1 <= last.min() <= last.max() <= 31
+        if last.max() <= most and (rolls_over * is_dated or (rolls_over > (base == 10)) * repeats):
+            at = np.argmax(np.diff(whole) == 1)
+            raise ModelError(
+                f"'{name}' looks like times written as digits, since it jumps from {ticks[at]} to "
+                f"{ticks[at + 1]}. Convert it with pd.to_datetime and the right format. If the "
+                "gaps are real, pass dates or periods."
+            )

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from tfbayes import options
-from tfbayes.annotations import Nest
+from tfbayes.annotations import Nest, Values
 from tfbayes.data import columns
 from tfbayes.errors import ModelError
 from tfbayes.formulas.parameters import defaults
@@ -89,3 +89,7 @@ class GaussianProcess(DependentTerm):
         found[:, : self.size] = known
         found[:, codes[is_new]] = effects.kriged(draws, arrays["places"][rows[is_new]])
         return found
+
+    def moments_beyond(self, effects: Process, draws: Values, arrays: Arrays) -> np.ndarray:
+        assert isinstance(effects, Matern)
+        return effects.moments(draws, arrays["places"])

@@ -1,6 +1,7 @@
 """`TimeTerm`: one effect for each step of a series, from its first time to its last."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -92,22 +93,39 @@ class TimeTerm(DependentTerm):
             codes[is_new] = self.size + np.unique(keys, axis=0, return_inverse=True)[1]
         return {"codes": codes.astype(np.int32), "series": series, "labels": labels, "steps": steps}
 
+    def _beyond(self, arrays: Arrays, num_draws: int) -> Iterator[tuple[Nest, ...]]:
+        """For each series with later rows: those, their steps ahead, its past and a noise key."""
+        is_new = (arrays["codes"] >= self.size) & (arrays["series"] > _NO_SERIES)
+        new = pd.DataFrame(arrays)[is_new]
+        for (series, label), rows in new.groupby(["series", "labels"]) if len(new) else ():
+            is_known, steps = series >= 0, rows["steps"].to_numpy()
+            past = slice(*self.starts[series : series + 2]) if is_known else slice(0)
+            ahead = steps - (self._last[series] + 1 if is_known else steps.min())
+            what = f"{num_draws:,} draws of {ahead.max() + 1:,} steps ahead"
+            remedy = "Lower num_draws, or predict less far."
+            require_memory(64.0 * (ahead.max() + 1) * num_draws, what, remedy)
+            yield rows.index.to_numpy(), ahead, past, (series + 1, label)
+
     def draws_at(self, effects: Effects, draws: Arrays, arrays: Arrays, stream: int | None) -> Nest:
         assert isinstance(effects, Markov)
         known, codes = draws[effects.name], arrays["codes"] - self.size
         if codes.max() < 0:
             return known
         found = np.zeros((len(known), codes.max() + 1))
-        new = pd.DataFrame(arrays | {"codes": codes})[
-            (codes >= 0) & (arrays["series"] > _NO_SERIES)
-        ]
-        for (series, label), rows in new.groupby(["series", "labels"]) if len(new) else ():
-            is_known, steps = series >= 0, rows["steps"].to_numpy()
-            past = slice(*self.starts[series : series + 2]) if is_known else slice(0)
-            ahead = steps - (self._last[series] + 1 if is_known else steps.min())
-            shape = ahead.max() + 1, 2, len(known)
-            what = f"{len(known):,} draws of {shape[0]:,} steps ahead"
-            require_memory(32.0 * np.prod(shape), what, "Lower num_draws, or predict less far.")
-            noise = generator(effects.name, series + 1, label).standard_normal(shape)
-            found[:, rows["codes"]] = effects.continued(draws, past, noise)[:, ahead]
+        for rows, ahead, past, key in self._beyond(arrays, len(known)):
+            noise = generator(effects.name, *key).standard_normal((ahead.max() + 1, 2, len(known)))
+            found[:, codes[rows]] = effects.continued(draws, past, noise)[:, ahead]
         return np.concatenate([known, found], 1)
+
+    def moments_beyond(self, effects: Process, draws: Values, arrays: Arrays) -> np.ndarray:
+        """Each step's noise adds the square of one response to the variance."""
+        assert isinstance(effects, Markov)
+        found = super().moments_beyond(effects, draws, arrays)
+        for rows, ahead, past, _ in self._beyond(arrays, count := found.shape[1]):
+            impulses = np.zeros((3, ahead.max() + 1, 2, count))
+            impulses[[1, 2], 0, [0, 1]] = 1
+            mean, *others = (effects.continued(draws, past, each) for each in impulses)
+            variances = sum(np.square(each - mean).cumsum(1) for each in others)
+            is_known = past.stop > 0  # A new series is stationary from its first step.
+            found[..., rows] = mean[:, ahead], variances[:, ahead * is_known]  # type: ignore[index]
+        return found

@@ -45,7 +45,10 @@ class Matern(Process):
 
     @abstractmethod
     def _kriging(self, values: Values, known: np.ndarray, places: np.ndarray) -> np.ndarray:
-        """The mean at new places, as [draw, place], given `known` values at the training places."""
+        """The mean at new places, and the share of the variance that is left, as [draw, 2, place].
+
+        The values at the training places are `known`.
+        """
 
     def _squares(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """Squared distances between places, with a first axis for the length scales."""
@@ -83,7 +86,13 @@ class Matern(Process):
         places = places - self._centre
         prior = self._prior_functions(values, np.concatenate([self._places, places]))
         known = values[self.name] - prior[:, : self.size]
-        return prior[:, self.size :] + self._kriging(values, known, places)
+        return prior[:, self.size :] + self._kriging(values, known, places)[:, 0]
+
+    def moments(self, values: Values, places: np.ndarray) -> np.ndarray:
+        """The mean and the variance at new places, as [2, draw, place]."""
+        found = self._kriging(values, values[self.name], places - self._centre)
+        variances = np.maximum(found[:, 1], 0) * values[self.scale.name][:, None] ** 2
+        return np.array([found[:, 0], variances])
 
     def _prior_functions(self, values: Values, places: np.ndarray) -> np.ndarray:
         """Sums of random waves. Each set of draws has its own, so the covariance is unbiased.
@@ -109,10 +118,8 @@ class Matern(Process):
 class Exact(Matern):
     def _link(self) -> None:
         self.is_dense, self.pattern = True, np.tril_indices(self.size)
-        self._own, self.seconds = (
-            self._squares(self._places[:, None], self._places),
-            1e-7 * self.size**2,
-        )
+        self._own = self._squares(self._places[:, None], self._places)
+        self.seconds = 1e-7 * self.size**2
 
     def _own_correlation(self, values: Values) -> np.ndarray:
         return self._correlation(values, self._own) + _JITTER * np.eye(self.size)
@@ -140,8 +147,9 @@ class Exact(Matern):
         squares = self._squares(self._places[:, None], places)
 
         def means(at: slice, own: Values) -> np.ndarray:
-            weights = np.linalg.solve(self._own_correlation(own), known[at, :, None])[..., 0]
-            return np.vecmat(weights, self._correlation(own, squares))
+            across = self._correlation(own, squares)
+            weights = np.linalg.inv(self._own_correlation(own)) @ across
+            return np.stack([np.vecmat(known[at], weights), 1 - np.sum(weights * across, 1)], 1)
 
         return self._by_parts(values, self.size * (self.size + len(places)), means)
 
@@ -160,10 +168,8 @@ class NearestNeighbours(Matern):
         far = 1e9 * np.arange(1, count + 1)[:, None] * self._units
         every = np.concatenate([far, self._places])
         self._order = np.arange(self.size) if dim == 1 else _far_apart(self._places / self._units)
-        self._sets, order = (
-            np.empty((self.size, count + 1), int),
-            np.r_[:count, count + self._order],
-        )
+        self._sets = np.empty((self.size, count + 1), int)
+        order = np.r_[:count, count + self._order]
         for at, place in enumerate(scaled := every[order] / self._units):
             if at >= count:
                 squares = np.square(scaled[:at] - place).sum(1)
@@ -181,7 +187,7 @@ class NearestNeighbours(Matern):
     def _regressions(self, values: Values, squares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The weights of each set's last place on the others, and the variance that is left."""
         whole = np.nan_to_num(self._correlation(values, squares), copy=False)
-        whole += _JITTER * np.eye(self._count + 1)
+        whole += _JITTER * np.eye(whole.shape[-1])
         weights = np.linalg.solve(whole[..., :-1, :-1], whole[..., :-1, -1:])[..., 0]
         return weights, whole[..., -1, -1] - np.vecdot(weights, whole[..., -1, :-1])
 
@@ -217,12 +223,13 @@ class NearestNeighbours(Matern):
 
     def _kriging(self, values: Values, known: np.ndarray, places: np.ndarray) -> np.ndarray:
         tree = scipy.spatial.KDTree(self._places / self._units)
-        nearest: Nest = tree.query(places / self._units, self._count)[1]
+        nearest: Nest = tree.query(places / self._units, 2 * self._count)[1]
         sets = np.concatenate([self._places[nearest], places[:, None]], 1)
         squares = self._squares(sets[:, :, None], sets[:, None])
 
         def means(at: slice, own: Values) -> np.ndarray:
-            return np.vecdot(self._regressions(own, squares)[0], known[at][:, nearest])
+            weights, shares = self._regressions(own, squares)
+            return np.stack([np.vecdot(weights, known[at][:, nearest]), shares], 1)
 
         return self._by_parts(values, squares[0].size, means)
 

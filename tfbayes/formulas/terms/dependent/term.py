@@ -12,7 +12,7 @@ import scipy.sparse
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfbayes.annotations import Distribution, Nest
+from tfbayes.annotations import Distribution, Nest, Values
 from tfbayes.data.table import require_columns
 from tfbayes.errors import ModelError
 from tfbayes.formulas.expressions.expression import Expression
@@ -20,6 +20,7 @@ from tfbayes.formulas.expressions.syntax import Code, name_of, names_in, tree_of
 from tfbayes.formulas.expressions.variable import Training
 from tfbayes.formulas.parameters.component import Positive
 from tfbayes.formulas.parameters.priors import Priors
+from tfbayes.formulas.parameters.process import Process
 from tfbayes.formulas.terms.columns import learn_variables
 from tfbayes.formulas.terms.term import Arrays, EffectsTerm, Role
 from tfbayes.prediction.predictor import Groups
@@ -120,6 +121,10 @@ class DependentTerm(EffectsTerm):
         """The sd of the effects that a series starts from, which files store as a default prior."""
         name = f"{role.prefix}{self.name}{suffix} at the start"
         return float(priors.default(name, tfd.Normal(np.float64(0), usual)).scale)
+
+    def moments_beyond(self, effects: Process, draws: Values, arrays: Arrays) -> np.ndarray:
+        """The mean and the variance of new effects, given each draw, as [2, draw, row]."""
+        return np.zeros((2, len(draws[effects.name]), len(arrays["codes"])))
 
     def value(self, effects: tf.Tensor, arrays: Arrays) -> tf.Tensor:
         return tf.gather(effects, arrays["codes"])
