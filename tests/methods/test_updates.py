@@ -253,3 +253,17 @@ def test_draws_that_no_mixture_fits_fail_the_later_verdict():
         assert posterior.distribution.sample(3, seed=(0, 0))["b"].shape == (3, 2)
     with pytest.warns(tb.InferenceWarning, match="the prior: No mixture of normals"):
         tb.importance_sample(tb.Model(posterior, line, X[:1], Y[:1]), **QUICK)
+
+
+def test_a_prior_keeps_the_codes_of_its_categories():
+    def by_kind(params, x):
+        return tfd.Normal(tf.gather(params["m"], x["kind"]), np.float64(1))
+
+    def fitted(prior, rows):
+        return tb.fit_laplace(tb.Model(prior, by_kind, rows[["kind"]], rows["a"]), **QUICK)
+
+    first, later = TABLE[:40], TABLE[40:100].query("kind == 'v'")
+    found = fitted(fitted({"m": tfd.Normal(np.zeros(2), 1)}, first), later)
+    by_level = pd.concat([first, later]).groupby("kind")["a"]
+    np.testing.assert_allclose(found.mean()["m"], by_level.sum() / (by_level.size() + 1), atol=1e-3)
+    assert list(found.summary().index) == ["m[u]", "m[v]"]

@@ -185,6 +185,8 @@ def written_problem(
         judge_prior=getattr(named, "judge_as_prior", None),
     )
     model, rows = read_for(name, function, parameters, given)
+    if earlier := getattr(named, "encodings", None):
+        rows = given.encoded((model := earlier.applied(model)).encode)
     _require_separate_rows(model, rows.sample)
     if table := model.x_reader.table:
         values = parameters.near_start()

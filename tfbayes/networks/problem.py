@@ -61,12 +61,14 @@ def read_network(keras_model: Any, given: Rows, choices: NetworkChoices) -> Baye
         few = some_rows(reader.read(probed), PROBE_ROWS)
         return reader, Weights(keras_model, few, choices.weights)
 
-    x_reader, weights = first_that_runs(inspect, input_readers(keras_model, x))
+    origin = as_prior.Origin.of(choices.prior)
+    x_reader, weights = first_that_runs(inspect, map(origin.for_x, input_readers(keras_model, x)))
     if likelihood == "auto":
         likelihood = likelihood_of([each.loss for each in weights.anatomy.outputs])
     pairing = Pairing.of(y, weights.anatomy, family := family_of(likelihood))
+    pairing = origin.for_pairing(pairing, y)
     head = replace(Head.of(likelihood, pairing, weights.dtype), shares_noise=choices.shares_noise)
-    y_reader = NetworkTargets.of(y, pairing, family, weights.dtype)
+    y_reader = origin.for_y(NetworkTargets.of(y, pairing, family, weights.dtype))
     head = replace(
         head, num_levels=y_reader.num_levels(y), is_censored=given.sample.censored is not None
     )
@@ -80,10 +82,10 @@ def read_network(keras_model: Any, given: Rows, choices: NetworkChoices) -> Baye
     # Nor does XLA compile the ops of text.
     cache.prefers_plain |= any(k.dtype == tf.string for k in tf.nest.flatten(x_reader.read(probed)))
     encoder = NetworkEncoder(weights, head, x_reader, y_reader, cache, [])
-    prior, origin = None, as_prior.Origin()
+    prior = None
     if choices.prior is not None:  # The result is not kept, since it may hold a chain of others.
         prior = as_prior.read_prior(choices.prior, weights, layout)
-        origin, choices = as_prior.Origin.of(choices.prior), choices._replace(prior=None)
+        choices = choices._replace(prior=None)
     parts = choices, weights, head, layout, prior_scale, noise_scale, encoder, cache
     return BayesianNetwork(*parts, given, given, given, prior=prior, origin=origin)
 

@@ -1,5 +1,6 @@
 """A result as a distribution. A `Posterior`'s is a mixture of normals, fitted to its draws."""
 
+import weakref
 from abc import abstractmethod
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,7 +16,10 @@ from tfbayes.models.parameters.fitted import FittedDensity, HasDensity, remember
 from tfbayes.models.parameters.layout import Layout
 from tfbayes.models.parameters.schema import LONE_NAME
 from tfbayes.models.problem import Problem
+from tfbayes.models.written_model import WrittenModel
 from tfbayes.results.draws import DrawSet
+from tfbayes.results.encodings import Encodings
+from tfbayes.results.report import Report
 from tfbayes.results.surrogates import Gaussian, GaussianMixture, Surrogate
 from tfbayes.runtime.compiled.program import ProgramCache, map_rows
 
@@ -35,7 +39,12 @@ class FlatFit(NamedTuple):
     verdict: Diagnostics
 
 
+_REPORTS: "weakref.WeakKeyDictionary[Any, Report]" = weakref.WeakKeyDictionary()
+
+
 class Fittable(HasDensity):
+    _report: Report
+
     @property
     def distribution(self) -> Any:
         """The result as a `tfd.Distribution` over the constrained values.
@@ -55,11 +64,18 @@ class Fittable(HasDensity):
             layout, surrogate, verdict = self._flat_fit
             if verdict != self.diagnostics:
                 announce(verdict)
-            return remember(_constrained(layout, surrogate), self._density())
+            _REPORTS[distribution := _constrained(layout, surrogate)] = self._report
+            return remember(distribution, self._density())
 
     def _density(self) -> FittedDensity:
         layout, surrogate, verdict = self._flat_fit
-        return FittedDensity(layout, surrogate.distribution, verdict)
+        model = self._report.problem.structure if self._report.problem else None
+        known = (
+            Encodings.of(model.x_reader, model.y_reader)
+            if isinstance(model, WrittenModel)
+            else None
+        )
+        return FittedDensity(layout, surrogate.distribution, verdict, known)
 
     @property
     @abstractmethod
@@ -72,6 +88,13 @@ class Fittable(HasDensity):
 
 def flat_fit(result: Fittable) -> tuple[Layout, Surrogate]:
     return result._flat_fit[:2]  # noqa: SLF001 (its own module)
+
+
+def report_of(prior: Any) -> Report | None:
+    """The report of a result, or of the result whose `distribution` this is."""
+    if isinstance(prior, Fittable):
+        return prior._report  # noqa: SLF001 (its own module)
+    return _REPORTS.get(prior) if isinstance(prior, tfd.Distribution) else None
 
 
 def _constrained(layout: Layout, surrogate: Surrogate) -> Any:

@@ -34,6 +34,7 @@ class FittedDensity:
     coordinates: Layout
     flat_in: Callable[[tf.DType], Distribution]
     verdict: Diagnostics
+    encodings: Any = None  # The earlier model's `Encodings`, if it was a written one.
 
     @property
     def flat(self) -> Distribution:

@@ -10,16 +10,21 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfbayes.annotations import Nest
+from tfbayes.data.alignment import names_of
 from tfbayes.diagnostics.verdict import Doubt
 from tfbayes.errors import ModelError
 from tfbayes.models.parameters.layout import Layout
 from tfbayes.networks.linearised.blocks import in_blocks, transposed
 from tfbayes.networks.linearised.surrogate import Linearised
+from tfbayes.networks.reading.inputs import InputReader
+from tfbayes.networks.reading.targets import NetworkTargets, Pairing
 from tfbayes.networks.weights import Weights
 from tfbayes.ops import random
 from tfbayes.ops.networks.gauss_newton import matrix_shape, rotate
 from tfbayes.results.approximation import Approximation
 from tfbayes.results.base import Result, internals
+from tfbayes.results.distribution import report_of
+from tfbayes.results.encodings import Encodings
 
 tfd = tfp.distributions
 
@@ -29,20 +34,62 @@ _MOST_JOINED = 1500
 
 
 class Origin(NamedTuple):
-    """The doubts of the result that is the prior, and its network's fixed weights, if known."""
+    """The doubts of the result that is the prior and, if its model is known, how that read rows.
+
+    Attributes:
+        fixed: The values of the weights that were not uncertain.
+        columns: As for `InputReader`.
+        order: As for `Pairing`.
+    """
 
     doubts: tuple[Doubt, ...] = ()
     fixed: tuple | None = None
+    encodings: Encodings = Encodings()
+    columns: dict[str, list[str]] | None = None
+    order: list[int] | None = None
 
     @classmethod
     def of(cls, prior: Any) -> "Origin":
-        if not isinstance(prior, Result):
+        if (report := report_of(prior)) is None:
             return cls()
-        report = internals(prior)[0]
         sentences = (f"In the prior: {each}" for each in report.diagnostics.problems)
         doubts = tuple(map(Doubt, report.diagnostics.codes, sentences))  # type: ignore[arg-type]
-        is_known = report.problem and report.problem.kind == "network"
-        return cls(doubts, report.problem.data["constants"]["fixed"] if is_known else None)  # type: ignore[union-attr]
+        if not (report.problem and report.problem.kind == "network"):
+            return cls(doubts)
+        network = report.problem.structure
+        x, y = network.encoder.x_reader, network.encoder.y_reader
+        encodings = Encodings.of(x.reader, *y.readers)
+        return cls(doubts, network.constants["fixed"], encodings, x.columns, y.pairing.order)
+
+    def for_x(self, reader: InputReader) -> InputReader:
+        earlier = self.columns or {}
+        columns = {
+            name: earlier[name] if {*earlier.get(name, ())} == {*own} else own
+            for name, own in reader.columns.items()
+        }
+        return replace(reader, columns=columns, reader=self.encodings.for_x(reader.reader))
+
+    def for_pairing(self, pairing: Pairing, y: Any) -> Pairing:
+        """The order of the outputs is also that of their noise scales."""
+        if self.order is None or self.order == pairing.order or {*self.order} != {*pairing.order}:
+            return pairing
+        outputs = [pairing.outputs[pairing.order.index(place)] for place in self.order]
+        if {*names_of(y)} != {*(names := [each.name for each in outputs])}:
+            raise ModelError(
+                f"The fit that is the prior had the outputs in the order {names}. Pass y as a "
+                "dict by their names."
+            )
+        return replace(pairing, order=self.order, outputs=outputs)
+
+    def for_y(self, targets: NetworkTargets) -> NetworkTargets:
+        readers = [self.encodings.for_y(each, at) for at, each in enumerate(targets.readers)]
+        for own, earlier in zip(readers, self.encodings.targets, strict=False):
+            if own.classes and earlier.classes and own.classes != earlier.classes:
+                raise ModelError(
+                    f"y has the classes {own.classes[:8]}, and the fit that is the prior had "
+                    f"{earlier.classes[:8]}. Use its labels, or fit all the rows."
+                )
+        return replace(targets, readers=readers)
 
     def require_same_fixed(self, fixed: tuple) -> None:
         earlier = fixed if self.fixed is None else self.fixed
