@@ -76,6 +76,9 @@ def update_network_laplace(
     earlier = map(Doubt, report.diagnostics.codes, report.diagnostics.problems)  # type: ignore[arg-type]
     doubts = [each for each in earlier if each.code not in _JUDGED_ANEW]
     doubts += drift.doubts(problem.structure, found.fit, found.move, error)
+    num_first = (problem.learned or {}).get("first_rows", problem.num_rows)
+    if not problem.structure.rows.source:
+        doubts += drift.of_errors(problem.structure, found.fit, num_first)
     notes = report.diagnostics.unchecked + drift.notes(problem.num_rows, info["num_rows"])
     verdict = Diagnostics(tuple(dict.fromkeys(doubts)), tuple(dict.fromkeys(notes)))
     assert report.log_evidence

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.special
+import tensorflow as tf
 
 from tfbayes.annotations import Values
 from tfbayes.data.rows.nests import as_arrays, batch_of, length, row_weights, take
@@ -21,6 +22,8 @@ _LEAST_SHARE, _MAX_ERROR = 0.2, 1.0
 _MAX_GROWTH, _MAX_UNEXPLAINED = 2.0, 0.1
 # How far one output's noise variance may be from its share of all, as a factor.
 _MAX_IMBALANCE = 1.3
+# The share of the first rows whose errors count as large, and the fewest rows that can show it.
+_TAIL, _LEAST_ROWS = 0.1, 6
 _CHANCE, _CHANCE_SDS = 1e-4, 3.0
 _AGAIN = "Train the network on all the rows, and call fit_laplace again."
 
@@ -108,6 +111,51 @@ def _of_noise(network: BayesianNetwork, fit: Linearised) -> list[Doubt]:
         f"which stays linear about its trained weights, cannot follow the new rows. {_AGAIN}"
     )
     return [Doubt("linearisation", sentence)]
+
+
+def of_errors(network: BayesianNetwork, fit: Linearised, num_first: int) -> list[Doubt]:
+    """Whether the rows after the first `num_first` lie further out than those, for their family.
+
+    A family such as the Poisson has no noise scale whose growth would show that.
+    """
+    head, count = network.head, network.rows.count
+    is_numeric = head.family and not (head.is_gaussian or head.is_classifier)
+    if not is_numeric or fit.centre is None or count <= num_first:
+        return []
+    before = _pearson_squares(network, fit.centre, fit, np.arange(num_first))
+    now = _pearson_squares(network, fit.loc, fit, np.arange(num_first, count))
+    if min(len(before), len(now)) < _LEAST_ROWS:
+        return []
+    # The squares have a long tail, so compare how often they are large.
+    limit = _MAX_GROWTH * max(np.quantile(before, 1 - _TAIL), 1 / _TAIL**0.5)
+    num_large = np.sum(now > limit)
+    if scipy.special.bdtrc(num_large - 1, len(now), 2 * _TAIL) > _CHANCE:
+        return []
+    sentence = (
+        f"{num_large / len(now):.0%} of the added rows have errors far larger than the first rows "
+        "had: the network, which stays linear about its trained weights, cannot follow them. "
+        f"{_AGAIN}"
+    )
+    return [Doubt("linearisation", sentence)]
+
+
+def _pearson_squares(
+    network: BayesianNetwork, loc: np.ndarray, fit: Linearised, places: np.ndarray
+) -> np.ndarray:
+    """For some of these rows, the mean squared error over the variance, at the flat point `loc`."""
+    rows = network.rows.sample
+    places = np.random.default_rng(0).permutation(places[row_weights(rows)[places] > 0])
+    if not len(places):
+        return np.zeros(0)
+    few, found = as_arrays(take(rows, places[:_CHECKED_ROWS])), []
+    around = Linearisation(network, loc, fit.joined, centre=fit.centre)
+    own = network.auxiliaries(network.layout.free.from_columns(loc))
+    for chunk in around.chunks(lambda: [few]):
+        family = network.head.distribution(chunk.outputs, own, network.row_shape)
+        y = tf.reshape(chunk.rows["y"], (mean := family.mean()).shape)
+        squares = np.reshape(tf.square(y - mean) / family.variance(), (len(y), -1))[: chunk.size]
+        found.append(np.ma.masked_invalid(squares).mean(1).compressed())
+    return np.concatenate(found)
 
 
 def notes(num_held: int, num_rows: int) -> list[str]:
