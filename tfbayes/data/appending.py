@@ -35,7 +35,7 @@ def appended(old: Any, new: Any, count: int) -> Any:
         parts = [appended(part, new[place], count) for place, part in enumerate(old)]
         return parts if isinstance(old, list) else tuple(parts)
     old, new = np.asarray(old), np.asarray(new)
-    if new.size != count * old[0].size:
+    if new.size != count * old[:1].size:
         raise ModelError(
             f"The new rows have shape {new.shape[1:]}, and the model's have {old.shape[1:]}. Give "
             "them in the same form."

@@ -68,10 +68,14 @@ def _keeps_old_rows(before: Problem, after: Problem) -> bool:
     kept = take(after.observed.rows.sample, slice(before.num_rows))
     both = (tf.nest.flatten([k["x"], k["y"]]) for k in (before.observed.rows.sample, kept))
     return all(
-        one.shape == other.shape and np.allclose(one, other, 1e-9, 1e-12, equal_nan=True)
-        for one, other in zip(*both, strict=True)
-        if one.dtype != tf.string
+        _are_alike(one, other) for one, other in zip(*both, strict=True) if one.dtype != tf.string
     )
+
+
+def _are_alike(one: tf.Tensor, other: tf.Tensor) -> bool:
+    # An op such as a log rounds an entry differently by its place in the array.
+    share = 1e-6 if one.dtype == tf.float32 else 1e-9
+    return one.shape == other.shape and np.allclose(one, other, share, 1e-12, equal_nan=True)
 
 
 def _on(problem: Problem, given: Rows) -> Problem:
