@@ -5,6 +5,7 @@ from tfbayes.assessment.loo import LeaveOneOut, compare
 from tfbayes.errors import InferenceError, InferenceWarning, ModelError
 from tfbayes.formulas.linear import linear_regression
 from tfbayes.formulas.regression import regression
+from tfbayes.likelihoods.families.custom import Family
 from tfbayes.methods.cross_validate import cross_validate
 from tfbayes.methods.ensemble import ensemble
 from tfbayes.methods.integrate import expectation, integrate
@@ -34,6 +35,7 @@ __version__ = VERSION
 __all__ = [
     "Approximation",
     "Estimate",
+    "Family",
     "InferenceError",
     "InferenceWarning",
     "LeaveOneOut",

@@ -24,6 +24,31 @@ def categorical(rng, eta):
     return np.argmax(np.c_[0 * eta, eta, -eta] + rng.gumbel(size=(ROWS, 3)), 1)
 
 
+def positive(simulate):
+    """Draw again wherever the count is 0."""
+
+    def draw(rng, eta):
+        y = simulate(rng, eta)
+        while not y.all():
+            y = np.where(y > 0, y, simulate(rng, eta))
+        return y
+
+    return draw
+
+
+def with_zeros(name, change=lambda simulate: simulate):
+    simulate, own = FAMILIES[name]
+
+    def draw(rng, eta):
+        return change(simulate)(rng, eta) * (rng.random(ROWS) > 0.3)
+
+    return draw, own | {"zero_probability": 0.3}
+
+
+def zero_one(rng, eta):
+    return np.where(rng.random(ROWS) < 0.3, rng.random(ROWS) < 0.4, FAMILIES["beta"][0](rng, eta))
+
+
 # For eta = 0.5 + 0.8 x: a simulation, and the truth that differs from that.
 FAMILIES = {
     "gaussian": (lambda rng, eta: rng.normal(eta, 2), {"noise_scale": 2}),
@@ -45,6 +70,21 @@ FAMILIES = {
     ),
     "ordinal": (ordinal, {"cutpoints": [-1, 0.7], "intercept": None}),
     "categorical": (categorical, {"intercept": [0.5, -0.5], "coefficients": [[0.8, -0.8]]}),
+    "beta_binomial": (
+        lambda rng, eta: rng.binomial(7, rng.beta(4 * expit(eta), 4 * expit(-eta))),
+        {"shape": 4},
+    ),
+    "zero_one_inflated_beta": (
+        zero_one,
+        {"shape": 20, "zero_one_probability": 0.3, "one_probability": 0.4},
+    ),
+}
+FAMILIES |= {
+    "zero_inflated_negative_binomial": with_zeros("negative_binomial"),
+    "hurdle_poisson": with_zeros("poisson", positive),
+    "hurdle_negative_binomial": with_zeros("negative_binomial", positive),
+    "hurdle_gamma": with_zeros("gamma"),
+    "hurdle_lognormal": with_zeros("lognormal"),
 }
 
 
@@ -56,7 +96,9 @@ def test_a_family_recovers_its_parameters(family):
     rng, (simulate, own) = np.random.default_rng(0), FAMILIES[family]
     x = rng.normal(0.5, 1, ROWS)
     table = pd.DataFrame({"x": x, "y": simulate(rng, 0.5 + 0.8 * x)})
-    model = tb.regression("y ~ x", table, family=family, trials=7 if family == "binomial" else None)
+    model = tb.regression(
+        "y ~ x", table, family=family, trials=7 if family in ("binomial", "beta_binomial") else None
+    )
     fit = tb.fit_laplace(model, seed=0)
     truth = {k: v for k, v in ({"intercept": 0.5, "coefficients": [0.8]} | own).items() if v}
     assert set(fit.mean()) == set(truth)

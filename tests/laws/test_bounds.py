@@ -31,9 +31,33 @@ class Listed:
         return (np.arange(len(self.pmf)) > y[:, None]) @ self.pmf
 
 
-def zero_inflated(eta, share):
-    counts = np.arange(200)
-    return Listed(share * (counts == 0) + (1 - share) * st.poisson.pmf(counts, np.exp(eta)))
+def with_zeros(counts, share, is_hurdle=False):
+    pmf = counts.pmf(np.arange(400))
+    pmf = np.r_[0, pmf[1:] / counts.sf(0)] if is_hurdle else pmf
+    return Listed(share * (np.arange(400) == 0) + (1 - share) * pmf)
+
+
+class WithEnds:
+    """A continuous distribution, with shares at 0 and at 1."""
+
+    def __init__(self, others, zeros, ones=0):
+        self.others, self.zeros, self.ones = others, zeros, ones
+        self.dist, self.support = others.dist, others.support
+        self.isf, self.ppf = others.isf, others.ppf
+
+    def cdf(self, y):
+        return self.zeros + (1 - self.zeros - self.ones) * self.others.cdf(y)
+
+    def sf(self, y):
+        return self.ones + (1 - self.zeros - self.ones) * self.others.sf(y)
+
+
+def beta(eta, shape):
+    return st.beta(shape * expit(eta), shape * expit(-eta))
+
+
+def beta_binomial(eta, shape):
+    return Listed(st.betabinom.pmf(np.arange(301), 300, *beta(eta, shape).args))
 
 
 def ordinal(eta):
@@ -53,12 +77,34 @@ IN_SCIPY = {
     "heteroscedastic": (lambda eta: st.norm(eta, np.logaddexp(0, -eta) + 1e-6), [0.5]),
     "gamma": (lambda eta, shape: st.gamma(shape, scale=np.exp(eta) / shape), [0.5, 2]),
     "weibull": (lambda eta, shape: st.weibull_min(shape, scale=np.exp(eta)), [0.5, 1.5]),
-    "beta": (lambda eta, shape: st.beta(shape * expit(eta), shape * expit(-eta)), [-1, 40]),
+    "beta": (beta, [-1, 40]),
     "bernoulli": (lambda eta: Listed(expit([-eta, eta])), [-69]),
     "binomial": (lambda eta: st.binom(300, expit(eta)), [0.5]),
     "poisson": (lambda eta: st.poisson(np.exp(eta)), [4.5]),
     "negative_binomial": (negative_binomial, [1, 2]),
-    "zero_inflated_poisson": (zero_inflated, [1, 0.25]),
+    "zero_inflated_poisson": (lambda eta, p: with_zeros(st.poisson(np.exp(eta)), p), [1, 0.25]),
+    "zero_inflated_negative_binomial": (
+        lambda eta, shape, p: with_zeros(negative_binomial(eta, shape), p),
+        [1, 2, 0.25],
+    ),
+    "hurdle_poisson": (lambda eta, p: with_zeros(st.poisson(np.exp(eta)), p, True), [1, 0.25]),
+    "hurdle_negative_binomial": (
+        lambda eta, shape, p: with_zeros(negative_binomial(eta, shape), p, True),
+        [1, 2, 0.25],
+    ),
+    "hurdle_gamma": (
+        lambda eta, shape, p: WithEnds(st.gamma(shape, 0, np.exp(eta) / shape), p),
+        [0.5, 2, 0.25],
+    ),
+    "hurdle_lognormal": (
+        lambda eta, scale, p: WithEnds(st.lognorm(scale, 0, np.exp(eta)), p),
+        [0.5, 0.75, 0.25],
+    ),
+    "zero_one_inflated_beta": (
+        lambda eta, shape, p, q: WithEnds(beta(eta, shape), p * (1 - q), p * q),
+        [-1, 40, 0.25, 0.375],
+    ),
+    "beta_binomial": (beta_binomial, [0.5, 60]),
     "ordinal": (ordinal, [0.5]),
     "categorical": (lambda eta: Listed(softmax([-eta, eta, -eta])), [34]),
 }

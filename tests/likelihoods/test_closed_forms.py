@@ -12,6 +12,7 @@ def test_values_and_slopes(name):
     family, rng = FAMILIES[name], np.random.default_rng(0)
     eta = tf.constant(np.linspace(-30, 8, 200))
     own = {key: tf.constant(np.exp(rng.uniform(-5, 10, 200))) for key in family.parameters}
+    own |= {k: v / (1 + v) for k, v in own.items() if family.parameters[k].link == "logit"}
     given = {"trials": tf.constant(rng.integers(0, 500, 200), tf.float64)} if family.needs else {}
     y = family.distribution(rng.normal(1, 2, 200), **own, **given).sample(seed=(0, 1))
     with tf.GradientTape(persistent=True) as tape:

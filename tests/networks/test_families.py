@@ -25,6 +25,15 @@ RESPONSES = {
     "negative_binomial": RNG.negative_binomial(3, 3 / (3 + np.exp(ETA))),
     "zero_inflated_poisson": RNG.poisson(np.exp(ETA)) * (RNG.random(600) > 0.3),
 }
+KEPT = RNG.random(600) > 0.3
+RESPONSES |= {
+    "zero_inflated_negative_binomial": KEPT * RESPONSES["negative_binomial"],
+    "hurdle_poisson": KEPT * RESPONSES["poisson"],
+    "hurdle_negative_binomial": KEPT * RESPONSES["negative_binomial"],
+    "hurdle_gamma": KEPT * RESPONSES["gamma"],
+    "hurdle_lognormal": KEPT * np.exp(ETA + 0.3 * RNG.normal(size=600)),
+    "zero_one_inflated_beta": np.where(KEPT, RESPONSES["beta"], RNG.random(600) < 0.5),
+}
 
 
 def line():

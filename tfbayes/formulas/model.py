@@ -23,6 +23,7 @@ from tfbayes.formulas.specification import Specification
 from tfbayes.formulas.terms.term import Arrays, Role
 from tfbayes.likelihoods.families.family import LINKS, Response
 from tfbayes.likelihoods.likelihood import Likelihood, observed_log_prob
+from tfbayes.likelihoods.support import check_support
 from tfbayes.models.parameters.schema import Schema
 from tfbayes.ops import random
 from tfbayes.runtime.compiled.program import ProgramCache
@@ -71,14 +72,21 @@ class FormulaModel:
                 role = Role(f"{name} ", f"{name}_", f"{name}_", level, 0.5)
                 self.auxiliary[name] = predictor(role)
             else:
-                given = priors.given(name)
-                prior = given or priors.default(name, own.prior(tf.constant(typical)))
-                self.auxiliary[name] = Positive(name, prior, not given, None, own.link)
+                given = priors.given(name, may_be_fixed=True)
+                usual = own.prior(tf.constant(typical))
+                given = given or (None if own.is_default else usual)
+                prior = given or priors.default(name, usual)
+                self.auxiliary[name] = constant = Positive(name, prior, not given, None, own.link)
+                self.typical[name] = typical if constant.fixed is None else constant.fixed
         self.components: list[Component] = [k for each in self.predictors for k in each.components]
         self.components += [each for each in self.auxiliary.values() if isinstance(each, Positive)]
         if self.family.needs == "cutpoints":
             self.components.append(self._cutpoints())
         priors.refuse_unknown()
+        if not isinstance(spec.family_name, str):
+            own_values = {name: tf.constant(value) for name, value in self.typical.items()}
+            example = self.family.distribution(tf.ones(1, tf.float64), **own_values)
+            check_support(example, self.response.y)
         # The classes of a categorical response share an array of intercepts and of coefficients.
         prefixes, fixed = [each.role.prefix for each in self.main], self.main[0].fixed
         names = [k.removeprefix(prefixes[0]) for k in fixed.shapes] if fixed and prefixes[0] else []
@@ -109,7 +117,7 @@ class FormulaModel:
 
     def _cutpoints(self) -> Cutpoints:
         below = np.cumsum(counts := self.class_counts())[:-1]
-        self.typical["cutpoints"] = np.log(below / (counts.sum() - below))
+        self.typical["cutpoints"] = LINKS[self.family.link].forward(below / counts.sum())
         given = self.priors.given("cutpoints", below.shape)
         prior = given or self.priors.default("cutpoints", defaults.cutpoints())
         return Cutpoints(self.encoder.classes or [], self.main[0].fixed, prior, given is None)
@@ -126,7 +134,8 @@ class FormulaModel:
 
         def gathered(member: str, last: Nest) -> Values:
             own = {k: v for each in components for k, v in getattr(each, member).items()}
-            return stacked(self.stacks, dict.fromkeys(names, ()) | own, lambda k: (*k[0], last))
+            own = dict.fromkeys(names, ()) | own if member == "axes" else own
+            return stacked(self.stacks, own, lambda k: (*k[0], last))
 
         axes = {name: list(each) for name, each in gathered("axes", classes).items()}
         schema = Schema(gathered("shapes", len(classes)), False).labelled(axes)

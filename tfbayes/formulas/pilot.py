@@ -45,15 +45,23 @@ class _Fit:
         self.row_weights = row_weights(rows)
         self.sources = [*model.main, *model.auxiliary.values()]
         self.channels = [Channel(source, self.x, model, known) for source in self.sources]
+        for effects, ridge in (pair for each in self.channels for pair in each.effects.items()):
+            ridge.scale = (
+                ridge.scale if effects.scale.fixed is None else np.ravel(effects.scale.fixed)
+            )
         self.refresh()
         # Coefficients that can fit every row would drive the noise to 0, so it is held.
         self.is_saturated = self.channels[0].fixed.value.size >= len(self.row_weights)
         holds = self.is_saturated or bool(known)
-        self.is_held = [holds and isinstance(each, Positive) for each in self.sources]
+        self.is_held = [
+            isinstance(k, Positive) and (holds or k.fixed is not None) for k in self.sources
+        ]
 
     @property
     def effects(self) -> dict[Effects, Ridge]:
-        return {k: v for each in self.channels for k, v in each.effects.items()}
+        """Those whose scales are learned."""
+        pairs = (pair for each in self.channels for pair in each.effects.items())
+        return {effects: ridge for effects, ridge in pairs if effects.scale.fixed is None}
 
     @property
     def has_run_away(self) -> bool:
@@ -103,7 +111,8 @@ class _Fit:
             if not self.is_held[place]:
                 gain += self._improve(place)
                 for ridge, shares in channel.shares().items():
-                    gain += ridge.update_scale(shares) if learns_scales else 0
+                    if learns_scales and ridge in self.effects.values():
+                        gain += ridge.update_scale(shares)
         return gain
 
     def started(self, large: Terms, small: Terms) -> "_Fit":
@@ -202,6 +211,7 @@ def _other_end(start: _Fit, large: Terms, small: Terms, known: list[_Fit]) -> li
 def _ends(blank: _Fit) -> list[_Fit]:
     """The different fits that large and small scales lead to, from the heaviest down."""
     main = [k for each in blank.channels[: len(blank.model.main)] for k in each.effects]
+    main = [each for each in main if each in blank.effects]
     auxiliary = [k for k in blank.effects if k not in main]
     ends = _other_end(blank, main, auxiliary, [])
     if main:

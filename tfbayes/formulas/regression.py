@@ -22,7 +22,9 @@ from tfbayes.formulas.model import FormulaModel
 from tfbayes.formulas.parameters.component import Estimates
 from tfbayes.formulas.predictor import RegressionPredictor
 from tfbayes.formulas.specification import Specification
-from tfbayes.likelihoods.families import FAMILIES, LOG_CONCAVE
+from tfbayes.likelihoods.families import FAMILIES, LOG_CONCAVE, look_up
+from tfbayes.likelihoods.families.custom import Family
+from tfbayes.likelihoods.families.links import links_of
 from tfbayes.likelihoods.observations import Observations
 from tfbayes.models.model import Model, row_facts
 from tfbayes.models.problem import Parameters, Problem, describe, model_problem
@@ -37,7 +39,8 @@ def regression(
     formula: Any,
     data: Any,
     *,
-    family: str = "gaussian",
+    family: str | Family = "gaussian",
+    link: str | None = None,
     priors: Any = None,
     trials: Any = None,
     censored: Any = None,
@@ -56,11 +59,15 @@ def regression(
         data: A pandas, polars or Arrow table, a dict of columns, or a dataset of such dicts, which
             is streamed if large. Columns that are not used do not matter.
         family: "gaussian", "student", "lognormal", "gamma", "weibull", "beta", "bernoulli",
-            "binomial", "poisson", "negative_binomial", "zero_inflated_poisson", "ordinal" or
-            "categorical".
+            "binomial", "beta_binomial", "poisson", "negative_binomial", "ordinal", "categorical",
+            "zero_inflated_poisson", "zero_inflated_negative_binomial", "zero_one_inflated_beta",
+            "hurdle_poisson", "hurdle_negative_binomial", "hurdle_gamma", "hurdle_lognormal", or a
+            `Family` of your own.
+        link: "identity", "log", "logit", "probit" or "cloglog", in place of the family's own.
         priors: TFP distributions by the names of parameters, or of single coefficients, as in
-            "coefficients[x]". The defaults are weak, and scale with the data.
-        trials: For "binomial": a column's name, a number, or one number a row.
+            "coefficients[x]". The defaults are weak, and scale with the data. A number fixes a
+            scale, or a parameter of the family.
+        trials: For "binomial" and "beta_binomial": a column's name, a number, or one number a row.
         censored: A column's name or an array, as for `Model`.
         row_weights: A column's name or an array, as for `Model`.
         missing: "drop" leaves out the rows that have a missing value, and says how many.
@@ -72,23 +79,31 @@ def regression(
     if not (is_list and formulas and all(isinstance(each, str) for each in formulas)):
         wanted = 'text, such as "y ~ x", or a list of such'
         raise ModelError(f"formula must be {wanted}, not {formula!r}.")
-    names = [name for name, each in FAMILIES.items() if each.suits_formulas]
-    needs_trials = FAMILIES[options.choice("family", family, names)].needs == "trials"
-    if needs_trials != (trials is not None):
-        raise ModelError('trials and family="binomial" go together. Pass both, or neither.')
+    extra = _extra_columns(trials=trials, censored=censored, row_weights=row_weights)
+    _check_family(family, link, extra)
     drops = options.choice("missing", missing, ("refuse", "drop")) == "drop"
     # Only the variables that are named, so that the caller's others can be freed.
     scope, words = capture_context(1) or {}, re.findall(r"\w+", " ".join(formulas))
     named = {word: scope[word] for word in words if word in scope}
-    extra = _extra_columns(trials, censored, row_weights)
     if not isinstance(covariances, Mapping | None):
         raise ModelError('covariances must be a dict by group, as in {"species": frame}.')
-    spec = Specification([*formulas], family, priors, extra, drops, named)
+    spec = Specification([*formulas], family, priors, extra, drops, named, link=link)
     return Regression(spec._replace(covariances=copy.deepcopy(dict(covariances or {}))), data)
 
 
-def _extra_columns(trials: Any, censored: Any, row_weights: Any) -> dict[str, Any]:
-    given = {"trials": trials, "censored": censored, "row_weights": row_weights}
+def _check_family(name: Any, link: Any, extra: dict[str, Any]) -> None:
+    if not isinstance(name, Family):
+        options.choice("family", name, [k for k, each in FAMILIES.items() if each.suits_formulas])
+    family = look_up(name)
+    if link is not None:
+        options.choice(f"With family={name!r}, link", link, links_of(family))
+    if (family.needs == "trials") != ("trials" in extra):
+        raise ModelError(
+            'trials and family="binomial" or "beta_binomial" go together. Pass both, or neither.'
+        )
+
+
+def _extra_columns(**given: Any) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -115,7 +130,9 @@ class Regression(Model):
         Options that named a column, or were one number, are kept. Arrays are not.
         """
         spec = self._spec.without_rows()
-        extra = spec.extra_columns | _extra_columns(trials, censored, row_weights)
+        extra = spec.extra_columns | _extra_columns(
+            trials=trials, censored=censored, row_weights=row_weights
+        )
         if spec.family.needs == "trials" and "trials" not in extra:
             raise ModelError("The model's trials were an array. Pass trials for the new table.")
         return type(self)(spec._replace(extra_columns=extra), data)
@@ -130,7 +147,8 @@ class Regression(Model):
             priors.append(
                 "  Default priors of coefficients are independent on the orthogonalised design."
             )
-        formulas, family = "; ".join(self._spec.formulas), self._spec.family_name
+        formulas, family = "; ".join(self._spec.formulas), str(self._spec.family_name)
+        family += f", {self._spec.link} link" if self._spec.link else ""
         facts = [f"  {each}" for each in (*row_facts(problem), *tables.facts(problem.structure))]
         title = f"Regression({formulas}: {family}, {problem.num_rows:,} rows)"
         return "\n".join([title, *facts, *priors])
@@ -154,6 +172,7 @@ def _problem(
 
     is_rough = any(each.name not in estimates for each in model.processes)
     has_effects = any(each.effects for each in model.predictors)
+    is_concave = model.spec.family_name in LOG_CONCAVE and not model.spec.link
     encodings, priors = encoder.training.encodings, model.priors.defaults
     learned = {"encodings": encodings, "priors": priors, "pilot": estimates}
     return model_problem(
@@ -165,7 +184,7 @@ def _problem(
         learned=learned | ({"rivals": rivals} if rivals else {}),
         restore=restore,
         refine=refine if is_rough else None,
-        seeks_modes=bool(model.spec.priors) or model.spec.family_name not in LOG_CONCAVE,
+        seeks_modes=not is_concave or bool(model.spec.priors),
         own_modes=modes_of_scales if rivals else None,
         check_priors=model.check_priors,
         remedies=remedies.REGRESSION,

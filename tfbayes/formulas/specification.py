@@ -19,8 +19,9 @@ from tfbayes.formulas.expressions.syntax import Code, names_in, tidied, tree_of
 from tfbayes.formulas.expressions.variable import columns_of
 from tfbayes.formulas.terms.columns import Terms, columns_used, one_term
 from tfbayes.formulas.terms.parsing import Parsed, parse, sides
-from tfbayes.likelihoods.families import FAMILIES
+from tfbayes.likelihoods.families import custom, look_up
 from tfbayes.likelihoods.families.family import Family
+from tfbayes.likelihoods.families.links import with_link
 
 MISSING_REMEDY = 'Pass missing="drop" to leave such rows out, or fill them in.'
 
@@ -48,7 +49,7 @@ class Specification(NamedTuple):
     """
 
     formulas: list[str]
-    family_name: str
+    family_name: str | custom.Family
     priors: Any
     extra_columns: dict[str, Any]
     drops_missing: bool
@@ -57,10 +58,12 @@ class Specification(NamedTuple):
     borrowed: tuple[str, ...] = ()
     table: UserTable = UserTable()
     covariances: Mapping[str, Any] = {}
+    link: str | None = None
 
     @property
     def family(self) -> Family:
-        return FAMILIES[self.family_name]
+        family = look_up(self.family_name)
+        return with_link(family, self.link or family.link)
 
     def parsed(self) -> list[Parsed]:
         """The response's formula, and then the formulas of auxiliary parameters."""

@@ -197,7 +197,7 @@ class FamilyNLL(_Likelihood):
         names = [
             k
             for k, v in FAMILIES.items()
-            if v.suits_formulas and v.outputs_per_value and v.needs != "trials"
+            if v.suits_formulas and v.outputs_per_value and v.needs in (None, "cutpoints")
         ]
         self.family, self._family = family, FAMILIES[options.choice("family", family, names)]
         wanted = [*self._family.parameters, *filter(None, [self._family.needs])]

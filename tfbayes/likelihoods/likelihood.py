@@ -12,6 +12,7 @@ import tensorflow_probability as tfp
 from tfbayes.annotations import Distribution, Nest, Values
 from tfbayes.data.rows.nests import Batch, length
 from tfbayes.errors import ModelError
+from tfbayes.likelihoods.distributions.base import Tailed
 from tfbayes.likelihoods.support import log_prob_inside, unwrapped
 from tfbayes.likelihoods.tails import is_discrete, log_tail
 from tfbayes.runtime.compiled.program import ProgramCache
@@ -175,6 +176,8 @@ def _censored_log_prob(distribution: Distribution, rows: Batch) -> tf.Tensor:
 
 
 def _middle(distribution: Distribution, y: tf.Tensor) -> tf.Tensor:
+    if isinstance(distribution, Tailed):  # Its terms are finite, and its mean may be expensive.
+        return y
     try:
         is_truncated = isinstance(distribution, tfd.TruncatedNormal)
         mean = tf.cast(distribution.mode() if is_truncated else distribution.mean(), y.dtype)

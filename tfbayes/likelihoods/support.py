@@ -9,6 +9,7 @@ import tensorflow_probability as tfp
 from tfbayes.annotations import Bijector, Distribution
 from tfbayes.errors import ModelError
 from tfbayes.likelihoods import tails
+from tfbayes.likelihoods.distributions.base import Tailed
 from tfbayes.likelihoods.families.family import REAL, Outcome, Support
 
 tfb, tfd = tfp.bijectors, tfp.distributions
@@ -32,6 +33,7 @@ def check_support(distribution: Distribution, y: np.ndarray, stated: Support | N
     """Refuse a `y` outside a family's `stated` support, or else outside the distribution's."""
     distribution = unwrapped(distribution)
     whole, positive = (y == np.round(y)) & (y >= 0), y >= 0
+    stated = distribution.stated_support if isinstance(distribution, Tailed) else stated
     if stated and stated is not REAL:
         valid, expected = stated.contains(y), stated.words
     elif isinstance(distribution, tfd.Bernoulli):
@@ -43,7 +45,7 @@ def check_support(distribution: Distribution, y: np.ndarray, stated: Support | N
     elif isinstance(distribution, tfd.OrderedLogistic):
         last = distribution.cutpoints.shape[-1]
         valid, expected = whole & (y <= last), f"a class from 0 to {last}"
-    elif isinstance(distribution, tfd.Binomial):
+    elif isinstance(distribution, tfd.Binomial | tfd.BetaBinomial):
         most = distribution.total_count
         most = np.inf if tf.is_symbolic_tensor(most) else np.squeeze(most)
         valid, expected = whole & (y <= most), "a count no larger than total_count"
@@ -94,7 +96,7 @@ def check_classes(distribution: Distribution, name: str, is_ordered: bool) -> No
 
 def unwrapped(distribution: Distribution) -> Distribution:
     """A distribution without the `BatchBroadcast` that `by_row` may have put around it."""
-    while isinstance(distribution, tfd.BatchBroadcast):
+    while isinstance(distribution, tails.BROADCAST):
         distribution = distribution.distribution
     return distribution
 
@@ -188,6 +190,8 @@ def has_point_mass(distribution: Distribution) -> bool:
 def is_probability(distribution: Distribution, y: np.ndarray) -> np.ndarray:
     """For each value of `y`, whether its likelihood is a probability, and not a density."""
     distribution = unwrapped(distribution)
+    if isinstance(distribution, Tailed):
+        return np.isin(y, distribution.atoms) | tails.is_discrete(distribution)
     if tails.is_discrete(distribution) or not has_point_mass(distribution):
         return np.full(y.shape, tails.is_discrete(distribution))
     parts = (each for each in distribution.components if isinstance(each, tfd.Deterministic))

@@ -15,12 +15,15 @@ import tensorflow_probability as tfp
 from tfbayes.annotations import Distribution
 from tfbayes.errors import private_member
 from tfbayes.likelihoods import special
+from tfbayes.likelihoods.distributions.base import Tailed
 from tfbayes.likelihoods.special import IMPOSSIBLE, Tails, log1mexp, positive
 
 tfd = tfp.distributions
 log = tf.math.log
 
 _DISTRIBUTION_MODULE = "tensorflow_probability.python.distributions.distribution"
+# Around a distribution that is not TFP's own, `tfd.BatchBroadcast` makes an instance of its base.
+BROADCAST = tfd.BatchBroadcast.__base__
 _NODES, _WEIGHTS = scipy.special.roots_legendre(32)
 
 
@@ -29,7 +32,7 @@ def log_tail(distribution: Distribution, y: tf.Tensor, side: str) -> tf.Tensor:
 
     Raises `NotImplementedError` for a distribution with no CDF.
     """
-    found = getattr(_tails(distribution, _wide(y), side == "below"), side)
+    found = getattr(tails_of(distribution, _wide(y), side == "below"), side)
     return tf.where(found <= IMPOSSIBLE, _wide(-math.inf), found)
 
 
@@ -45,8 +48,10 @@ def is_discrete(distribution: Distribution) -> bool:
     return isinstance(inner, tfd.Distribution) and is_discrete(inner)
 
 
-def _tails(d: Distribution, y: tf.Tensor, is_strict: tf.Tensor | bool) -> Tails:
+def tails_of(d: Distribution, y: tf.Tensor, is_strict: tf.Tensor | bool) -> Tails:
     """With `is_strict`, a point mass at `y` counts as above it. Otherwise it counts as below."""
+    if isinstance(d, Tailed):
+        return d.log_tails(y, is_strict)
     for kind in type(d).__mro__:
         if kind in _CONTINUOUS:
             rule, *names = _CONTINUOUS[kind]
@@ -54,16 +59,16 @@ def _tails(d: Distribution, y: tf.Tensor, is_strict: tf.Tensor | bool) -> Tails:
         if kind in _COUNTS:
             rule, *names = _COUNTS[kind]
             return rule(_count(y, is_strict), *(_parameter(d, name) for name in names))
-    if isinstance(d, tfd.BatchBroadcast):
-        return _tails(d.distribution, y, is_strict)
+    if isinstance(d, BROADCAST):
+        return tails_of(d.distribution, y, is_strict)
     if isinstance(d, tfd.Deterministic):
         is_under = tf.where(is_strict, y <= _wide(d.loc), y < _wide(d.loc))
         return Tails(y, y).outside(is_under, ~is_under)
     if isinstance(d, tfd.Mixture):
-        parts = zip(*(_tails(each, y, is_strict) for each in d.components), strict=True)
+        parts = zip(*(tails_of(each, y, is_strict) for each in d.components), strict=True)
         return _mixed(d.cat, Tails(*(tf.stack(each, -1) for each in parts)))
     if isinstance(d, tfd.MixtureSameFamily):
-        each = _tails(d.components_distribution, tf.expand_dims(y, -1), is_strict)
+        each = tails_of(d.components_distribution, tf.expand_dims(y, -1), is_strict)
         return _mixed(d.mixture_distribution, each)
     if isinstance(d, tfd.TransformedDistribution):
         return _transformed(d, y, is_strict)
@@ -102,7 +107,7 @@ def _transformed(d: Distribution, y: tf.Tensor, is_strict: tf.Tensor | bool) -> 
     is_outside = ~tf.math.is_finite(d.bijector.inverse(y))
     inside = tf.stop_gradient(d.bijector.forward(0.5 * tf.ones_like(y)))
     before = _wide(d.bijector.inverse(tf.where(is_outside, inside, y)))
-    tails = _tails(d.distribution, before, tf.not_equal(is_strict, falls)).swapped(falls)
+    tails = tails_of(d.distribution, before, tf.not_equal(is_strict, falls)).swapped(falls)
     return tails.outside(is_outside & (y < inside), is_outside & (y > inside))
 
 
@@ -189,6 +194,15 @@ def _truncated_normal(y: tf.Tensor, *parameters: tf.Tensor) -> Tails:
 def _binomial(k: tf.Tensor, trials: tf.Tensor, logit: tf.Tensor) -> Tails:
     tails = special.beta(tf.maximum(trials - k, 1), tf.maximum(k + 1, 1), -logit)
     return tails.outside(k < 0, k >= trials)
+
+
+def _beta_binomial(k: tf.Tensor, trials: tf.Tensor, a: tf.Tensor, b: tf.Tensor) -> Tails:
+    """By a sum over every count up to the most trials."""
+    counts, last = tf.range(tf.reduce_max(trials) + 1), trials[..., None]
+    terms = tfd.BetaBinomial(last, a[..., None], b[..., None]).log_prob(tf.minimum(counts, last))
+    sides = counts <= k[..., None], counts > k[..., None]
+    kept = (tf.where(side & (counts <= last), terms, IMPOSSIBLE) for side in sides)
+    return Tails(*(tf.reduce_logsumexp(each, -1) for each in kept))
 
 
 def _ordinal(k: tf.Tensor, cutpoints: tf.Tensor, loc: tf.Tensor) -> Tails:
@@ -282,6 +296,7 @@ _COUNTS: dict[type, tuple] = {
         "logits_parameter",
     ),
     tfd.Binomial: (_binomial, "total_count", "logits_parameter"),
+    tfd.BetaBinomial: (_beta_binomial, "total_count", *_SHAPES),
     tfd.Bernoulli: (
         lambda k, logit: special.logistic(-logit).outside(k < 0, k >= 1),
         "logits_parameter",

@@ -20,6 +20,7 @@ tfb = tfp.bijectors
 
 _DIFFERENCE = 1e-3
 _BIJECTORS = {
+    "identity": tfb.Identity,
     "log": tfb.Exp,
     "logit": tfb.Sigmoid,
     "increasing": tfb.Ascending,

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfbayes.annotations import Distribution, Nest, Values
 from tfbayes.data.rows.nests import Batch, censored_sides
 from tfbayes.errors import FunctionError, ModelError, PrivateAPIError
-from tfbayes.likelihoods.families import FAMILIES
+from tfbayes.likelihoods.families import FAMILIES, look_up
 from tfbayes.likelihoods.families.classes import CUTPOINTS
 from tfbayes.likelihoods.families.family import Auxiliary, Family
 from tfbayes.likelihoods.families.normal import GAUSSIAN
@@ -34,7 +34,7 @@ def family_of(likelihood: Any) -> Family | None:
     """Look up a named likelihood's family. The user's own function has None."""
     if callable(likelihood):
         return None
-    return FAMILIES[likelihood]
+    return look_up(likelihood)
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Head:
         if family.is_joint:  # All the outputs of a row are correlated, whatever their axes.
             check_joint(likelihood, outputs, math.prod(shape))
             shape = (math.prod(shape),)
-        return cls(likelihood, family.of_log_y or family, shape, joining, outputs, dtype)
+        return cls(str(likelihood), family.of_log_y or family, shape, joining, outputs, dtype)
 
     @property
     def is_masked(self) -> bool:
@@ -125,7 +125,7 @@ class Head:
 
     @property
     def on_log_scale(self) -> bool:
-        return self.family is not None and self.family is not FAMILIES[self.name]
+        return self.name in FAMILIES and FAMILIES[self.name].of_log_y is not None
 
     @property
     def is_classifier(self) -> bool:

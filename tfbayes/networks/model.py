@@ -47,8 +47,8 @@ def neural_network(
             "heteroscedastic", for outputs that hold the means and then raw scales, with sd
             `softplus(raw)`; "multivariate_gaussian", whose noise is correlated across the outputs;
             "bernoulli"; "categorical"; another family of `regression`, such as "poisson" or
-            "ordinal"; or a function from the outputs to a TFP distribution. A network may end in
-            the family's linear predictor, such as logits, or in probabilities or a positive mean.
+            "ordinal"; a `Family`; or a function from the outputs to a TFP distribution. A network
+            may end in the linear predictor, such as logits, or in probabilities or a positive mean.
         weights: Which trainable weights are uncertain: "all", "last_layer", or a list of layers or
             of their names. "auto" takes all if up to 100,000 lie outside embeddings, and else the
             embeddings and the last layer.

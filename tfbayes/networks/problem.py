@@ -17,7 +17,7 @@ from tfbayes.data.rows.nests import Batch, batch_of, length, row_weights, some_r
 from tfbayes.data.rows.rows import Given, Rows
 from tfbayes.diagnostics import remedies
 from tfbayes.errors import ModelError, warn_at_caller
-from tfbayes.likelihoods.families import FAMILIES
+from tfbayes.likelihoods.families import FAMILIES, custom
 from tfbayes.models.parameters.layout import Layout
 from tfbayes.models.parameters.schema import Schema
 from tfbayes.models.problem import Parameters, Problem, model_problem
@@ -47,11 +47,11 @@ def read_network(keras_model: Any, given: Rows, choices: NetworkChoices) -> Baye
     prior_scale = positive_number("prior_scale", choices.prior_scale)
     if prior_scale is not None and choices.prior is not None:
         raise ModelError("prior takes the place of prior_scale. Leave one of them out.")
-    if not callable(likelihood := choices.likelihood):
+    if not (callable(likelihood := choices.likelihood) or isinstance(likelihood, custom.Family)):
         choice(
             "likelihood",
             likelihood,
-            ["auto", *(k for k, v in FAMILIES.items() if v.needs != "trials")],
+            ["auto", *(k for k, v in FAMILIES.items() if v.needs in (None, "cutpoints"))],
         )
     # Reading a large array twice would take as long as all the rest, so probe a clean one's rows.
     is_floats = isinstance(x, np.ndarray) and x.ndim > 1 and x.size > 0 and x.dtype.kind == "f"

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfbayes.annotations import Nest, Stored, Values
 from tfbayes.errors import ModelError
+from tfbayes.likelihoods.families import FAMILIES
 from tfbayes.networks.heads import NOISE, Head
 from tfbayes.networks.linearised.jacobian import Linearisation
 from tfbayes.networks.linearised.outputs import NUM_OUTPUT_DRAWS, standard_draws
@@ -83,7 +84,7 @@ def _covariance(network: BayesianNetwork, fit: Linearised) -> tuple[Values, Stor
 
 
 def _extras(head: Head, fitted: Fitted, request: Serving) -> Stored:
-    if head.family is None:
+    if head.family is None or head.name not in FAMILIES:
         raise ModelError(
             "A likelihood given as a function is code, which a Keras file does not hold. Use a "
             "named likelihood, or use predict."

@@ -9,6 +9,7 @@ import tensorflow_probability as tfp
 from tfbayes.annotations import Bijector, Nest, Stored, Values
 from tfbayes.formulas.coordinates import blocks, processes
 from tfbayes.formulas.coordinates.blocks import Block
+from tfbayes.formulas.coordinates.constant import BATCH, Constant
 from tfbayes.models.parameters import stored_bijectors
 from tfbayes.models.parameters.layout import Layout
 from tfbayes.models.parameters.schema import Schema
@@ -23,6 +24,7 @@ BLOCKS = (
     *(blocks.Affine, blocks.Elementwise, blocks.Increasing, blocks.MixedCovariance),
     *(blocks.PartialCorrelations, blocks.Rotated, blocks.Saturated, blocks.Standardised),
     *(processes.Convolved, processes.Spectral, processes.Stationary, processes.Unchanged),
+    Constant,
 )
 
 _stack_last = partial(tf.stack, axis=-1)
@@ -63,6 +65,7 @@ class RegressionLayout(Layout):
     def constrain_with_log_det(self, flat: tf.Tensor) -> tuple[Values, tf.Tensor]:
         flat = tf.convert_to_tensor(flat)
         free, total = unstacked(self._stacks, self.split(flat)), tf.zeros_like(flat[..., 0])
+        free[BATCH] = total
         values: Values = {}
         for block in self._blocks:
             own, log_det = block.constrain(free, values)

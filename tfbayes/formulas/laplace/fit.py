@@ -62,10 +62,11 @@ def _mismatch(run: Run, marginal: Marginal, mode: ConditionalMode, axes: np.ndar
     outer = mode.point[marginal.outer]
     sides = [[marginal.given(outer + by * axis, mode) for by in (-2, 2)] for axis in axes.T]
     falls = mode.log_prob - np.array([[side.log_prob for side in pair] for pair in sides])
+    falls = falls.reshape(-1, 2)
     is_exact, doubts = marginal.is_quadratic, []
     bias = np.zeros(len(axes)) if is_exact else axes @ _corrections(marginal, sides)
     bias = np.abs(bias) / np.linalg.norm(axes, axis=1)
-    if bias.max() > _MOST_BIAS:
+    if bias.max(initial=0) > _MOST_BIAS:
         sentence = (
             "The fit does not match the posterior: the groups have too little data for their "
             f"effects to be normal, so {run.layout.free.label(marginal.outer[bias.argmax()])} is "

@@ -67,6 +67,8 @@ def _climb(
 
     if not np.isfinite((here := moved(np.zeros(len(axes)))).log_prob):
         return None
+    if not len(axes):  # The user has fixed every scale.
+        return Peak(here, axes, True)
     for _ in range(_MAX_ITERATIONS):
         if any(_is_near(marginal, here.point, each) for each in known):
             return None

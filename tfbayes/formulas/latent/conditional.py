@@ -36,7 +36,7 @@ def collapsed(problem: Problem[FormulaModel]) -> Collapsed | None:
         k: v | {"unit": 1.0} if "unit" in v else v for k, v in problem.learned["pilot"].items()
     }
     latent = Latent(model, pilot)
-    if (seconds := seconds + latent.ordering.seconds) > slowest:
+    if (seconds := seconds + latent.ordering.seconds) > slowest or not len(latent.outer):
         return None
     layouts = [problem.layout, *map(model.layout, problem.learned.get("rivals", ()))]
     fits = [each.constrain(tf.constant(problem.start)) for each in layouts]

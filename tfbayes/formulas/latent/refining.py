@@ -47,13 +47,13 @@ def refined_pilot(problem: Problem[FormulaModel]) -> Estimates:
     by_name, rough = marginal.layout.free.from_columns(sds), problem.learned["pilot"]
     auxiliary = [each for each in model.auxiliary.values() if isinstance(each, Positive)]
     for own in (*auxiliary, *(k for each in model.processes for k in each.parents)):
-        if own.name in rough:
+        if own.name in rough and own.free_shapes:
             unit = np.minimum(rough[own.name]["unit"] * by_name[own.name], 1)
             estimates[own.name] = {"value": own.estimate(values), "unit": unit}
     layout = model.layout(estimates, is_natural=True)
     for each in model.predictors:
         for term, effects in each.effects.items():
-            if isinstance(effects, Process):
+            if isinstance(effects, Process) and any(k.free_shapes for k in (*auxiliary, *effects.parents)):
                 estimates[effects.name] = _block_fields(marginal, peak, layout, each, term)
     return estimates
 

@@ -12,10 +12,13 @@ from tfbayes.annotations import Distribution, Stored, Values
 from tfbayes.errors import ModelError
 from tfbayes.formulas.coordinates import blocks, small
 from tfbayes.formulas.coordinates.blocks import Block, Elementwise, PartialCorrelations
+from tfbayes.formulas.coordinates.constant import Constant
 from tfbayes.formulas.parameters import conflict, priors
 from tfbayes.ops import random
 
 tfd = tfp.distributions
+
+_RANGES = {"identity": (-np.inf, np.inf), "log": (0, np.inf), "logit": (0, 1)}
 
 # What the pilot fit found: by the name of a component, its arrays by name.
 Estimates = dict[str, Stored]
@@ -66,7 +69,13 @@ class Component(ABC):
 
 
 class Positive(Component):
-    """A scale, a shape or a probability, with one entry for each of any `labels`."""
+    """A scale, a shape or a probability, with one entry for each of any `labels`.
+
+    Attributes:
+        fixed: Its value, if the user gave a number for its prior.
+    """
+
+    fixed: np.ndarray | None = None
 
     def __init__(
         self,
@@ -79,16 +88,30 @@ class Positive(Component):
         self.name, self._prior, self._is_default = name, prior, is_default
         self.shapes = {name: () if labels is None else (len(labels),)}
         self.axes = {} if labels is None else {name: [labels]}
-        self._bijector = priors.positive_constraint(name, prior, link == "logit")
+        if isinstance(prior, tfd.Deterministic):
+            self.fixed, self.free_shapes = prior.loc.numpy() + np.zeros(self.shapes[name]), {}
+            low, high = _RANGES[link]
+            if not np.all((low < self.fixed) & (self.fixed < high)):
+                raise ModelError(
+                    f"priors fixes '{name}' at {self.fixed}, but it must lie strictly between "
+                    f"{low} and {high}. To have none of a term, leave it out."
+                )
+        elif link == "identity":
+            self._bijector = priors.constraint(prior) or tfp.bijectors.Identity()
+        else:
+            self._bijector = priors.positive_constraint(name, prior, link == "logit")
 
     def log_prior(self, values: Values) -> tf.Tensor:
+        if self.fixed is not None:
+            return tf.zeros((), tf.float64)
         return tf.reduce_sum(self._prior.log_prob(values[self.name]))
 
     def sample_prior(self, count: int, seed: tf.Tensor, earlier: Values) -> Values:
         return {self.name: priors.draw(self._prior, count, self.shapes[self.name], seed)}
 
     def describe(self) -> dict[str, str]:
-        return {self.name: priors.describe(self._prior)}
+        text = priors.describe(self._prior) if self.fixed is None else f"fixed at {self.fixed}"
+        return {self.name: text}
 
     def pulls(self, draws: Values) -> list[conflict.Pull]:
         if not self._is_default:
@@ -97,7 +120,9 @@ class Positive(Component):
         text = self.describe()[self.name]
         return conflict.of_positive(draws[self.name], self._prior, labels or [self.name], text)
 
-    def block(self, estimates: Estimates) -> Elementwise:
+    def block(self, estimates: Estimates) -> Elementwise | Constant:
+        if self.fixed is not None:
+            return Constant(self.name, np.asarray(self.fixed))
         shape, own = self.shapes[self.name], estimates[self.name]
         origin = priors.inside(self._bijector, np.reshape(own["value"], shape))
         return Elementwise(self.name, self._bijector, origin, np.full(shape, own["unit"]))
@@ -173,4 +198,5 @@ class OrthogonalCovariance(Component):
 
     def block(self, estimates: Estimates) -> Block:
         own, sizes = self._parts[0].block(estimates), self._parts[1].sizes
+        assert isinstance(own, Elementwise)
         return blocks.MixedCovariance(self._names, sizes, self.mixing, own.origin, own.unit)

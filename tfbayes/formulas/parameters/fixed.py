@@ -134,12 +134,13 @@ class Coefficients(Component):
     def rough_prior(self) -> tuple[np.ndarray, np.ndarray]:
         """A normal on the centred vector: its mean, and R such that R'R is its precision."""
         (means, sds), wide = map(np.array, self._default), self._marginal_sds.copy()
-        moves = np.zeros(len(means))
+        moves, rows = np.zeros(len(means)), np.eye(len(means))
         for places, prior in self._given:
-            if isinstance(prior, tfd.Normal) and not (self.names[0] and 0 in places):
+            if isinstance(prior, tfd.Normal):
                 moves[places], wide[places] = prior.mean() - means[places], prior.stddev()
+                rows[places] = self.uncentring()[places]
         mixing = np.eye(len(sds)) if self._mixing is None else self._mixing
-        root = np.where(self._is_default[:, None], mixing / sds, np.diag(1 / wide))
+        root = np.where(self._is_default[:, None], mixing / sds, rows / wide[:, None])
         return means + (np.linalg.solve(root, moves / wide) if moves.any() else 0), root
 
     def uncentring(self, sign: float = 1) -> np.ndarray:

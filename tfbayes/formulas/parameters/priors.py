@@ -1,5 +1,6 @@
 """A regression's priors by name: the user's, and the defaults, which files store."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import tensorflow_probability as tfp
 
 from tfbayes.annotations import Bijector, Distribution, Nest, Stored
 from tfbayes.errors import ModelError
+from tfbayes.likelihoods.families.custom import in_dtype
 from tfbayes.models.parameters.supports import support
 
 tfb, tfd = tfp.bijectors, tfp.distributions
@@ -29,10 +31,17 @@ class Priors:
         self._asked: dict[str, None] = {}
         self.defaults: dict[str, Stored] = dict(defaults or {})
 
-    def given(self, name: str, shape: tuple[int, ...] = ()) -> Distribution | None:
-        """The user's prior, which broadcasts to `shape`, if there is one."""
+    def given(
+        self, name: str, shape: tuple[int, ...] = (), may_be_fixed: bool = False
+    ) -> Distribution | None:
+        """The user's prior, which broadcasts to `shape`, if any. A number is a `Deterministic`."""
         self._asked[name] = None
         prior = self._given.get(name)
+        if isinstance(prior, tfd.Deterministic) and not may_be_fixed:
+            raise ModelError(
+                f"A number fixes a scale or a family's own parameter, but '{name}' takes a TFP "
+                "distribution. For a known coefficient, write its term as offset(2 * x)."
+            )
         if prior is not None and (own := _shape_of(prior)) not in ((), shape):
             raise ModelError(
                 f"The prior of '{name}' has shape {own}, and the parameter has {shape}. Give one "
@@ -69,23 +78,11 @@ def _arguments(prior: Distribution) -> dict[str, Nest]:
 
 
 def _in_float64(name: str, prior: Any) -> Distribution:
-    def widened(value: Any) -> Any:
-        if isinstance(value, tfd.Distribution):
-            counts = ("dimension", "reinterpreted_batch_ndims", "sample_shape", "name")
-            given = {k: v for k, v in value.parameters.items() if k not in counts}
-            return value.copy(**{key: widened(each) for key, each in given.items()})
-        is_number = isinstance(value, int | float | list | np.ndarray | np.number | tf.Tensor)
-        return np.asarray(value, np.float64) if is_number and not isinstance(value, bool) else value
-
     if not isinstance(prior, tfd.Distribution):
-        raise ModelError(f"The prior of '{name}' must be a TFP distribution, not {prior!r}.")
-    try:
-        wide = widened(prior)
-    except (TypeError, ValueError):
-        wide = prior
-    if wide.dtype != tf.float64:
-        raise ModelError(f"The prior of '{name}' must be continuous, with np.float64 numbers.")
-    return wide
+        with contextlib.suppress(ValueError):
+            if (numbers := np.asarray(prior)).dtype.kind in "iuf":
+                return tfd.Deterministic(numbers.astype(np.float64))
+    return in_dtype(name, prior, tf.float64)
 
 
 def constraint(prior: Distribution) -> Bijector | None:

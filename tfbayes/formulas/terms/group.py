@@ -105,7 +105,7 @@ class Group(EffectsTerm):
     def effects(self, role: Role, priors: Priors, arrays: Arrays, weights: np.ndarray) -> Effects:
         name, asked = role.prefix + self.name, role.prior_prefix + self.name
         count, terms = len(self._terms), _terms_of(arrays)
-        given = priors.given(f"{asked}_scale", (count,))
+        given = priors.given(f"{asked}_scale", (count,), may_be_fixed=True)
         is_correlated, scale_name = max(self._runs) > 1, f"{name}_scale"
         lkj = priors.given(f"{asked}_correlation", (count, count)) if is_correlated else None
         # The user's prior on either is on the terms as they are, so the other's must be too.

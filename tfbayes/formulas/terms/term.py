@@ -137,7 +137,7 @@ class BasisTerm(CallTerm, EffectsTerm):
 
     def effects(self, role: Role, priors: Priors, arrays: Arrays, weights: np.ndarray) -> Effects:
         name = f"{role.prefix}{self.name}_scale"
-        prior = priors.given(f"{role.prior_prefix}{self.name}_scale")
+        prior = priors.given(f"{role.prior_prefix}{self.name}_scale", may_be_fixed=True)
         usual = defaults.basis_scale(role.unit)
         scale = Positive(name, prior or priors.default(name, usual), not prior)
         penalty = self.penalty(arrays["basis"].shape[1])

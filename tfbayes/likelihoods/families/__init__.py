@@ -1,6 +1,7 @@
 """The table of families. Keras layers use it, so this folder imports nothing above `ops`."""
 
-from tfbayes.likelihoods.families import bounded, classes, counts, normal
+from tfbayes.likelihoods.families import bounded, classes, counts, custom, normal, zeros
+from tfbayes.likelihoods.families.family import Family
 
 # Results and `.keras` files store these names.
 FAMILIES = {
@@ -12,16 +13,28 @@ FAMILIES = {
     "gamma": bounded.GAMMA,
     "weibull": bounded.WEIBULL,
     "beta": bounded.BETA,
+    "zero_one_inflated_beta": zeros.ZERO_ONE_INFLATED_BETA,
+    "hurdle_gamma": zeros.HURDLE_GAMMA,
+    "hurdle_lognormal": zeros.HURDLE_LOGNORMAL,
     "bernoulli": classes.BERNOULLI,
     "binomial": counts.BINOMIAL,
+    "beta_binomial": counts.BETA_BINOMIAL,
     "poisson": counts.POISSON,
     "negative_binomial": counts.NEGATIVE_BINOMIAL,
-    "zero_inflated_poisson": counts.ZERO_INFLATED_POISSON,
+    "zero_inflated_poisson": zeros.ZERO_INFLATED_POISSON,
+    "zero_inflated_negative_binomial": zeros.ZERO_INFLATED_NEGATIVE_BINOMIAL,
+    "hurdle_poisson": zeros.HURDLE_POISSON,
+    "hurdle_negative_binomial": zeros.HURDLE_NEGATIVE_BINOMIAL,
     "ordinal": classes.ORDINAL,
     "categorical": classes.CATEGORICAL,
 }
 # These are log-concave in the predictor, so a regression's coefficients have one mode.
 LOG_CONCAVE = frozenset(
     {"gaussian", "lognormal", "gamma", "weibull", "poisson", "negative_binomial"}
-    | {"bernoulli", "binomial", "ordinal", "categorical"}
+    | {"bernoulli", "binomial", "ordinal", "categorical", "hurdle_poisson", "hurdle_gamma"}
+    | {"hurdle_lognormal"}
 )
+
+
+def look_up(given: str | custom.Family) -> Family:
+    return FAMILIES[given] if isinstance(given, str) else custom.table_row(given)

@@ -43,4 +43,5 @@ CATEGORICAL = Family(
     classes="unordered",
     information_root=_categorical_root,
     outputs_per_value=None,
+    has_one_link=True,
 )

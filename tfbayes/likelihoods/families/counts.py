@@ -4,7 +4,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfbayes.annotations import Distribution
-from tfbayes.likelihoods.families.family import COUNT, Auxiliary, Family, shape_parameter
+from tfbayes.likelihoods.families.family import COUNT, Family, shape_parameter
 
 tfd, lgamma = tfp.distributions, tf.math.lgamma
 
@@ -12,9 +12,8 @@ tfd, lgamma = tfp.distributions, tf.math.lgamma
 _LARGEST_SHAPE = 1e10
 
 
-def _zero_inflated(eta: tf.Tensor, zero_probability: tf.Tensor) -> Distribution:
-    shares, zero = zero_probability * tf.ones_like(eta), tf.zeros((), eta.dtype)
-    return tfd.Inflated(tfd.Poisson(log_rate=eta), inflated_loc_probs=shares, inflated_loc=zero)
+def _beta_binomial(eta: tf.Tensor, shape: tf.Tensor, trials: tf.Tensor) -> Distribution:
+    return tfd.BetaBinomial(trials, shape * tf.sigmoid(eta), shape * tf.sigmoid(-eta))
 
 
 def _binomial(y: tf.Tensor, eta: tf.Tensor, trials: tf.Tensor) -> tf.Tensor:
@@ -37,6 +36,9 @@ BINOMIAL = Family(
     needs="trials",
     log_density=_binomial,
 )
+BETA_BINOMIAL = Family(
+    _beta_binomial, "logit", shape_parameter(lambda response: 10.0), COUNT, needs="trials"
+)
 POISSON = Family(
     lambda eta: tfd.Poisson(log_rate=eta),
     "log",
@@ -50,5 +52,3 @@ NEGATIVE_BINOMIAL = Family(
     COUNT,
     log_density=_negative_binomial,
 )
-_ZEROS = Auxiliary(lambda response: 0.2, lambda share: tfd.Beta(tf.ones_like(share), 1.0), "logit")
-ZERO_INFLATED_POISSON = Family(_zero_inflated, "log", {"zero_probability": _ZEROS}, COUNT)

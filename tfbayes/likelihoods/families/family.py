@@ -41,18 +41,25 @@ class Link(NamedTuple):
 
 
 def _log_level(response: Response) -> tuple[float, float]:
-    half_a_count = 0.5 / response.weights.sum() * (response.y.min() == 0)
+    half_a_count = 0.5 / response.weights.sum() * (response.y.min() <= 0)
     return math.log(max(response.moments()[0], half_a_count)), 1.0
 
 
-def _logit_level(response: Response) -> tuple[float, float]:
-    return float(scipy.special.logit(np.clip(response.moments()[0], 1e-3, 1 - 1e-3))), 1.0
+def _of_shares(forward: Callable[[float], float], inverse: Callable) -> Link:
+    def level(response: Response) -> tuple[float, float]:
+        return float(forward(np.clip(response.moments()[0], 1e-3, 1 - 1e-3))), 1.0
+
+    return Link(forward, inverse, level)
 
 
 LINKS = {
-    "identity": Link(float, tf.identity, Response.moments),
+    "identity": Link(np.float64, tf.identity, Response.moments),
     "log": Link(np.log, tf.exp, _log_level),
-    "logit": Link(scipy.special.logit, tf.sigmoid, _logit_level),
+    "logit": _of_shares(scipy.special.logit, tf.sigmoid),
+    "probit": _of_shares(scipy.special.ndtri, lambda eta: tf.math.erfc(-eta * 0.5**0.5) / 2),
+    "cloglog": _of_shares(
+        lambda share: np.log(-np.log1p(-share)), lambda eta: -tf.math.expm1(-tf.exp(eta))
+    ),
 }
 
 
@@ -61,9 +68,10 @@ class Auxiliary(NamedTuple):
 
     typical: Callable[[Response], float]  # A rough estimate from the response.
     prior: Callable[[tf.Tensor], Distribution]  # The default, from that estimate and in its dtype.
-    # "log" for a positive parameter, or "logit" for a probability. Only networks take the arrays
-    # "correlation", a matrix over the outputs, and "increasing", a vector of cutpoints.
+    # "log" for a positive parameter, "logit" for a probability, or "identity". Only networks take
+    # the arrays "correlation", a matrix over the outputs, and "increasing", a vector of cutpoints.
     link: str = "log"
+    is_default: bool = True  # False if the prior is the user's.
 
 
 def shape_parameter(typical: Callable[[Response], float]) -> dict[str, Auxiliary]:
@@ -107,6 +115,8 @@ class Family:
         of_log_y: The family of log y, if that is simpler. A network then works on that scale.
         log_density: Of `y`, and then the arguments of `distribution`: the same log density in a
             few ops, whose slope is as short. Regressions use it, in float64.
+        rough_level: Gives `level`, if the link's own rule does not suit.
+        has_one_link: Whether no other link makes sense.
     """
 
     distribution: Callable[..., Distribution]
@@ -121,6 +131,8 @@ class Family:
     is_joint: bool = False
     of_log_y: "Family | None" = None
     log_density: Callable[..., tf.Tensor] | None = None
+    rough_level: Callable[[Response], tuple[float, float]] | None = None
+    has_one_link: bool = False
 
     @property
     def outcome(self) -> Outcome:
@@ -141,6 +153,8 @@ class Family:
         """A typical value of the predictor, and the size of a large change in it."""
         if self.outcome == "categorical":
             return 0.0, 1.0
+        if self.rough_level:
+            return self.rough_level(response)
         return response.moments(np.log) if self.of_log_y else LINKS[self.link].level(response)
 
     def widened(self, outputs: tf.Tensor, spread: tf.Tensor, **own: tf.Tensor) -> Distribution:

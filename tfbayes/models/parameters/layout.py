@@ -36,8 +36,10 @@ class Layout:
             k: corrected(b) for k, b in bijectors.items() if not isinstance(b, tfb.Identity)
         }
         free_shapes = free_shapes or {name: self._free_shape(name) for name in schema.shapes}
-        same = {k: v for k, v in schema.coordinates.items() if free_shapes[k] == schema.shapes[k]}
-        axes = {k: v for k, v in schema.axes.items() if free_shapes[k] == schema.shapes[k]}
+        same = {
+            k: v for k, v in schema.coordinates.items() if free_shapes.get(k) == schema.shapes[k]
+        }
+        axes = {k: v for k, v in schema.axes.items() if free_shapes.get(k) == schema.shapes[k]}
         self.free = Schema(free_shapes, schema.lone, same, axes=axes)
         self._sizes = [math.prod(shape) for shape in free_shapes.values()]
         self.size = sum(self._sizes)

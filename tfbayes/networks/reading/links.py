@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes.errors import ModelError
-from tfbayes.likelihoods.families import FAMILIES
+from tfbayes.likelihoods.families import FAMILIES, look_up
 from tfbayes.networks.reading.outputs import Output
 from tfbayes.ops.networks.joining import Undo
 
@@ -12,17 +12,17 @@ _MOST_CORRELATED = 128
 
 
 def check_shape(name: str, shape: tuple[int, ...]) -> None:
-    if FAMILIES[name].has_output_per_class and shape[-1] == 1:
+    if look_up(name).has_output_per_class and shape[-1] == 1:
         raise ModelError(
             f'likelihood="{name}" needs one output for each class, but a row of outputs has shape '
             f'{shape}. For a single logit, use likelihood="bernoulli".'
         )
-    if FAMILIES[name].classes == "ordered" and shape != (1,):
+    if look_up(name).classes == "ordered" and shape != (1,):
         raise ModelError(
             f'likelihood="{name}" needs one output a row, which the cutpoints divide into classes, '
             f"but a row of outputs has shape {shape}. End the network in Dense(1)."
         )
-    if shape[-1] % (FAMILIES[name].outputs_per_value or 1):
+    if shape[-1] % (look_up(name).outputs_per_value or 1):
         raise ModelError(
             f'likelihood="{name}" needs means and then as many raw scales, but the network has '
             f"{shape[-1]} outputs. Give its last layer two units a target."
@@ -39,14 +39,14 @@ def check_joint(name: str, outputs: list[Output], width: int) -> None:
 
 def undoing(name: str, output: Output) -> Undo:
     """How to get the family's linear predictor from an output, which may be its mean."""
-    link, loss = FAMILIES[name].link, output.loss
+    link, loss = look_up(name).link, output.loss
     if not (loss and loss.likelihood and FAMILIES[loss.likelihood].link == link):
         loss = None
     if link == "log" and (loss.takes_means if loss else output.is_positive):
         return _undoing_a_rate(name, output)
-    if link != "logit" or FAMILIES[name].classes == "ordered":
+    if link != "logit" or look_up(name).classes == "ordered":
         return False
-    activation = "softmax" if FAMILIES[name].has_output_per_class else "sigmoid"
+    activation = "softmax" if look_up(name).has_output_per_class else "sigmoid"
     if output.has_logits and output.activation == activation:
         return True
     if loss and loss.takes_means != output.is_probability and not output.has_logits:
@@ -70,7 +70,7 @@ def undoing(name: str, output: Output) -> Undo:
 
 
 def _undoing_a_rate(name: str, output: Output) -> Undo:
-    family = FAMILIES[name]
+    family = look_up(name)
     at_zero = family.distribution(
         tf.zeros(()), **dict.fromkeys(family.parameters, tf.constant(0.5))
     )

@@ -113,7 +113,7 @@ class DependentTerm(EffectsTerm):
     ) -> Positive:
         name, labels = f"{role.prefix}{self.name}_{suffix}", others.get("labels")
         shape = (len(labels),) if labels else ()
-        given = priors.given(f"{role.prior_prefix}{self.name}_{suffix}", shape)
+        given = priors.given(f"{role.prior_prefix}{self.name}_{suffix}", shape, may_be_fixed=True)
         return Positive(name, given or priors.default(name, usual), not given, **others)
 
     def first_sd(self, role: Role, priors: Priors, suffix: str, usual: float) -> float:

@@ -1,0 +1,1 @@
+"""The distributions that families need and TFP lacks."""
