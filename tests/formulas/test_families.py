@@ -107,8 +107,16 @@ def test_a_family_recovers_its_parameters(family):
         assert np.all(np.abs(fit.mean()[name] - value) < 4 * sd), name
         assert np.all(sd < 0.12 * np.abs(value)), name
     prediction = fit.predict(table[:1000], num_draws=20)
-    scores = prediction.score(table["y"][:1000])
-    assert scores["coverage"] > 0.86 if "coverage" in scores else scores["ece"] < 0.08
+    y = table["y"][:1000]
+    if families.FAMILIES[family].classes:
+        assert prediction.score(y)["ece"] < 0.08
+        return
+    draws = prediction.sample(300, seed=0)
+    low, high = np.quantile(draws, [0.05, 0.95], 0)
+    assert np.mean((low <= y) & (y <= high)) > 0.86
+    errors = draws - prediction.mean()
+    assert abs(errors.mean()) < 5 * np.sqrt(prediction.variance().mean() / draws.size)
+    assert np.mean(errors**2 / prediction.variance()) == pytest.approx(1, 0.1)
 
 
 @pytest.fixture(scope="module")
