@@ -57,7 +57,9 @@ class TableEncoder(Encoder):
     def inputs(self, x: Any, groups: Groups = "seen") -> Arrays:
         with _READING:
             frame = self._with_borrowed(as_table(x, "x"))
-            arrays = {"trials": self._trials(frame)} if self._spec.family.needs == "trials" else {}
+            arrays = {"trials": self._trials(frame)} if "trials" in self._spec.extra_columns else {}
+            if "known_sd" in self._spec.extra_columns:
+                arrays["known_sd"] = self._known_sd(frame, groups)
             for key, design in self.designs.items():
                 arrays |= {key + k: value for k, value in design.arrays(frame, groups).items()}
         return {name: tf.constant(value) for name, value in arrays.items()}
@@ -84,18 +86,33 @@ class TableEncoder(Encoder):
         given = self._spec.extra_columns.get(name)
         return None if given is None else frame[given if isinstance(given, str) else f"({name})"]
 
-    def _trials(self, frame: pd.DataFrame) -> np.ndarray:
-        given, trained = self._spec.extra_columns["trials"], self.training.frame
-        usual = [name for name in ("(trials)", "trials") if name in frame]
+    def _at_rows(self, name: str, frame: pd.DataFrame) -> pd.Series:
+        """An option that predictions need too, at any rows."""
+        given = self._spec.extra_columns[name]
+        usual = [each for each in (f"({name})", name) if each in frame]
         if names := [given] if isinstance(given, str) else usual:
             require_columns(frame, names[:1])
-            column = frame[names[0]]
-        elif np.ndim(given) == 0:
-            column = pd.Series(given, frame.index, name="trials")
-        elif (places := self._training_places(frame)) is not None:
-            column = trained["(trials)"].iloc[places]
-        else:
-            raise ModelError("The model's trials were an array. Give x a column called 'trials'.")
+            return frame[names[0]]
+        if np.ndim(given) == 0:
+            return pd.Series(given, frame.index, name=name)
+        if (places := self._training_places(frame)) is None:
+            raise ModelError(f"The model's {name} were an array. Give x a column called '{name}'.")
+        return self.training.frame[f"({name})"].iloc[places]
+
+    def _known_sd(self, frame: pd.DataFrame, groups: Groups) -> np.ndarray:
+        """A new study that has no sd stands for its true effect."""
+        try:
+            column = self._at_rows("known_sd", frame)
+        except ModelError:
+            if groups == "seen":
+                raise
+            return np.full(len(frame), 1e-8 * self._known_sd(self.training.frame, "seen").min())
+        sds = columns.numbers(column).astype(np.float64)
+        columns.reject_rows(column, sds <= 0, "a value that is not positive", "It holds known_sd.")
+        return sds
+
+    def _trials(self, frame: pd.DataFrame) -> np.ndarray:
+        column = self._at_rows("trials", frame)
         trials = columns.numbers(column).astype(np.float64)
         is_odd = (trials < 0) | (trials % 1 != 0)
         columns.reject_rows(column, is_odd, "a value that is not a count", "It holds the trials.")

@@ -112,6 +112,10 @@ class FormulaModel:
             levels = zip(classes[1:], np.log(counts[1:] / counts[0]), strict=True)
             return [Role("", f"{name}_", "", level, 1.0) for name, level in levels]
         level, unit = family.level(self.response)
+        if (
+            family.needs == "known_sd" and family.link == "identity"
+        ):  # The rows may agree by chance.
+            unit = np.hypot(unit, np.median(self.rows.sample["x"]["known_sd"]))
         has_intercept = family.needs != "cutpoints"
         return [Role("", "", "", level, unit, family.link == "identity", has_intercept)]
 
@@ -211,7 +215,7 @@ class FormulaModel:
     ) -> tuple[tf.Tensor, Values]:
         """The family's predictor, and its other arguments by name."""
         if needs := self.family.needs:
-            own = own | {needs: x["trials"] if needs == "trials" else cutpoints}
+            own = own | {needs: cutpoints if needs == "cutpoints" else x[needs]}
         if self.family.has_output_per_class:  # The first class is the baseline.
             return tf.pad(tf.stack(main, -1), [[0, 0], [1, 0]]), own
         return main[0], own

@@ -43,6 +43,7 @@ def regression(
     link: str | None = None,
     priors: Any = None,
     trials: Any = None,
+    known_sd: Any = None,
     censored: Any = None,
     row_weights: Any = None,
     missing: str = "refuse",
@@ -68,6 +69,8 @@ def regression(
             "coefficients[x]". The defaults are weak, and scale with the data. A number fixes a
             scale, or a parameter of the family.
         trials: For "binomial" and "beta_binomial": a column's name, a number, or one number a row.
+        known_sd: Each row's known noise, in place of `noise_scale`, such as the standard errors in
+            a meta-analysis. It is given as `trials` are.
         censored: A column's name or an array, as for `Model`.
         row_weights: A column's name or an array, as for `Model`.
         missing: "drop" leaves out the rows that have a missing value, and says how many.
@@ -79,7 +82,9 @@ def regression(
     if not (is_list and formulas and all(isinstance(each, str) for each in formulas)):
         wanted = 'text, such as "y ~ x", or a list of such'
         raise ModelError(f"formula must be {wanted}, not {formula!r}.")
-    extra = _extra_columns(trials=trials, censored=censored, row_weights=row_weights)
+    extra = _extra_columns(
+        trials=trials, known_sd=known_sd, censored=censored, row_weights=row_weights
+    )
     _check_family(family, link, extra)
     drops = options.choice("missing", missing, ("refuse", "drop")) == "drop"
     # Only the variables that are named, so that the caller's others can be freed.
@@ -97,6 +102,10 @@ def _check_family(name: Any, link: Any, extra: dict[str, Any]) -> None:
     family = look_up(name)
     if link is not None:
         options.choice(f"With family={name!r}, link", link, links_of(family))
+    if "known_sd" in extra and name not in ("gaussian", "student"):
+        raise ModelError(
+            'known_sd is for family="gaussian" or "student". Take the logs of ratios first.'
+        )
     if (family.needs == "trials") != ("trials" in extra):
         raise ModelError(
             'trials and family="binomial" or "beta_binomial" go together. Pass both, or neither.'
@@ -123,7 +132,13 @@ class Regression(Model):
         hold(self, build, data)
 
     def with_data(  # type: ignore[override]
-        self, data: Any, *, trials: Any = None, censored: Any = None, row_weights: Any = None
+        self,
+        data: Any,
+        *,
+        trials: Any = None,
+        known_sd: Any = None,
+        censored: Any = None,
+        row_weights: Any = None,
     ) -> Self:
         """The same formulas on another table, with its own levels and default priors.
 
@@ -131,10 +146,14 @@ class Regression(Model):
         """
         spec = self._spec.without_rows()
         extra = spec.extra_columns | _extra_columns(
-            trials=trials, censored=censored, row_weights=row_weights
+            trials=trials, known_sd=known_sd, censored=censored, row_weights=row_weights
         )
-        if spec.family.needs == "trials" and "trials" not in extra:
-            raise ModelError("The model's trials were an array. Pass trials for the new table.")
+        for name in ("trials", "known_sd"):
+            if name in self._spec.extra_columns and name not in extra:
+                raise ModelError(
+                    f"The model's {name} were an array. Pass {name} for the new table."
+                )
+        _check_family(spec.family_name, spec.link, extra)
         return type(self)(spec._replace(extra_columns=extra), data)
 
     def __repr__(self) -> str:

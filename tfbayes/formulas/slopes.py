@@ -30,14 +30,16 @@ def slopes_at(model: FormulaModel, rows: Batch, cutpoints: Nest) -> Slopes:
     weights = np.asarray(rows["row_weights"]) if "row_weights" in rows else np.ones(len(y))
     constant = 0.5 * math.log(2 * math.pi) * weights.sum()
     constant += weights @ y if model.family.of_log_y else 0
+    known = [np.log(rows["x"]["known_sd"])] if "known_sd" in rows["x"] else []
 
     @np.errstate(all="ignore")
     def slopes(channels: np.ndarray) -> tuple[float, np.ndarray]:
-        mean, log_sd = channels
+        mean, log_sd = *channels, *known
         inverse = np.exp(-log_sd)
         weighted = weights * (scores := (y - mean) * inverse)
         total = -0.5 * weighted @ scores - weights @ log_sd - constant
-        return float(total), np.array([weighted * inverse, weighted * scores - weights])
+        gradient = [weighted * inverse, weighted * scores - weights]
+        return float(total), np.array(gradient[: len(channels)])
 
     return slopes
 

@@ -22,6 +22,7 @@ from tfbayes.formulas.terms.parsing import Parsed, parse, sides
 from tfbayes.likelihoods.families import custom, look_up
 from tfbayes.likelihoods.families.family import Family
 from tfbayes.likelihoods.families.links import with_link
+from tfbayes.likelihoods.families.normal import with_known_sd
 
 MISSING_REMEDY = 'Pass missing="drop" to leave such rows out, or fill them in.'
 
@@ -41,7 +42,7 @@ class Specification(NamedTuple):
     """The arguments of `regression`, except for the table.
 
     Attributes:
-        extra_columns: Whichever of "trials", "censored" and "row_weights" were given.
+        extra_columns: The options that have a value for each row, such as "trials", if given.
         scope: The caller's variables and functions that the formulas name.
         table_columns: All the columns of the user's table, once `for_data` has seen it.
         borrowed: The variables of `scope` that have a value for each row, and so became columns.
@@ -63,7 +64,8 @@ class Specification(NamedTuple):
     @property
     def family(self) -> Family:
         family = look_up(self.family_name)
-        return with_link(family, self.link or family.link)
+        family = with_link(family, self.link or family.link)
+        return with_known_sd(family) if "known_sd" in self.extra_columns else family
 
     def parsed(self) -> list[Parsed]:
         """The response's formula, and then the formulas of auxiliary parameters."""

@@ -150,7 +150,9 @@ class BayesianNetwork:
         """The family's own parameters as tensors, from unconstrained values or from the user."""
         own = {} if self.noise_scale is None else {NOISE: tf.constant(self.noise_scale, self.dtype)}
         for name in self.learned_auxiliaries:
-            own[name] = self.layout.bijectors.get(name, tf.identity)(tf.constant(free[name], self.dtype))
+            own[name] = self.layout.bijectors.get(name, tf.identity)(
+                tf.constant(free[name], self.dtype)
+            )
         return own
 
     def outputs(self, values: Values, x: Nest, constants: Nest) -> tf.Tensor:

@@ -158,7 +158,8 @@ class Result(Picklable, Answers, Assessable, Fittable, Updatable):
                 apply. "forest" shows intervals, and "pairs" draws against one another. For a
                 `Model`, "check" sets the data beside replicates, and "effects" shows the mean of
                 `y` along each predictor and interaction, for a typical row of no group.
-                "components" shows what each term adds, along any times.
+                "components" shows what each term adds, along any times. "studies" is the forest
+                plot of a meta-analysis.
             names: Parameters or rows of `summary`, and by default the first few. For "effects",
                 predictors, or interactions such as "age:job", which has a line for each job.
             prob: The probability of the intervals.

@@ -180,7 +180,9 @@ class Marginal:
 
     def _plain_products(self) -> Split:
         def weights(rows: Batch, _: Nest) -> scipy.sparse.sparray:
-            return scipy.sparse.diags_array(row_weights(rows))
+            return scipy.sparse.diags_array(
+                row_weights(rows) / np.square(rows["x"].get("known_sd", 1))
+            )
 
         return self._partition.split(self._products(weights), is_reused=True)
 
@@ -193,7 +195,9 @@ class Marginal:
         prior = scipy.sparse.csr_array(scipy.sparse.block_diag(priors))
         rest = prior, self.latent.constraints(values)
         if self._constant:
-            return self._partition.factor(self._constant, values["noise_scale"] ** -2, *rest)
+            return self._partition.factor(
+                self._constant, values.get("noise_scale", 1.0) ** -2, *rest
+            )
         products = self._products(partial(self._row_curvature, here))
         return self._partition.factor(self._partition.split(products), 1.0, *rest)
 

@@ -53,7 +53,9 @@ def refined_pilot(problem: Problem[FormulaModel]) -> Estimates:
     layout = model.layout(estimates, is_natural=True)
     for each in model.predictors:
         for term, effects in each.effects.items():
-            if isinstance(effects, Process) and any(k.free_shapes for k in (*auxiliary, *effects.parents)):
+            if isinstance(effects, Process) and any(
+                k.free_shapes for k in (*auxiliary, *effects.parents)
+            ):
                 estimates[effects.name] = _block_fields(marginal, peak, layout, each, term)
     return estimates
 

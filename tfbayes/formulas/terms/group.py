@@ -73,7 +73,7 @@ class Group(EffectsTerm):
             if training.frame[name].dtype != "category":
                 levels = self._levels.keys.unique(place).tolist()
                 refuse_continuous(f"The group '{name}'", levels, len(training.frame), True)
-        self._known_columns = {*training.frame.columns, *training.unused, "trials"}
+        self._known_columns = {*training.frame.columns, *training.unused, "trials", "known_sd"}
 
     def arrays(self, frame: pd.DataFrame, groups: Groups) -> Arrays:
         ones = np.ones((len(frame), 1))

@@ -105,7 +105,7 @@ class Family:
         link: A key of `LINKS`.
         classes: How labels are read, if `y` may hold them. With "unordered", the predictor has a
             last axis with a logit for each class.
-        needs: "trials", which only a regression supplies, or "cutpoints".
+        needs: "cutpoints", or another argument, which only a regression supplies.
         information_root: With the arguments of `distribution`, R of shape [row, width, width],
             where RR' is the Fisher information in a row of a network's flattened outputs. Without
             it, Laplace's approximation takes the positive part of the Hessian.
@@ -124,7 +124,7 @@ class Family:
     parameters: Mapping[str, Auxiliary] = field(default_factory=dict)
     support: Support = REAL
     classes: Literal["two", "ordered", "unordered"] | None = None
-    needs: Literal["trials", "cutpoints"] | None = None
+    needs: Literal["trials", "cutpoints", "known_sd"] | None = None
     information_root: Callable[..., tf.Tensor] | None = None
     outputs_per_value: int | None = 1
     is_normal: bool = False

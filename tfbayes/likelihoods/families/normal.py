@@ -1,6 +1,8 @@
 """The normal family, and its relatives."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import tensorflow as tf
@@ -45,6 +47,22 @@ def _multivariate_root(eta: tf.Tensor, **own: tf.Tensor) -> tf.Tensor:
     identity = tf.eye(eta.shape[-1], dtype=eta.dtype)
     root = tf.linalg.triangular_solve(_noise_factor(**own), identity, adjoint=True)
     return tf.ones_like(eta)[..., None] * root
+
+
+def with_known_sd(family: Family) -> Family:
+    """The family with each row's `known_sd` in place of its `noise_scale`."""
+
+    def renamed(function: Callable) -> Callable:
+        return lambda *given, known_sd, **own: function(*given, noise_scale=known_sd, **own)
+
+    return replace(
+        family,
+        distribution=renamed(family.distribution),
+        parameters={k: own for k, own in family.parameters.items() if k != "noise_scale"},
+        needs="known_sd",
+        information_root=None,
+        log_density=family.log_density and renamed(family.log_density),
+    )
 
 
 GAUSSIAN = Family(

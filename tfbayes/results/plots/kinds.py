@@ -18,6 +18,7 @@ from tfbayes.results.plots.impact import impact
 from tfbayes.results.plots.pairs import pairs
 from tfbayes.results.plots.request import Request
 from tfbayes.results.plots.run import run
+from tfbayes.results.plots.studies import studies
 from tfbayes.results.report import Report
 
 _IN_A_FOREST, _PAIRED = 50, 4
@@ -45,6 +46,8 @@ def plot(result: Plotted, kind: str | None, request: Request, flags: dict[str, b
         return check(*result.model(), request)
     if kind == "components":
         return components(*result.model(), request)
+    if kind == "studies":
+        return studies(*result.model(), request)
     if kind == "effects":
         return effects(*result.model(), request, bool(flags["data"]))
     if kind not in ("forest", "pairs"):

@@ -14,7 +14,7 @@ from tfbayes.results.draws import DrawSet
 from tfbayes.results.plots.request import Request
 from tfbayes.results.report import Report
 
-OTHER_KINDS = ("forest", "pairs", "check", "effects", "components")
+OTHER_KINDS = ("forest", "pairs", "check", "effects", "components", "studies")
 _MAX_POINTS = 4000
 _MAX_CHAINS = 8
 _SHADE = {"color": "0.92", "zorder": 0}
