@@ -70,6 +70,7 @@ FAMILIES = {
     ),
     "ordinal": (ordinal, {"cutpoints": [-1, 0.7], "intercept": None}),
     "categorical": (categorical, {"intercept": [0.5, -0.5], "coefficients": [[0.8, -0.8]]}),
+    "quantile": (lambda rng, eta: eta + rng.exponential(size=ROWS) - np.log(2), {}),
     "beta_binomial": (
         lambda rng, eta: rng.binomial(7, rng.beta(4 * expit(eta), 4 * expit(-eta))),
         {"shape": 4},

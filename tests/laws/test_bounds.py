@@ -52,6 +52,23 @@ class WithEnds:
         return self.ones + (1 - self.zeros - self.ones) * self.others.sf(y)
 
 
+class LogitOfBeta(st.rv_continuous):
+    """With equal shapes."""
+
+    def _cdf(self, z, shape):
+        lower = st.beta.cdf(expit(-np.abs(z)), shape, shape)
+        return np.where(z < 0, lower, 1 - lower)
+
+    def _sf(self, z, shape):
+        return self._cdf(-z, shape)
+
+    def _ppf(self, level, shape):
+        return np.log(2 * level).clip(-30) / shape
+
+    def _isf(self, level, shape):
+        return -self._ppf(level, shape)
+
+
 def beta(eta, shape):
     return st.beta(shape * expit(eta), shape * expit(-eta))
 
@@ -105,6 +122,7 @@ IN_SCIPY = {
         [-1, 40, 0.25, 0.375],
     ),
     "beta_binomial": (beta_binomial, [0.5, 60]),
+    "quantile": (lambda eta: LogitOfBeta(name="quantile")(0.05, eta, 0.2), [0.5]),
     "ordinal": (ordinal, [0.5]),
     "categorical": (lambda eta: Listed(softmax([-eta, eta, -eta])), [34]),
 }
@@ -169,7 +187,7 @@ def of_family(name):
     family = FAMILIES[name]
 
     def make(eta, *own):
-        given = {"trials": 300, "cutpoints": CUTS}
+        given = {"trials": 300, "cutpoints": CUTS, "scale": 2}
         needs = {family.needs: tf.constant(given[family.needs], eta.dtype)} if family.needs else {}
         if family.outputs_per_value != 1:
             eta = tf.stack([eta, -eta] if family.outputs_per_value else [-eta, eta, -eta])

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The fit does not match")
 each_family = pytest.mark.parametrize(
     "name", [name for name, each in FAMILIES.items() if each.suits_formulas]
 )
+NEEDED = {"trials": 7, "cutpoints": [-0.5, 0.7], "scale": 0.5}
 
 
 def laplace(model):
@@ -36,7 +37,7 @@ def simulated(name, count):
     for key, each in family.parameters.items():
         own[key] = np.float64(0.2 if each.link == "logit" else 4 if key != "noise_scale" else 0.5)
     if family.needs:
-        own[family.needs] = np.float64(7) if family.needs == "trials" else np.array([-0.5, 0.7])
+        own[family.needs] = np.array(NEEDED[family.needs], float)
     eta = np.c_[0 * eta, eta, -eta] if family.has_output_per_class else eta
     seed = tf.constant(rng.integers(2**31, size=2), tf.int32)
     y = family.distribution(tf.constant(eta), **own).sample(seed=seed).numpy()

@@ -21,6 +21,7 @@ from tfbayes.formulas.parameters.priors import Priors
 from tfbayes.formulas.parameters.process import Process
 from tfbayes.formulas.specification import Specification
 from tfbayes.formulas.terms.term import Arrays, Role
+from tfbayes.formulas.working_scale import KEY, WorkingScale
 from tfbayes.likelihoods.families.family import LINKS, Response
 from tfbayes.likelihoods.likelihood import Likelihood, observed_log_prob
 from tfbayes.likelihoods.support import check_support
@@ -82,6 +83,8 @@ class FormulaModel:
         self.components += [each for each in self.auxiliary.values() if isinstance(each, Positive)]
         if self.family.needs == "cutpoints":
             self.components.append(self._cutpoints())
+        if self.family.needs == "scale":
+            self.working_scale = self._working_scale(x["fixed"].shape[1])
         priors.refuse_unknown()
         if not isinstance(spec.family_name, str):
             own_values = {name: tf.constant(value) for name, value in self.typical.items()}
@@ -118,6 +121,16 @@ class FormulaModel:
             unit = np.hypot(unit, np.median(self.rows.sample["x"]["known_sd"]))
         has_intercept = family.needs != "cutpoints"
         return [Role("", "", "", level, unit, family.link == "identity", has_intercept)]
+
+    def _working_scale(self, num_columns: int) -> WorkingScale:
+        if self.processes:
+            raise ModelError(
+                f'family="quantile" cannot find the width of its intervals beside '
+                f"{self.processes[0].name}. Use a smooth, as in s(t), in its place."
+            )
+        rough = WorkingScale.rough(self.response, num_columns, self.spec.quantile)
+        stored = self.priors.defaults.get(KEY)
+        return WorkingScale(**stored) if stored else rough
 
     def _cutpoints(self) -> Cutpoints:
         below = np.cumsum(counts := self.class_counts())[:-1]
@@ -214,7 +227,10 @@ class FormulaModel:
         self, main: list, own: Values, cutpoints: Nest, x: Arrays
     ) -> tuple[tf.Tensor, Values]:
         """The family's predictor, and its other arguments by name."""
-        if needs := self.family.needs:
+        if (needs := self.family.needs) == "scale":
+            scale, own = self.working_scale, {"quantile": self.spec.quantile}
+            own |= {"scale": scale.at(x["fixed"]), "smoothing": float(scale.smoothing)}
+        elif needs:
             own = own | {needs: cutpoints if needs == "cutpoints" else x[needs]}
         if self.family.has_output_per_class:  # The first class is the baseline.
             return tf.pad(tf.stack(main, -1), [[0, 0], [1, 0]]), own

@@ -18,6 +18,8 @@ from tfbayes.formulas.model import FormulaModel
 from tfbayes.formulas.parameters.component import Estimates, Positive
 from tfbayes.formulas.parameters.effects import BasisEffects, Effects
 from tfbayes.formulas.slopes import curvature, slopes_at
+from tfbayes.formulas.working_scale import KEY
+from tfbayes.runtime.compiled.program import ProgramCache
 
 _SWEEPS = 30
 _NOISE = "noise_scale"
@@ -29,6 +31,8 @@ _SAME_END = 2.0
 _LARGE, _SMALL = 5.0, 1e-6
 # On its link's scale: an auxiliary parameter that varies more over the rows is not believed.
 _WIDEST_RANGE = 20.0
+# For a quantile's scale: the most fits, and a change in its log that calls for no other.
+_ROUNDS, _SETTLED = 6, 0.2
 
 Terms = list[Effects]
 
@@ -82,7 +86,17 @@ class _Fit:
     def _working(self, place: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The slopes and weights of reweighted least squares, and the weights across channels."""
         across = _finite(curvature(self.slopes, self.values, place, self.channels[place].unit))
+        if self.model.family.needs == "scale":
+            across = self._quantile_weights()[None]
         return _finite(self.gradient[place]), np.maximum(across[place], 0), across
+
+    def _quantile_weights(self) -> np.ndarray:
+        """The Fisher information near the fit. Far from it, that of a parabola over the loss."""
+        model = self.model
+        scale = model.working_scale.at(self.x["fixed"]).numpy()
+        variance = model.spec.quantile * (1 - model.spec.quantile)
+        distance = 2 * variance * np.abs(model.response.y - self.values[0]) / scale
+        return self.row_weights * variance / scale**2 / np.maximum(distance, 1)
 
     def _tilt(self, place: int, across: np.ndarray) -> np.ndarray:
         """The slope in an auxiliary channel of the volume of the main one's effects, as in REML."""
@@ -229,6 +243,19 @@ def _ends(blank: _Fit) -> list[_Fit]:
 
 def _by_mass(ends: list[_Fit]) -> list[_Fit]:
     return sorted(ends, key=lambda each: -each.log_mass()) if len(ends) > 1 else ends
+
+
+def learn_working_scale(model: FormulaModel) -> None:
+    """Fit a quantile and find its scale in turn, until that has settled."""
+    for _ in range(_ROUNDS):
+        (fit,), before = _Fit(model, {}).finished(), model.working_scale
+        residuals = model.response._replace(y=model.response.y - fit.values[0])
+        given = residuals, fit.x["fixed"], model.spec.quantile, fit.channels[0].determined
+        model.working_scale, model.cache = before.of_residuals(*given), ProgramCache()
+        changes = np.log(model.working_scale.at(given[1]) / before.at(given[1]))
+        if np.abs(changes).max() < _SETTLED:
+            break
+    model.priors.defaults[KEY] = model.working_scale._asdict()
 
 
 def fit(model: FormulaModel, known: Values | None = None) -> list[Estimates]:

@@ -14,7 +14,7 @@ from tfbayes.annotations import Stored
 from tfbayes.data.rows.streams import is_dataset
 from tfbayes.diagnostics import remedies
 from tfbayes.errors import ModelError
-from tfbayes.formulas import pilot, tables
+from tfbayes.formulas import pilot, tables, working_scale
 from tfbayes.formulas.dataset import open_table
 from tfbayes.formulas.laplace.modes import modes_of_scales
 from tfbayes.formulas.latent.refining import refined_pilot
@@ -41,6 +41,7 @@ def regression(
     *,
     family: str | Family = "gaussian",
     link: str | None = None,
+    quantile: float = 0.5,
     priors: Any = None,
     trials: Any = None,
     known_sd: Any = None,
@@ -62,9 +63,10 @@ def regression(
         family: "gaussian", "student", "lognormal", "gamma", "weibull", "beta", "bernoulli",
             "binomial", "beta_binomial", "poisson", "negative_binomial", "ordinal", "categorical",
             "zero_inflated_poisson", "zero_inflated_negative_binomial", "zero_one_inflated_beta",
-            "hurdle_poisson", "hurdle_negative_binomial", "hurdle_gamma", "hurdle_lognormal", or a
-            `Family` of your own.
+            "hurdle_poisson", "hurdle_negative_binomial", "hurdle_gamma", "hurdle_lognormal",
+            "quantile", or a `Family` of your own.
         link: "identity", "log", "logit", "probit" or "cloglog", in place of the family's own.
+        quantile: The one that family="quantile" predicts. It then stands for the mean of `y`.
         priors: TFP distributions by the names of parameters, or of single coefficients, as in
             "coefficients[x]". The defaults are weak, and scale with the data. A number fixes a
             scale, or a parameter of the family.
@@ -86,13 +88,17 @@ def regression(
         trials=trials, known_sd=known_sd, censored=censored, row_weights=row_weights
     )
     _check_family(family, link, extra)
+    if options.probability("quantile", quantile) != 0.5 and family != "quantile":
+        raise ModelError('quantile belongs to family="quantile". Pass that too, or leave it out.')
     drops = options.choice("missing", missing, ("refuse", "drop")) == "drop"
     # Only the variables that are named, so that the caller's others can be freed.
     scope, words = capture_context(1) or {}, re.findall(r"\w+", " ".join(formulas))
     named = {word: scope[word] for word in words if word in scope}
     if not isinstance(covariances, Mapping | None):
         raise ModelError('covariances must be a dict by group, as in {"species": frame}.')
-    spec = Specification([*formulas], family, priors, extra, drops, named, link=link)
+    spec = Specification(
+        [*formulas], family, priors, extra, drops, named, link=link, quantile=float(quantile)
+    )
     return Regression(spec._replace(covariances=copy.deepcopy(dict(covariances or {}))), data)
 
 
@@ -102,6 +108,11 @@ def _check_family(name: Any, link: Any, extra: dict[str, Any]) -> None:
     family = look_up(name)
     if link is not None:
         options.choice(f"With family={name!r}, link", link, links_of(family))
+    if name == "quantile" and extra.keys() - {"row_weights"}:
+        given = " or ".join(extra.keys() - {"row_weights"})
+        raise ModelError(
+            f'family="quantile" takes no {given}. Choose a family that models all of y.'
+        )
     if "known_sd" in extra and name not in ("gaussian", "student"):
         raise ModelError(
             'known_sd is for family="gaussian" or "student". Take the logs of ratios first.'
@@ -168,6 +179,7 @@ class Regression(Model):
             )
         formulas, family = "; ".join(self._spec.formulas), str(self._spec.family_name)
         family += f", {self._spec.link} link" if self._spec.link else ""
+        family += f" {self._spec.quantile:g}" if self._spec.family_name == "quantile" else ""
         facts = [f"  {each}" for each in (*row_facts(problem), *tables.facts(problem.structure))]
         title = f"Regression({formulas}: {family}, {problem.num_rows:,} rows)"
         return "\n".join([title, *facts, *priors])
@@ -177,6 +189,8 @@ def _problem(
     model: FormulaModel, is_of_dataset: bool, fits: list[Estimates] | None = None
 ) -> Problem[FormulaModel]:
     """Build the problem. The pilot `fits` of a file take the place of new ones."""
+    if model.family.needs == "scale" and working_scale.KEY not in model.priors.defaults:
+        pilot.learn_working_scale(model)
     estimates, *rivals = fits or pilot.fit(model)
     layout, encoder = model.layout(estimates), model.encoder
     observations = Observations(encoder, model.given, model.rows, model.likelihood())

@@ -60,6 +60,7 @@ class Specification(NamedTuple):
     table: UserTable = UserTable()
     covariances: Mapping[str, Any] = {}
     link: str | None = None
+    quantile: float = 0.5
 
     @property
     def family(self) -> Family:

@@ -1,6 +1,6 @@
 """The table of families. Keras layers use it, so this folder imports nothing above `ops`."""
 
-from tfbayes.likelihoods.families import bounded, classes, counts, custom, normal, zeros
+from tfbayes.likelihoods.families import bounded, classes, counts, custom, normal, quantile, zeros
 from tfbayes.likelihoods.families.family import Family
 
 # Results and `.keras` files store these names.
@@ -27,12 +27,13 @@ FAMILIES = {
     "hurdle_negative_binomial": zeros.HURDLE_NEGATIVE_BINOMIAL,
     "ordinal": classes.ORDINAL,
     "categorical": classes.CATEGORICAL,
+    "quantile": quantile.QUANTILE,
 }
 # These are log-concave in the predictor, so a regression's coefficients have one mode.
 LOG_CONCAVE = frozenset(
     {"gaussian", "lognormal", "gamma", "weibull", "poisson", "negative_binomial"}
     | {"bernoulli", "binomial", "ordinal", "categorical", "hurdle_poisson", "hurdle_gamma"}
-    | {"hurdle_lognormal"}
+    | {"hurdle_lognormal", "quantile"}
 )
 
 
