@@ -17,7 +17,8 @@ class Case(NamedTuple):
 def survival(table, time, terms, family, observed):
     """`observed` is the value of the column `status` for a row that is not censored."""
     in_r = f"Surv({time}, status == {observed}) ~ {terms}"
-    return Case("survreg", table, f"{time} ~ {terms}", family, in_r, {"observed": observed})
+    fitter = "coxph" if family == "cox" else "survreg"
+    return Case(fitter, table, f"{time} ~ {terms}", family, in_r, {"observed": observed})
 
 
 def binomial(fitter, table, successes, trials, terms):
@@ -51,6 +52,16 @@ CASES = [
     Case("glm", "datasets/InsectSprays", "count ~ 0 + spray", "poisson"),
     Case("glm", "MASS/Insurance", "Claims ~ Group + Age + offset(log(Holders))", "poisson"),
     Case("glm", "datasets/trees", "Volume ~ log(Girth) + log(Height)", "gamma"),
+    Case("glm", "MASS/Pima.tr", "type ~ glu + bmi", "bernoulli", None, {"link": "probit"}),
+    Case(
+        "glm",
+        "carData/Cowles",
+        "volunteer ~ sex + extraversion",
+        "bernoulli",
+        None,
+        {"link": "cloglog"},
+    ),
+    Case("glm", "datasets/warpbreaks", "breaks ~ tension", "poisson", None, {"link": "identity"}),
     Case("glm.nb", "MASS/quine", "Days ~ Eth * Sex + Age", "negative_binomial"),
     Case("lmer", "lme4/sleepstudy", "Reaction ~ Days + (1 | Subject)"),
     Case("lmer", "lme4/sleepstudy", "Reaction ~ Days + (Days | Subject)"),
@@ -71,4 +82,6 @@ CASES = [
     survival("survival/cancer", "time", "age * sex", "weibull", 2),
     survival("survival/veteran", "time", "celltype + karno", "weibull", 1),
     survival("survival/veteran", "time", "C(trt) * karno + age", "lognormal", 1),
+    survival("survival/cancer", "time", "age + sex", "cox", 2),
+    survival("survival/veteran", "time", "celltype + karno", "cox", 1),
 ]

@@ -12,6 +12,7 @@ fit <- function(case) {
   data <- read.csv(case$path, stringsAsFactors = TRUE)
   formula <- as.formula(case$formula)
   family <- families[[case$family]]
+  if (!is.null(case$options$link)) family <- get(family$family)(case$options$link)
   model <- switch(case$fitter,
     lm = lm(formula, data),
     glm = glm(formula, family, data),
@@ -19,11 +20,16 @@ fit <- function(case) {
     lmer = lmer(formula, data, control = lmerControl("bobyqa")),
     glmer = glmer(formula, data, family, control = glmerControl("bobyqa")),
     gam = gam(formula, family, data, method = "REML"),
-    survreg = survreg(formula, data, dist = case$family, x = TRUE)
+    survreg = survreg(formula, data, dist = case$family, x = TRUE),
+    coxph = coxph(formula, data, x = TRUE)
   )
   if (case$fitter == "gam") {
     curve <- predict(model, se.fit = TRUE)
     return(list(x = model.matrix(model), estimates = c(curve$fit), errors = c(curve$se.fit)))
+  }
+  if (case$fitter == "coxph") {  # The partial likelihood says nothing of an intercept.
+    errors <- c(1e9, sqrt(diag(vcov(model))))
+    return(list(x = cbind(1, model$x), estimates = c(0, coef(model)), errors = errors))
   }
   is_mixed <- inherits(model, "merMod")
   estimates <- if (is_mixed) fixef(model) else coef(model)

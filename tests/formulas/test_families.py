@@ -91,7 +91,8 @@ FAMILIES |= {
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "family", [name for name, each in families.FAMILIES.items() if each.suits_formulas]
+    "family",
+    [name for name, each in families.FAMILIES.items() if each.suits_formulas and name != "cox"],
 )
 def test_a_family_recovers_its_parameters(family):
     rng, (simulate, own) = np.random.default_rng(0), FAMILIES[family]

@@ -94,6 +94,7 @@ IN_SCIPY = {
     "heteroscedastic": (lambda eta: st.norm(eta, np.logaddexp(0, -eta) + 1e-6), [0.5]),
     "gamma": (lambda eta, shape: st.gamma(shape, scale=np.exp(eta) / shape), [0.5, 2]),
     "weibull": (lambda eta, shape: st.weibull_min(shape, scale=np.exp(eta)), [0.5, 1.5]),
+    "cox": (lambda eta: st.weibull_min(1.5, scale=np.exp(-eta / 1.5)), [0.5]),
     "beta": (beta, [-1, 40]),
     "bernoulli": (lambda eta: Listed(expit([-eta, eta])), [-69]),
     "binomial": (lambda eta: st.binom(300, expit(eta)), [0.5]),
@@ -187,7 +188,7 @@ def of_family(name):
     family = FAMILIES[name]
 
     def make(eta, *own):
-        given = {"trials": 300, "cutpoints": CUTS, "scale": 2}
+        given = {"trials": 300, "cutpoints": CUTS, "scale": 2, "baseline": [1.5] * 3}
         needs = {family.needs: tf.constant(given[family.needs], eta.dtype)} if family.needs else {}
         if family.outputs_per_value != 1:
             eta = tf.stack([eta, -eta] if family.outputs_per_value else [-eta, eta, -eta])

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The fit does not match")
 each_family = pytest.mark.parametrize(
     "name", [name for name, each in FAMILIES.items() if each.suits_formulas]
 )
-NEEDED = {"trials": 7, "cutpoints": [-0.5, 0.7], "scale": 0.5}
+NEEDED = {"trials": 7, "cutpoints": [-0.5, 0.7], "scale": 0.5, "baseline": [1, 2, 1.5]}
 
 
 def laplace(model):

@@ -16,6 +16,7 @@ from tfbayes.data.rows.nests import Batch, require_some_weight
 from tfbayes.data.rows.rows import Given, Rows
 from tfbayes.data.table import require_columns
 from tfbayes.errors import ModelError
+from tfbayes.formulas.bounds import with_bounds
 from tfbayes.formulas.expressions.variable import Training
 from tfbayes.formulas.specification import Specification, as_table, response_code, usable_rows
 from tfbayes.formulas.terms.columns import learn_variables
@@ -80,7 +81,8 @@ class TableEncoder(Encoder):
         # Every part of a stream has the masks that its sample has, so that all take one program.
         sides = self._extra("censored", self.training.frame)
         signs = () if sides is None else (("above", 1), ("below", -1))
-        return {k: tf.zeros(len(y), tf.bool) for k, sign in signs if np.any(sides == sign)} | rows
+        rows = {k: tf.zeros(len(y), tf.bool) for k, sign in signs if np.any(sides == sign)} | rows
+        return with_bounds(rows, self._extra("upper", frame), self._extra("entry", frame))
 
     def _extra(self, name: str, frame: pd.DataFrame) -> pd.Series | None:
         given = self._spec.extra_columns.get(name)

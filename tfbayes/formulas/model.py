@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes.annotations import Distribution, Nest, Stored, Values
-from tfbayes.data.rows.nests import Batch, as_arrays, length
+from tfbayes.data.rows.nests import Batch, as_arrays, censored_sides, length
 from tfbayes.data.rows.rows import Given, Rows
 from tfbayes.diagnostics.verdict import Diagnostics
 from tfbayes.errors import ModelError
@@ -15,6 +15,7 @@ from tfbayes.formulas.coordinates.layout import RegressionLayout, stacked, unsta
 from tfbayes.formulas.encoder import TableEncoder
 from tfbayes.formulas.linear_predictor import LinearPredictor
 from tfbayes.formulas.parameters import conflict, defaults
+from tfbayes.formulas.parameters.baseline import Baseline
 from tfbayes.formulas.parameters.component import Component, Estimates, Positive
 from tfbayes.formulas.parameters.fixed import Cutpoints
 from tfbayes.formulas.parameters.priors import Priors
@@ -43,7 +44,7 @@ class FormulaModel:
         given: The table's rows, and `rows` the same once encoded.
         main: The response's linear predictors: one, or one for each class but the first.
         auxiliary: Each of the family's own parameters, as a linear predictor or as a constant.
-        typical: A rough estimate of each auxiliary parameter, and of any cutpoints.
+        typical: A rough estimate of each auxiliary parameter, and of any cutpoints or baseline.
         components: All the parameters, in the order in which they depend on one another.
     """
 
@@ -83,6 +84,15 @@ class FormulaModel:
         self.components += [each for each in self.auxiliary.values() if isinstance(each, Positive)]
         if self.family.needs == "cutpoints":
             self.components.append(self._cutpoints())
+        if self.family.needs == "baseline":
+            is_event = censored_sides(self.rows.sample) < 1
+            if "upper" in self.rows.sample:
+                is_event |= np.asarray(self.rows.sample["upper"]) > self.response.y
+            self._baseline = Baseline(
+                Response(self.response.y[is_event], weights[is_event]), priors
+            )
+            self.components.append(self._baseline)
+            self.typical["baseline"] = self._baseline.rough
         if self.family.needs == "scale":
             self.working_scale = self._working_scale(x["fixed"].shape[1])
         priors.refuse_unknown()
@@ -102,6 +112,14 @@ class FormulaModel:
     @property
     def processes(self) -> list[Process]:
         return [each for each in self.components if isinstance(each, Process)]
+
+    def shared(self, values: Values) -> Nest:
+        """The vector that all rows share beside their channels: any cutpoints, or any baseline."""
+        return (
+            values[needs]
+            if (needs := self.family.needs) in ("cutpoints", "baseline")
+            else np.zeros(0)
+        )
 
     def class_counts(self) -> np.ndarray:
         """The weight of each class plus one half, so that an empty class has finite log odds."""
@@ -197,7 +215,7 @@ class FormulaModel:
         main = [each(values, x) for each in self.main]
         if MOVES in x:
             main[0] += tf.gather(values[MOVES], x[MOVES])
-        return self._arguments(main, own, values.get("cutpoints"), x)
+        return self._arguments(main, own, self.shared(values), x)
 
     def channels(self, values: Values, x: Arrays) -> np.ndarray:
         """The channels' values at one point, as [channel, row]."""
@@ -210,28 +228,30 @@ class FormulaModel:
                 rows.append(np.full(length(x), self.links[name].forward(values[name])))
         return np.array(rows)
 
-    def slopes(self, channels: Nest, cutpoints: Nest, rows: Batch) -> tuple[float, np.ndarray]:
+    def slopes(self, channels: Nest, shared: Nest, rows: Batch) -> tuple[float, np.ndarray]:
         """The weighted log likelihood of `rows` at these channels, and its gradient in them."""
 
-        def graph(channels: tf.Tensor, cutpoints: tf.Tensor, rows: Batch) -> tuple:
+        def graph(channels: tf.Tensor, shared: tf.Tensor, rows: Batch) -> tuple:
             main, others = (k := tf.unstack(channels))[: len(self.main)], k[len(self.main) :]
             own = {k: self.links[k].inverse(row) for k, row in zip(self.links, others, strict=True)}
-            terms = self._log_prob(rows, *self._arguments(main, own, cutpoints, rows["x"]))
+            terms = self._log_prob(rows, *self._arguments(main, own, shared, rows["x"]))
             total = tf.reduce_sum(terms * rows.get("row_weights", 1))
             return total, tf.gradients(total, channels)[0]
 
-        total, slopes = self.cache.program("slopes", graph, "light")(channels, cutpoints, rows)
+        total, slopes = self.cache.program("slopes", graph, "light")(channels, shared, rows)
         return float(total), slopes.numpy()
 
     def _arguments(
-        self, main: list, own: Values, cutpoints: Nest, x: Arrays
+        self, main: list, own: Values, shared: Nest, x: Arrays
     ) -> tuple[tf.Tensor, Values]:
         """The family's predictor, and its other arguments by name."""
         if (needs := self.family.needs) == "scale":
             scale, own = self.working_scale, {"quantile": self.spec.quantile}
             own |= {"scale": scale.at(x["fixed"]), "smoothing": float(scale.smoothing)}
+        elif needs == "baseline":
+            own = {needs: shared, "knots": self._baseline.knots}
         elif needs:
-            own = own | {needs: cutpoints if needs == "cutpoints" else x[needs]}
+            own = own | {needs: shared if needs == "cutpoints" else x[needs]}
         if self.family.has_output_per_class:  # The first class is the baseline.
             return tf.pad(tf.stack(main, -1), [[0, 0], [1, 0]]), own
         return main[0], own

@@ -44,8 +44,8 @@ class _Fit:
 
     def __init__(self, model: FormulaModel, known: Values) -> None:
         rows, self.model = model.rows.weighted_sample(), model
-        self.x, self.cutpoints = as_arrays(rows["x"]), model.typical.get("cutpoints", np.zeros(0))
-        self.slopes = slopes_at(model, rows, self.cutpoints)
+        self.x, self.shared = as_arrays(rows["x"]), model.shared(model.typical)
+        self.slopes = slopes_at(model, rows, self.shared)
         self.row_weights = row_weights(rows)
         self.sources = [*model.main, *model.auxiliary.values()]
         self.channels = [Channel(source, self.x, model, known) for source in self.sources]
@@ -197,9 +197,9 @@ class _Fit:
             noise = {"scale": _NOISE, "typical": found[_NOISE]["value"]}
             matrix = main.fixed_matrix(self.x) @ own["root"]
             own["saturated"] = noise | _saturation(matrix, *self._working(0)[:2])
-        if len(self.cutpoints):
+        if len(self.shared):
             unit = min(2 / model.encoder.training.weights.sum() ** 0.5, 1.0)
-            found["cutpoints"] = {"value": self.cutpoints, "unit": unit}
+            found[str(model.family.needs)] = {"value": self.shared, "unit": unit}
         return found
 
 

@@ -48,6 +48,11 @@ class RegressionPredictor(Predictor):
         return as_table(x, "x")
 
     def censoring(self, x: Any, y: np.ndarray) -> np.ndarray | None:
+        if self.model.spec.extra_columns.keys() & {"upper", "entry"}:
+            raise ModelError(
+                "Scores know nothing of the model's upper or entry. Use loo or, for rows that have "
+                "neither, pass censored, or censored=False."
+            )
         name = self.model.spec.extra_columns.get("censored")
         if isinstance(name, str) and name in picking.column_names(x):
             return picking.column(x, name).to_numpy()

@@ -46,6 +46,8 @@ def regression(
     trials: Any = None,
     known_sd: Any = None,
     censored: Any = None,
+    upper: str | None = None,
+    entry: str | None = None,
     row_weights: Any = None,
     missing: str = "refuse",
     covariances: Any = None,
@@ -64,7 +66,7 @@ def regression(
             "binomial", "beta_binomial", "poisson", "negative_binomial", "ordinal", "categorical",
             "zero_inflated_poisson", "zero_inflated_negative_binomial", "zero_one_inflated_beta",
             "hurdle_poisson", "hurdle_negative_binomial", "hurdle_gamma", "hurdle_lognormal",
-            "quantile", or a `Family` of your own.
+            "quantile", "cox", or a `Family` of your own.
         link: "identity", "log", "logit", "probit" or "cloglog", in place of the family's own.
         quantile: The one that family="quantile" predicts. It then stands for the mean of `y`.
         priors: TFP distributions by the names of parameters, or of single coefficients, as in
@@ -74,6 +76,10 @@ def regression(
         known_sd: Each row's known noise, in place of `noise_scale`, such as the standard errors in
             a meta-analysis. It is given as `trials` are.
         censored: A column's name or an array, as for `Model`.
+        upper: A column's name. Where it exceeds `y`, the truth lies above `y` and up to it, which
+            may be infinite. Elsewhere it equals `y`.
+        entry: A column's name. A row is in the table only because its truth lies above this, as a
+            patient is who survived until joining a study.
         row_weights: A column's name or an array, as for `Model`.
         missing: "drop" leaves out the rows that have a missing value, and says how many.
         covariances: By a group's column, the known covariance of its levels, such as a phylogeny's,
@@ -87,6 +93,10 @@ def regression(
     extra = _extra_columns(
         trials=trials, known_sd=known_sd, censored=censored, row_weights=row_weights
     )
+    for name, column in _extra_columns(upper=upper, entry=entry).items():
+        if not isinstance(column, str):
+            raise ModelError(f"{name} must be the name of a column. Put its values in the table.")
+        extra[name] = column
     _check_family(family, link, extra)
     if options.probability("quantile", quantile) != 0.5 and family != "quantile":
         raise ModelError('quantile belongs to family="quantile". Pass that too, or leave it out.')
@@ -113,6 +123,8 @@ def _check_family(name: Any, link: Any, extra: dict[str, Any]) -> None:
         raise ModelError(
             f'family="quantile" takes no {given}. Choose a family that models all of y.'
         )
+    if family.classes and extra.keys() & {"upper", "entry"}:
+        raise ModelError(f"upper and entry are for numbers, and family={name!r} has classes.")
     if "known_sd" in extra and name not in ("gaussian", "student"):
         raise ModelError(
             'known_sd is for family="gaussian" or "student". Take the logs of ratios first.'

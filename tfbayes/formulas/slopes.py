@@ -23,9 +23,9 @@ def is_normal(model: FormulaModel) -> bool:
     return (model.family.of_log_y or model.family).is_normal and not is_censored
 
 
-def slopes_at(model: FormulaModel, rows: Batch, cutpoints: Nest) -> Slopes:
+def slopes_at(model: FormulaModel, rows: Batch, shared: Nest) -> Slopes:
     if not is_normal(model):
-        return partial(model.slopes, cutpoints=cutpoints, rows=rows)
+        return partial(model.slopes, shared=shared, rows=rows)
     y = np.log(rows["y"]) if model.family.of_log_y else np.asarray(rows["y"])
     weights = np.asarray(rows["row_weights"]) if "row_weights" in rows else np.ones(len(y))
     constant = 0.5 * math.log(2 * math.pi) * weights.sum()

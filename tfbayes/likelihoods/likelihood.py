@@ -13,6 +13,7 @@ from tfbayes.annotations import Distribution, Nest, Values
 from tfbayes.data.rows.nests import Batch, length
 from tfbayes.errors import ModelError
 from tfbayes.likelihoods.distributions.base import Tailed
+from tfbayes.likelihoods.special import log1mexp
 from tfbayes.likelihoods.support import log_prob_inside, unwrapped
 from tfbayes.likelihoods.tails import is_discrete, log_tail
 from tfbayes.runtime.compiled.program import ProgramCache
@@ -164,15 +165,24 @@ def _censored_log_prob(distribution: Distribution, rows: Batch) -> tf.Tensor:
     exact = y if is_discrete(own) else tf.where(tf.reduce_any([*masks.values()], 0), middle, y)
     log_prob = row_log_prob(distribution, exact)
     for side, applies in masks.items():
-        try:
-            mass = log_tail(own, tf.where(applies, y, middle), side)
-        except NotImplementedError as error:
-            raise ModelError(
-                f"censored needs the CDF of the {type(own).__name__} likelihood, which TFP does "
-                "not give. Choose another distribution."
-            ) from error
-        log_prob = tf.where(rows[side], tf.cast(tf.reshape(mass, [-1]), log_prob.dtype), log_prob)
-    return log_prob
+        mass = _tail(own, tf.where(applies, y, middle), side)
+        if side == "above" and "upper" in rows:
+            is_closed = rows["upper"] > rows["y"]
+            beyond = _tail(own, tf.where(is_closed, rows["upper"], middle), side)
+            gap = tf.where(is_closed, beyond - mass, -tf.ones_like(mass))
+            mass += tf.where(is_closed, log1mexp(gap), tf.zeros_like(mass))
+        log_prob = tf.where(rows[side], tf.cast(mass, log_prob.dtype), log_prob)
+    return log_prob - _tail(own, rows["entry"], "above") if "entry" in rows else log_prob
+
+
+def _tail(distribution: Distribution, y: tf.Tensor, side: str) -> tf.Tensor:
+    try:
+        return tf.reshape(log_tail(distribution, y, side), [-1])
+    except NotImplementedError as error:
+        raise ModelError(
+            f"censored needs the CDF of the {type(distribution).__name__} likelihood, which TFP "
+            "does not give. Choose another distribution."
+        ) from error
 
 
 def _middle(distribution: Distribution, y: tf.Tensor) -> tf.Tensor:

@@ -197,7 +197,9 @@ class Problem(Generic[Structure]):
         observed = self.in_memory().observed
         rows = batch_of(observed.data)
         point = {name: value[None].numpy() for name, value in self.parameters.near_start().items()}
-        y, soft_labels = rows["y"].numpy(), np.asarray(rows.get("soft_labels", ()))
+        # Like soft labels, these are a part of the response that compared models must share.
+        bounds = np.transpose([rows[key] for key in ("upper", "entry") if key in rows])
+        y, soft_labels = rows["y"].numpy(), np.asarray(rows.get("soft_labels", bounds))
         kinds = DrawsForecast(observed.likelihood, point, None, rows["x"]).is_probability(y)
         weights, sides = nests.row_weights(rows), nests.censored_sides(rows)
         scored = Scored(self.predictor.observed(y), weights, sides, kinds, soft_labels)

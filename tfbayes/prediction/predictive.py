@@ -129,6 +129,11 @@ class Predictive(Picklable):
         )
         return low, high
 
+    def quantile(self, prob: float = 0.5) -> np.ndarray:
+        """The value that a new `y` stays under with probability `prob`, such as a median time."""
+        levels = np.array([options.probability("prob", prob)])
+        return self._names.labelled(self._forecast.quantiles(levels))[0]
+
     def mean_interval(self, prob: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The central interval `(low, high)` for the mean of `y`, or for class probabilities."""
         prob = options.probability("prob", prob)

@@ -12,7 +12,7 @@ from tfbayes.errors import ModelError
 
 # Encoded rows, by name: "x", "y", and whichever of the other `ROW_KEYS` apply.
 Batch = dict[str, Nest]
-ROW_KEYS = ("x", "y", "row_weights", "soft_labels", "above", "below")
+ROW_KEYS = ("x", "y", "row_weights", "soft_labels", "above", "below", "upper", "entry")
 _MOST_COPIES = 2**14
 
 

@@ -153,7 +153,7 @@ class Marginal:
         return self._replicas.sum(self._replicas.everywhere(own))
 
     def slopes(self, values: Values, rows: Batch) -> Slopes:
-        return slopes_at(self.model, rows, values.get("cutpoints", np.zeros(0)))
+        return slopes_at(self.model, rows, self.model.shared(values))
 
     def _row_curvature(self, here: _Joint, rows: Batch, matrix: Nest) -> scipy.sparse.sparray:
         """The positive part of each row's curvature, so that the whole can be factored."""

@@ -30,7 +30,7 @@ class Expansion(NamedTuple):
 def expansion(model: FormulaModel, predictor: LinearPredictor, values: Values) -> Expansion:
     rows, sources = model.rows.weighted_sample(), [*model.main, *model.auxiliary.values()]
     x, place = as_arrays(rows["x"]), sources.index(predictor)
-    slopes = slopes_at(model, rows, values.get("cutpoints", np.zeros(0)))
+    slopes = slopes_at(model, rows, model.shared(values))
     channels = model.channels(values, x)
 
     def weights_at(channels: np.ndarray) -> np.ndarray:

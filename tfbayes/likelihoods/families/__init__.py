@@ -1,6 +1,15 @@
 """The table of families. Keras layers use it, so this folder imports nothing above `ops`."""
 
-from tfbayes.likelihoods.families import bounded, classes, counts, custom, normal, quantile, zeros
+from tfbayes.likelihoods.families import (
+    bounded,
+    classes,
+    counts,
+    cox,
+    custom,
+    normal,
+    quantile,
+    zeros,
+)
 from tfbayes.likelihoods.families.family import Family
 
 # Results and `.keras` files store these names.
@@ -12,6 +21,7 @@ FAMILIES = {
     "multivariate_gaussian": normal.MULTIVARIATE_GAUSSIAN,
     "gamma": bounded.GAMMA,
     "weibull": bounded.WEIBULL,
+    "cox": cox.COX,
     "beta": bounded.BETA,
     "zero_one_inflated_beta": zeros.ZERO_ONE_INFLATED_BETA,
     "hurdle_gamma": zeros.HURDLE_GAMMA,
@@ -33,7 +43,7 @@ FAMILIES = {
 LOG_CONCAVE = frozenset(
     {"gaussian", "lognormal", "gamma", "weibull", "poisson", "negative_binomial"}
     | {"bernoulli", "binomial", "ordinal", "categorical", "hurdle_poisson", "hurdle_gamma"}
-    | {"hurdle_lognormal", "quantile"}
+    | {"hurdle_lognormal", "quantile", "cox"}
 )
 
 

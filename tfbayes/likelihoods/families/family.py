@@ -124,7 +124,7 @@ class Family:
     parameters: Mapping[str, Auxiliary] = field(default_factory=dict)
     support: Support = REAL
     classes: Literal["two", "ordered", "unordered"] | None = None
-    needs: Literal["trials", "cutpoints", "known_sd", "scale"] | None = None
+    needs: Literal["trials", "cutpoints", "known_sd", "scale", "baseline"] | None = None
     information_root: Callable[..., tf.Tensor] | None = None
     outputs_per_value: int | None = 1
     is_normal: bool = False

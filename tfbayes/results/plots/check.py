@@ -75,6 +75,8 @@ def _survival(
     """Compare the replicates, which are not censored, with the data's Kaplan-Meier curve."""
     import scipy.stats  # Slow to import.
 
+    if "upper" in rows or "entry" in rows:
+        raise ModelError('plot("check") takes no intervals and no late entry. Use loo.')
     if "above" in rows and "below" in rows:
         raise ModelError('plot("check") takes rows that are censored on one side only. Use loo.')
     sign = 1 if "above" in rows else -1
