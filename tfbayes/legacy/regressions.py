@@ -62,7 +62,7 @@ def _prior(kind: str, **numbers: Stored) -> Stored:
 
 def _starts(model: FormulaModel) -> Stored:
     """Each predictor's level and unit by its prefix, and the "typical" auxiliary parameters."""
-    name, (y, weights) = model.spec.family_name, model.response
+    name, (y, weights) = str(model.spec.family_name), model.response
 
     def moments(values: np.ndarray) -> tuple[float, float]:
         mean = np.average(values, weights=weights)
@@ -141,7 +141,7 @@ def _levels(term: Nest, rows: np.ndarray) -> np.ndarray:
 
 
 def _terms_of(predictor: LinearPredictor, x: Nest, unit: float) -> list[Nest]:
-    mean, root = predictor.fixed.rough_prior if predictor.fixed else (np.zeros(0), np.eye(0))
+    mean, root = predictor.fixed.as_normal(False) if predictor.fixed else (np.zeros(0), np.eye(0))
     terms = [_term(predictor.fixed_matrix(x), len(mean), mean, np.diag(root) ** 2)]
     for each, effects in predictor.effects.items():
         arrays = predictor.own(each, x)

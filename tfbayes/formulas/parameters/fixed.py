@@ -133,10 +133,16 @@ class Coefficients(Component):
     @cached_property
     def rough_prior(self) -> tuple[np.ndarray, np.ndarray]:
         """A normal on the centred vector: its mean, and R such that R'R is its precision."""
+        return self.as_normal(with_intercept=True)
+
+    def as_normal(self, with_intercept: bool) -> tuple[np.ndarray, np.ndarray]:
+        """`rough_prior`. The pilot of earlier files left out the user's prior on the intercept."""
         (means, sds), wide = map(np.array, self._default), self._marginal_sds.copy()
         moves, rows = np.zeros(len(means)), np.eye(len(means))
         for places, prior in self._given:
-            if isinstance(prior, tfd.Normal):
+            if isinstance(prior, tfd.Normal) and (
+                with_intercept or not (self.names[0] and 0 in places)
+            ):
                 moves[places], wide[places] = prior.mean() - means[places], prior.stddev()
                 rows[places] = self.uncentring()[places]
         mixing = np.eye(len(sds)) if self._mixing is None else self._mixing
