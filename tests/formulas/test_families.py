@@ -89,6 +89,7 @@ FAMILIES |= {
 }
 
 
+# A Cox model's parameters depend on its knots, so `test_survival.py` recovers those.
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "family",

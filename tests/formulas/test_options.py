@@ -45,6 +45,7 @@ def assert_near(found, estimates, errors):
         ("y", "gaussian", "log", sm.families.Gaussian(links.Log())),
     ],
 )
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The .* link function does not respect")
 def test_a_link_agrees_with_maximum_likelihood(y, family, link, theirs):
     start = theirs.link(TABLE[y].mean()), 0
@@ -83,14 +84,14 @@ def test_articles_with_a_formula_for_the_zeros(family):
     assert draws.mean() == pytest.approx(fit.predict(table).mean().mean(), 0.02)
 
 
-def skewed(median, noise, shift):
+def shifted(median, noise, shift):
     return tfd.Normal(median + shift, noise)
 
 
 @pytest.mark.slow
 def test_a_family_of_ones_own_is_the_named_one_in_formulas_and_networks():
     priors = {"noise": tfd.HalfNormal(2), "shift": tfd.Normal(0, 1e-3)}
-    own = tb.Family(skewed, link="log", parameters=priors)
+    own = tb.Family(shifted, link="log", parameters=priors)
     named = line_of(laplace(tb.regression("y ~ x", TABLE, link="log")))
     fit = pickle.loads(pickle.dumps(laplace(tb.regression("y ~ x", TABLE, family=own))))
     assert_near(line_of(fit), named["mean"].to_numpy(), named["sd"].to_numpy())
@@ -147,4 +148,4 @@ def test_what_makes_no_sense_is_refused(options, words):
 
 def test_a_family_that_lacks_a_parameter_is_refused():
     with pytest.raises(tb.ModelError, match="by keyword"):
-        tb.Family(skewed)
+        tb.Family(shifted)

@@ -53,7 +53,6 @@ def test_intervals_cover_the_true_slope(quantile, noise, growth):
         )
         found.append(share_below((z, 1 + growth * z), table, quantile))
     scores, narrower = st.norm.ppf(np.transpose(found))
-    print(np.sqrt(np.mean(scores**2)), np.mean(np.abs(scores) < 1.645), narrower.std())
     assert 0.6 < np.sqrt(np.mean(scores**2)) < 1.25 < np.sqrt(np.mean(narrower**2))
     assert np.mean(np.abs(scores) < 1.645) > 0.77
 

@@ -28,7 +28,7 @@ def test_the_density_the_tails_the_draws_and_the_moments_are_of_one_distribution
     assert float(own.cdf(np.exp(0.1))) == pytest.approx(-np.expm1(-np.exp(-0.5)))
     mean, square = (np.trapezoid(density * times**k, times) for k in (1, 2))
     np.testing.assert_allclose([own.mean(), own.variance()], [mean, square - mean**2], 0.01)
-    assert st.kstest(own.sample(20_000, seed=(0, 1)), own.cdf).pvalue > 1e-4
+    assert st.kstest(own.cdf(own.sample(20_000, seed=(0, 1))).numpy(), "uniform").pvalue > 1e-4
 
 
 @pytest.mark.slow
@@ -66,6 +66,7 @@ def test_late_entry_under_a_bathtub_hazard_has_the_partial_likelihoods_ratio():
     assert gap(entry="entry") < 0.4 < gap()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [k for k, v in FAMILIES.items() if v.suits_formulas and not v.classes]
 )

@@ -61,7 +61,15 @@ def fingerprint(model):
     return np.r_[problem.parameters.log_prior(values, problem.data["constants"]) + log_det, rows]
 
 
-@each_family
+# A family with excess zeros joins two that are tried without it.
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * name.startswith(("hurdle", "zero")))
+        for name, each in FAMILIES.items()
+        if each.suits_formulas
+    ],
+)
 def test_origin_and_units_change_no_prediction(name):
     table, options = simulated(name, 120)
     own = [f"{key} ~ x * kind" for key in FAMILIES[name].parameters][:1]

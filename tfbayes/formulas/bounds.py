@@ -9,7 +9,7 @@ from tfbayes.data.rows.nests import Batch, censored_sides
 
 
 def with_bounds(rows: Batch, upper: pd.Series | None, entry: pd.Series | None) -> Batch:
-    """Add "upper" and "entry". An interval counts as "above" `y`, and no other "upper" exceeds it."""
+    """Add "upper" and "entry". An interval counts as "above" `y`. In other rows "upper" is `y`."""
     if upper is None and entry is None:
         return rows
     y, sides, found = rows["y"].numpy(), censored_sides(rows), {}

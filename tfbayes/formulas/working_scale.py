@@ -67,7 +67,7 @@ class WorkingScale(NamedTuple):
 
 
 def _widest(columns: np.ndarray, weights: np.ndarray, spreads: np.ndarray) -> float:
-    """The top eigenvalue of the slope's variance over the curvature, at scales of root `spreads`."""
+    """The top eigenvalue of the slope's variance over the curvature, at the `spreads`' roots."""
     design = np.c_[np.ones(len(columns)), columns] * np.sqrt(weights / spreads**1.5)[:, None]
     basis = scipy.linalg.orth(design / (np.linalg.norm(design, axis=0) + 1e-300), 1e-11)
     return np.linalg.eigvalsh(basis.T * np.sqrt(spreads) @ basis)[-1]
@@ -81,7 +81,7 @@ def _quantiles(values: np.ndarray, weights: np.ndarray, levels: Nest) -> np.ndar
 
 
 def _tilt(sizes: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The slopes of a log-logistic regression of the residuals' sizes, shrunk as chance warrants."""
+    """The slopes of a log-logistic regression of the residuals' sizes, shrunk, and the limits."""
     shares, slopes, limits = weights / weights.sum(), np.zeros(columns.shape[1]), np.zeros(2)
     centred = np.sqrt(shares)[:, None] * (columns - shares @ columns)
     norms = np.linalg.norm(centred, axis=0) + 1e-300

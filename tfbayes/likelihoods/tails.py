@@ -198,8 +198,11 @@ def _binomial(k: tf.Tensor, trials: tf.Tensor, logit: tf.Tensor) -> Tails:
 
 def _beta_binomial(k: tf.Tensor, trials: tf.Tensor, a: tf.Tensor, b: tf.Tensor) -> Tails:
     """By a sum over every count up to the most trials."""
-    counts, last = tf.range(tf.reduce_max(trials) + 1), trials[..., None]
-    terms = tfd.BetaBinomial(last, a[..., None], b[..., None]).log_prob(tf.minimum(counts, last))
+    counts, lgamma = tf.range(tf.reduce_max(trials) + 1), tf.math.lgamma
+    last, a, b = (each[..., None] for each in (trials, a, b))
+    rest = tf.maximum(last - counts, 0)
+    terms = lgamma(counts + a) - lgamma(counts + 1) + lgamma(rest + b) - lgamma(rest + 1)
+    terms += lgamma(last + 1) - lgamma(last + a + b) + lgamma(a + b) - lgamma(a) - lgamma(b)
     sides = counts <= k[..., None], counts > k[..., None]
     kept = (tf.where(side & (counts <= last), terms, IMPOSSIBLE) for side in sides)
     return Tails(*(tf.reduce_logsumexp(each, -1) for each in kept))

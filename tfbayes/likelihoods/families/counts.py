@@ -16,6 +16,16 @@ def _beta_binomial(eta: tf.Tensor, shape: tf.Tensor, trials: tf.Tensor) -> Distr
     return tfd.BetaBinomial(trials, shape * tf.sigmoid(eta), shape * tf.sigmoid(-eta))
 
 
+def _beta_binomial_density(
+    y: tf.Tensor, eta: tf.Tensor, shape: tf.Tensor, trials: tf.Tensor
+) -> tf.Tensor:
+    shape = tf.minimum(shape, _LARGEST_SHAPE)
+    a, b, rest = shape * tf.sigmoid(eta), shape * tf.sigmoid(-eta), trials - y
+    ways = lgamma(trials + 1) - lgamma(y + 1) - lgamma(rest + 1)
+    sides = lgamma(y + a) - lgamma(a) + lgamma(rest + b) - lgamma(b)
+    return ways + sides + lgamma(shape) - lgamma(trials + shape)
+
+
 def _binomial(y: tf.Tensor, eta: tf.Tensor, trials: tf.Tensor) -> tf.Tensor:
     ways = lgamma(trials + 1) - lgamma(y + 1) - lgamma(trials - y + 1)
     return y * eta - trials * tf.nn.softplus(eta) + ways
@@ -37,7 +47,12 @@ BINOMIAL = Family(
     log_density=_binomial,
 )
 BETA_BINOMIAL = Family(
-    _beta_binomial, "logit", shape_parameter(lambda response: 10.0), COUNT, needs="trials"
+    _beta_binomial,
+    "logit",
+    shape_parameter(lambda response: 10.0),
+    COUNT,
+    needs="trials",
+    log_density=_beta_binomial_density,
 )
 POISSON = Family(
     lambda eta: tfd.Poisson(log_rate=eta),

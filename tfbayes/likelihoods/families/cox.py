@@ -18,8 +18,8 @@ _WEIGHTS = np.exp(_NODES - np.exp(_NODES)) / np.exp(_NODES - np.exp(_NODES)).sum
 class ProportionalHazards(Tailed):
     """A time whose log cumulative hazard is `eta` plus a quadratic spline in log time.
 
-    As in Royston and Parmar (2002), the spline is straight beyond its `knots`. It is 0 at the middle
-    one. Its slopes at the knots are the `baseline`, each the shape of a Weibull there.
+    As in Royston and Parmar (2002), the spline is straight beyond its `knots`. It is 0 at the
+    middle one. Its slopes at the knots are the `baseline`, each the shape of a Weibull there.
     """
 
     stated_support = POSITIVE

@@ -40,12 +40,12 @@ class Family:
                 "Family takes a function, and a dict of priors, as in Family(lambda mean, scale: "
                 'tfd.Laplace(mean, scale), parameters={"scale": tfd.HalfNormal(1)}).'
             )
-        self._distribution, self._priors = distribution, dict(parameters or {})
-        self._link = options.choice("link", link, family.LINKS)
-        self._at_one_point(table_row(self))
+        self.distribution, self.parameters = distribution, dict(parameters or {})
+        self.link = options.choice("link", link, family.LINKS)
+        self._try_once()
 
-    def _at_one_point(self, row: family.Family) -> None:
-        none = family.Response(np.zeros(0), np.zeros(0))
+    def _try_once(self) -> None:
+        row, none = table_row(self), family.Response(np.zeros(0), np.zeros(0))
         own = {k: tf.constant(v.typical(none), tf.float64) for k, v in row.parameters.items()}
         try:
             found = row.distribution(tf.constant([0.5, 0.5], tf.float64), **own)
@@ -61,18 +61,18 @@ class Family:
             )
 
     def __repr__(self) -> str:
-        return f"Family(link={self._link!r}, parameters={list(self._priors)})"
+        return f"Family(link={self.link!r}, parameters={list(self.parameters)})"
 
 
 def table_row(own: Family) -> family.Family:
     """The user's family in the form that the named ones have."""
-    inverse = family.LINKS[own._link].inverse
+    inverse = family.LINKS[own.link].inverse
 
     def distribution(eta: tf.Tensor, **others: tf.Tensor) -> Distribution:
-        return own._distribution(inverse(eta), **others)
+        return own.distribution(inverse(eta), **others)
 
-    parameters = {name: _auxiliary(name, prior) for name, prior in own._priors.items()}
-    return family.Family(distribution, own._link, parameters, has_one_link=True)
+    parameters = {name: _auxiliary(name, prior) for name, prior in own.parameters.items()}
+    return family.Family(distribution, own.link, parameters, has_one_link=True)
 
 
 def _auxiliary(name: Any, given: Any) -> family.Auxiliary:

@@ -42,8 +42,18 @@ def _inflated(counts: Family) -> Family:
         others = counts.distribution(eta, **own)
         return tfd.Inflated(others, inflated_loc_probs=shares, inflated_loc=zero)
 
+    def log_density(
+        y: tf.Tensor, eta: tf.Tensor, zero_probability: tf.Tensor, **own: tf.Tensor
+    ) -> tf.Tensor:
+        assert counts.log_density
+        others, rest = counts.log_density(y, eta, **own), 1 - zero_probability
+        share = tf.where(y > 0, rest, zero_probability + rest * tf.exp(others))
+        return tf.math.log(share) + tf.sign(y) * others
+
     zeros = {"zero_probability": _probability(lambda response: 0.2)}
-    return Family(distribution, "log", {**counts.parameters, **zeros}, COUNT)
+    return Family(
+        distribution, "log", {**counts.parameters, **zeros}, COUNT, log_density=log_density
+    )
 
 
 def _with_others(family: Family, others: Family, ends: list[int]) -> Family:
@@ -97,6 +107,23 @@ def _zero_one(
     return Hurdle(BETA.distribution(eta, shape), shares, 0.5, _UNIT_INTERVAL)
 
 
+def _zero_one_density(
+    y: tf.Tensor,
+    eta: tf.Tensor,
+    shape: tf.Tensor,
+    zero_one_probability: tf.Tensor,
+    one_probability: tf.Tensor,
+) -> tf.Tensor:
+    is_inside, lgamma = (y > 0) & (y < 1), tf.math.lgamma
+    inside = tf.where(is_inside, y, tf.constant(0.5, y.dtype))
+    a, b = shape * tf.sigmoid(eta), shape * tf.sigmoid(-eta)
+    beta = (a - 1) * tf.math.log(inside) + (b - 1) * tf.math.log1p(-inside)
+    beta += lgamma(shape) - lgamma(a) - lgamma(b)
+    at_end = zero_one_probability * tf.where(y > 0, one_probability, 1 - one_probability)
+    share = tf.where(is_inside, 1 - zero_one_probability, at_end)
+    return tf.math.log(share) + tf.cast(is_inside, y.dtype) * beta
+
+
 ZERO_INFLATED_POISSON = _inflated(POISSON)
 ZERO_INFLATED_NEGATIVE_BINOMIAL = _inflated(NEGATIVE_BINOMIAL)
 HURDLE_POISSON = _hurdle(POISSON)
@@ -105,5 +132,5 @@ HURDLE_GAMMA = _hurdle(GAMMA)
 HURDLE_LOGNORMAL = _hurdle(LOGNORMAL)
 _ENDS = {"zero_one_probability": _share_of([0, 1]), "one_probability": _share_of([1], [0, 1])}
 ZERO_ONE_INFLATED_BETA = _with_others(
-    Family(_zero_one, "logit", _ENDS, _UNIT_INTERVAL), BETA, [0, 1]
+    Family(_zero_one, "logit", _ENDS, _UNIT_INTERVAL, log_density=_zero_one_density), BETA, [0, 1]
 )
