@@ -24,6 +24,31 @@ def categorical(rng, eta):
     return np.argmax(np.c_[0 * eta, eta, -eta] + rng.gumbel(size=(ROWS, 3)), 1)
 
 
+def positive(simulate):
+    """Draw again wherever the count is 0."""
+
+    def draw(rng, eta):
+        y = simulate(rng, eta)
+        while not y.all():
+            y = np.where(y > 0, y, simulate(rng, eta))
+        return y
+
+    return draw
+
+
+def with_zeros(name, change=lambda simulate: simulate):
+    simulate, own = FAMILIES[name]
+
+    def draw(rng, eta):
+        return change(simulate)(rng, eta) * (rng.random(ROWS) > 0.3)
+
+    return draw, own | {"zero_probability": 0.3}
+
+
+def zero_one(rng, eta):
+    return np.where(rng.random(ROWS) < 0.3, rng.random(ROWS) < 0.4, FAMILIES["beta"][0](rng, eta))
+
+
 # For eta = 0.5 + 0.8 x: a simulation, and the truth that differs from that.
 FAMILIES = {
     "gaussian": (lambda rng, eta: rng.normal(eta, 2), {"noise_scale": 2}),
@@ -45,18 +70,38 @@ FAMILIES = {
     ),
     "ordinal": (ordinal, {"cutpoints": [-1, 0.7], "intercept": None}),
     "categorical": (categorical, {"intercept": [0.5, -0.5], "coefficients": [[0.8, -0.8]]}),
+    "quantile": (lambda rng, eta: eta + rng.exponential(size=ROWS) - np.log(2), {}),
+    "beta_binomial": (
+        lambda rng, eta: rng.binomial(7, rng.beta(4 * expit(eta), 4 * expit(-eta))),
+        {"shape": 4},
+    ),
+    "zero_one_inflated_beta": (
+        zero_one,
+        {"shape": 20, "zero_one_probability": 0.3, "one_probability": 0.4},
+    ),
+}
+FAMILIES |= {
+    "zero_inflated_negative_binomial": with_zeros("negative_binomial"),
+    "hurdle_poisson": with_zeros("poisson", positive),
+    "hurdle_negative_binomial": with_zeros("negative_binomial", positive),
+    "hurdle_gamma": with_zeros("gamma"),
+    "hurdle_lognormal": with_zeros("lognormal"),
 }
 
 
+# A Cox model's parameters depend on its knots, so `test_survival.py` recovers those.
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "family", [name for name, each in families.FAMILIES.items() if each.suits_formulas]
+    "family",
+    [name for name, each in families.FAMILIES.items() if each.suits_formulas and name != "cox"],
 )
 def test_a_family_recovers_its_parameters(family):
     rng, (simulate, own) = np.random.default_rng(0), FAMILIES[family]
     x = rng.normal(0.5, 1, ROWS)
     table = pd.DataFrame({"x": x, "y": simulate(rng, 0.5 + 0.8 * x)})
-    model = tb.regression("y ~ x", table, family=family, trials=7 if family == "binomial" else None)
+    model = tb.regression(
+        "y ~ x", table, family=family, trials=7 if family in ("binomial", "beta_binomial") else None
+    )
     fit = tb.fit_laplace(model, seed=0)
     truth = {k: v for k, v in ({"intercept": 0.5, "coefficients": [0.8]} | own).items() if v}
     assert set(fit.mean()) == set(truth)
@@ -65,8 +110,16 @@ def test_a_family_recovers_its_parameters(family):
         assert np.all(np.abs(fit.mean()[name] - value) < 4 * sd), name
         assert np.all(sd < 0.12 * np.abs(value)), name
     prediction = fit.predict(table[:1000], num_draws=20)
-    scores = prediction.score(table["y"][:1000])
-    assert scores["coverage"] > 0.86 if "coverage" in scores else scores["ece"] < 0.08
+    y = table["y"][:1000]
+    if families.FAMILIES[family].classes:
+        assert prediction.score(y)["ece"] < 0.08
+        return
+    draws = prediction.sample(300, seed=0)
+    low, high = np.quantile(draws, [0.05, 0.95], 0)
+    assert np.mean((low <= y) & (y <= high)) > 0.86
+    errors = draws - prediction.mean()
+    assert abs(errors.mean()) < 5 * np.sqrt(prediction.variance().mean() / draws.size)
+    assert np.mean(errors**2 / prediction.variance()) == pytest.approx(1, 0.1)
 
 
 @pytest.fixture(scope="module")

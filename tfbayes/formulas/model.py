@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes.annotations import Distribution, Nest, Stored, Values
-from tfbayes.data.rows.nests import Batch, as_arrays, length
+from tfbayes.data.rows.nests import Batch, as_arrays, censored_sides, length
 from tfbayes.data.rows.rows import Given, Rows
 from tfbayes.diagnostics.verdict import Diagnostics
 from tfbayes.errors import ModelError
@@ -15,14 +15,17 @@ from tfbayes.formulas.coordinates.layout import RegressionLayout, stacked, unsta
 from tfbayes.formulas.encoder import TableEncoder
 from tfbayes.formulas.linear_predictor import LinearPredictor
 from tfbayes.formulas.parameters import conflict, defaults
+from tfbayes.formulas.parameters.baseline import Baseline
 from tfbayes.formulas.parameters.component import Component, Estimates, Positive
 from tfbayes.formulas.parameters.fixed import Cutpoints
 from tfbayes.formulas.parameters.priors import Priors
 from tfbayes.formulas.parameters.process import Process
 from tfbayes.formulas.specification import Specification
 from tfbayes.formulas.terms.term import Arrays, Role
+from tfbayes.formulas.working_scale import KEY, WorkingScale
 from tfbayes.likelihoods.families.family import LINKS, Response
 from tfbayes.likelihoods.likelihood import Likelihood, observed_log_prob
+from tfbayes.likelihoods.support import check_support
 from tfbayes.models.parameters.schema import Schema
 from tfbayes.ops import random
 from tfbayes.runtime.compiled.program import ProgramCache
@@ -41,7 +44,7 @@ class FormulaModel:
         given: The table's rows, and `rows` the same once encoded.
         main: The response's linear predictors: one, or one for each class but the first.
         auxiliary: Each of the family's own parameters, as a linear predictor or as a constant.
-        typical: A rough estimate of each auxiliary parameter, and of any cutpoints.
+        typical: A rough estimate of each auxiliary parameter, and of any cutpoints or baseline.
         components: All the parameters, in the order in which they depend on one another.
     """
 
@@ -71,14 +74,32 @@ class FormulaModel:
                 role = Role(f"{name} ", f"{name}_", f"{name}_", level, 0.5)
                 self.auxiliary[name] = predictor(role)
             else:
-                given = priors.given(name)
-                prior = given or priors.default(name, own.prior(tf.constant(typical)))
-                self.auxiliary[name] = Positive(name, prior, not given, None, own.link)
+                given = priors.given(name, may_be_fixed=True)
+                usual = own.prior(tf.constant(typical))
+                given = given or (None if own.is_default else usual)
+                prior = given or priors.default(name, usual)
+                self.auxiliary[name] = constant = Positive(name, prior, not given, None, own.link)
+                self.typical[name] = typical if constant.fixed is None else constant.fixed
         self.components: list[Component] = [k for each in self.predictors for k in each.components]
         self.components += [each for each in self.auxiliary.values() if isinstance(each, Positive)]
         if self.family.needs == "cutpoints":
             self.components.append(self._cutpoints())
+        if self.family.needs == "baseline":
+            is_event = censored_sides(self.rows.sample) < 1
+            if "upper" in self.rows.sample:
+                is_event |= np.asarray(self.rows.sample["upper"]) > self.response.y
+            self._baseline = Baseline(
+                Response(self.response.y[is_event], weights[is_event]), priors
+            )
+            self.components.append(self._baseline)
+            self.typical["baseline"] = self._baseline.rough
+        if self.family.needs == "scale":
+            self.working_scale = self._working_scale(x["fixed"].shape[1])
         priors.refuse_unknown()
+        if not isinstance(spec.family_name, str):
+            own_values = {name: tf.constant(value) for name, value in self.typical.items()}
+            example = self.family.distribution(tf.ones(1, tf.float64), **own_values)
+            check_support(example, self.response.y)
         # The classes of a categorical response share an array of intercepts and of coefficients.
         prefixes, fixed = [each.role.prefix for each in self.main], self.main[0].fixed
         names = [k.removeprefix(prefixes[0]) for k in fixed.shapes] if fixed and prefixes[0] else []
@@ -92,6 +113,14 @@ class FormulaModel:
     def processes(self) -> list[Process]:
         return [each for each in self.components if isinstance(each, Process)]
 
+    def shared(self, values: Values) -> Nest:
+        """The vector that all rows share beside their channels: any cutpoints, or any baseline."""
+        return (
+            values[needs]
+            if (needs := self.family.needs) in ("cutpoints", "baseline")
+            else np.zeros(0)
+        )
+
     def class_counts(self) -> np.ndarray:
         """The weight of each class plus one half, so that an empty class has finite log odds."""
         y, weights = self.response
@@ -104,12 +133,26 @@ class FormulaModel:
             levels = zip(classes[1:], np.log(counts[1:] / counts[0]), strict=True)
             return [Role("", f"{name}_", "", level, 1.0) for name, level in levels]
         level, unit = family.level(self.response)
+        if (
+            family.needs == "known_sd" and family.link == "identity"
+        ):  # The rows may agree by chance.
+            unit = np.hypot(unit, np.median(self.rows.sample["x"]["known_sd"]))
         has_intercept = family.needs != "cutpoints"
         return [Role("", "", "", level, unit, family.link == "identity", has_intercept)]
 
+    def _working_scale(self, num_columns: int) -> WorkingScale:
+        if self.processes:
+            raise ModelError(
+                f'family="quantile" cannot find the width of its intervals beside '
+                f"{self.processes[0].name}. Use a smooth, as in s(t), in its place."
+            )
+        rough = WorkingScale.rough(self.response, num_columns, self.spec.quantile)
+        stored = self.priors.defaults.get(KEY)
+        return WorkingScale(**stored) if stored else rough
+
     def _cutpoints(self) -> Cutpoints:
         below = np.cumsum(counts := self.class_counts())[:-1]
-        self.typical["cutpoints"] = np.log(below / (counts.sum() - below))
+        self.typical["cutpoints"] = LINKS[self.family.link].forward(below / counts.sum())
         given = self.priors.given("cutpoints", below.shape)
         prior = given or self.priors.default("cutpoints", defaults.cutpoints())
         return Cutpoints(self.encoder.classes or [], self.main[0].fixed, prior, given is None)
@@ -126,7 +169,8 @@ class FormulaModel:
 
         def gathered(member: str, last: Nest) -> Values:
             own = {k: v for each in components for k, v in getattr(each, member).items()}
-            return stacked(self.stacks, dict.fromkeys(names, ()) | own, lambda k: (*k[0], last))
+            own = dict.fromkeys(names, ()) | own if member == "axes" else own
+            return stacked(self.stacks, own, lambda k: (*k[0], last))
 
         axes = {name: list(each) for name, each in gathered("axes", classes).items()}
         schema = Schema(gathered("shapes", len(classes)), False).labelled(axes)
@@ -171,7 +215,7 @@ class FormulaModel:
         main = [each(values, x) for each in self.main]
         if MOVES in x:
             main[0] += tf.gather(values[MOVES], x[MOVES])
-        return self._arguments(main, own, values.get("cutpoints"), x)
+        return self._arguments(main, own, self.shared(values), x)
 
     def channels(self, values: Values, x: Arrays) -> np.ndarray:
         """The channels' values at one point, as [channel, row]."""
@@ -184,25 +228,30 @@ class FormulaModel:
                 rows.append(np.full(length(x), self.links[name].forward(values[name])))
         return np.array(rows)
 
-    def slopes(self, channels: Nest, cutpoints: Nest, rows: Batch) -> tuple[float, np.ndarray]:
+    def slopes(self, channels: Nest, shared: Nest, rows: Batch) -> tuple[float, np.ndarray]:
         """The weighted log likelihood of `rows` at these channels, and its gradient in them."""
 
-        def graph(channels: tf.Tensor, cutpoints: tf.Tensor, rows: Batch) -> tuple:
+        def graph(channels: tf.Tensor, shared: tf.Tensor, rows: Batch) -> tuple:
             main, others = (k := tf.unstack(channels))[: len(self.main)], k[len(self.main) :]
             own = {k: self.links[k].inverse(row) for k, row in zip(self.links, others, strict=True)}
-            terms = self._log_prob(rows, *self._arguments(main, own, cutpoints, rows["x"]))
+            terms = self._log_prob(rows, *self._arguments(main, own, shared, rows["x"]))
             total = tf.reduce_sum(terms * rows.get("row_weights", 1))
             return total, tf.gradients(total, channels)[0]
 
-        total, slopes = self.cache.program("slopes", graph, "light")(channels, cutpoints, rows)
+        total, slopes = self.cache.program("slopes", graph, "light")(channels, shared, rows)
         return float(total), slopes.numpy()
 
     def _arguments(
-        self, main: list, own: Values, cutpoints: Nest, x: Arrays
+        self, main: list, own: Values, shared: Nest, x: Arrays
     ) -> tuple[tf.Tensor, Values]:
         """The family's predictor, and its other arguments by name."""
-        if needs := self.family.needs:
-            own = own | {needs: x["trials"] if needs == "trials" else cutpoints}
+        if (needs := self.family.needs) == "scale":
+            scale, own = self.working_scale, {"quantile": self.spec.quantile}
+            own |= {"scale": scale.at(x["fixed"]), "smoothing": float(scale.smoothing)}
+        elif needs == "baseline":
+            own = {needs: shared, "knots": self._baseline.knots}
+        elif needs:
+            own = own | {needs: shared if needs == "cutpoints" else x[needs]}
         if self.family.has_output_per_class:  # The first class is the baseline.
             return tf.pad(tf.stack(main, -1), [[0, 0], [1, 0]]), own
         return main[0], own

@@ -18,6 +18,8 @@ from tfbayes.formulas.model import FormulaModel
 from tfbayes.formulas.parameters.component import Estimates, Positive
 from tfbayes.formulas.parameters.effects import BasisEffects, Effects
 from tfbayes.formulas.slopes import curvature, slopes_at
+from tfbayes.formulas.working_scale import KEY
+from tfbayes.runtime.compiled.program import ProgramCache
 
 _SWEEPS = 30
 _NOISE = "noise_scale"
@@ -29,6 +31,8 @@ _SAME_END = 2.0
 _LARGE, _SMALL = 5.0, 1e-6
 # On its link's scale: an auxiliary parameter that varies more over the rows is not believed.
 _WIDEST_RANGE = 20.0
+# For a quantile's scale: the most fits, and a change in its log that calls for no other.
+_ROUNDS, _SETTLED = 6, 0.2
 
 Terms = list[Effects]
 
@@ -40,20 +44,28 @@ class _Fit:
 
     def __init__(self, model: FormulaModel, known: Values) -> None:
         rows, self.model = model.rows.weighted_sample(), model
-        self.x, self.cutpoints = as_arrays(rows["x"]), model.typical.get("cutpoints", np.zeros(0))
-        self.slopes = slopes_at(model, rows, self.cutpoints)
+        self.x, self.shared = as_arrays(rows["x"]), model.shared(model.typical)
+        self.slopes = slopes_at(model, rows, self.shared)
         self.row_weights = row_weights(rows)
         self.sources = [*model.main, *model.auxiliary.values()]
         self.channels = [Channel(source, self.x, model, known) for source in self.sources]
+        for effects, ridge in (pair for each in self.channels for pair in each.effects.items()):
+            ridge.scale = (
+                ridge.scale if effects.scale.fixed is None else np.ravel(effects.scale.fixed)
+            )
         self.refresh()
         # Coefficients that can fit every row would drive the noise to 0, so it is held.
         self.is_saturated = self.channels[0].fixed.value.size >= len(self.row_weights)
         holds = self.is_saturated or bool(known)
-        self.is_held = [holds and isinstance(each, Positive) for each in self.sources]
+        self.is_held = [
+            isinstance(k, Positive) and (holds or k.fixed is not None) for k in self.sources
+        ]
 
     @property
     def effects(self) -> dict[Effects, Ridge]:
-        return {k: v for each in self.channels for k, v in each.effects.items()}
+        """Those whose scales are learned."""
+        pairs = (pair for each in self.channels for pair in each.effects.items())
+        return {effects: ridge for effects, ridge in pairs if effects.scale.fixed is None}
 
     @property
     def has_run_away(self) -> bool:
@@ -74,7 +86,17 @@ class _Fit:
     def _working(self, place: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The slopes and weights of reweighted least squares, and the weights across channels."""
         across = _finite(curvature(self.slopes, self.values, place, self.channels[place].unit))
+        if self.model.family.needs == "scale":
+            across = self._quantile_weights()[None]
         return _finite(self.gradient[place]), np.maximum(across[place], 0), across
+
+    def _quantile_weights(self) -> np.ndarray:
+        """The Fisher information near the fit. Far from it, that of a parabola over the loss."""
+        model = self.model
+        scale = model.working_scale.at(self.x["fixed"]).numpy()
+        variance = model.spec.quantile * (1 - model.spec.quantile)
+        distance = 2 * variance * np.abs(model.response.y - self.values[0]) / scale
+        return self.row_weights * variance / scale**2 / np.maximum(distance, 1)
 
     def _tilt(self, place: int, across: np.ndarray) -> np.ndarray:
         """The slope in an auxiliary channel of the volume of the main one's effects, as in REML."""
@@ -103,7 +125,8 @@ class _Fit:
             if not self.is_held[place]:
                 gain += self._improve(place)
                 for ridge, shares in channel.shares().items():
-                    gain += ridge.update_scale(shares) if learns_scales else 0
+                    if learns_scales and ridge in self.effects.values():
+                        gain += ridge.update_scale(shares)
         return gain
 
     def started(self, large: Terms, small: Terms) -> "_Fit":
@@ -174,9 +197,9 @@ class _Fit:
             noise = {"scale": _NOISE, "typical": found[_NOISE]["value"]}
             matrix = main.fixed_matrix(self.x) @ own["root"]
             own["saturated"] = noise | _saturation(matrix, *self._working(0)[:2])
-        if len(self.cutpoints):
+        if len(self.shared):
             unit = min(2 / model.encoder.training.weights.sum() ** 0.5, 1.0)
-            found["cutpoints"] = {"value": self.cutpoints, "unit": unit}
+            found[str(model.family.needs)] = {"value": self.shared, "unit": unit}
         return found
 
 
@@ -202,6 +225,7 @@ def _other_end(start: _Fit, large: Terms, small: Terms, known: list[_Fit]) -> li
 def _ends(blank: _Fit) -> list[_Fit]:
     """The different fits that large and small scales lead to, from the heaviest down."""
     main = [k for each in blank.channels[: len(blank.model.main)] for k in each.effects]
+    main = [each for each in main if each in blank.effects]
     auxiliary = [k for k in blank.effects if k not in main]
     ends = _other_end(blank, main, auxiliary, [])
     if main:
@@ -219,6 +243,19 @@ def _ends(blank: _Fit) -> list[_Fit]:
 
 def _by_mass(ends: list[_Fit]) -> list[_Fit]:
     return sorted(ends, key=lambda each: -each.log_mass()) if len(ends) > 1 else ends
+
+
+def learn_working_scale(model: FormulaModel) -> None:
+    """Fit a quantile and find its scale in turn, until that has settled."""
+    for _ in range(_ROUNDS):
+        (fit,), before = _Fit(model, {}).finished(), model.working_scale
+        residuals = model.response._replace(y=model.response.y - fit.values[0])
+        given = residuals, fit.x["fixed"], model.spec.quantile, fit.channels[0].determined
+        model.working_scale, model.cache = before.of_residuals(*given), ProgramCache()
+        changes = np.log(model.working_scale.at(given[1]) / before.at(given[1]))
+        if np.abs(changes).max() < _SETTLED:
+            break
+    model.priors.defaults[KEY] = model.working_scale._asdict()
 
 
 def fit(model: FormulaModel, known: Values | None = None) -> list[Estimates]:

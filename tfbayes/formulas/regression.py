@@ -14,7 +14,7 @@ from tfbayes.annotations import Stored
 from tfbayes.data.rows.streams import is_dataset
 from tfbayes.diagnostics import remedies
 from tfbayes.errors import ModelError
-from tfbayes.formulas import pilot, tables
+from tfbayes.formulas import pilot, tables, working_scale
 from tfbayes.formulas.dataset import open_table
 from tfbayes.formulas.laplace.modes import modes_of_scales
 from tfbayes.formulas.latent.refining import refined_pilot
@@ -22,7 +22,9 @@ from tfbayes.formulas.model import FormulaModel
 from tfbayes.formulas.parameters.component import Estimates
 from tfbayes.formulas.predictor import RegressionPredictor
 from tfbayes.formulas.specification import Specification
-from tfbayes.likelihoods.families import FAMILIES, LOG_CONCAVE
+from tfbayes.likelihoods.families import FAMILIES, LOG_CONCAVE, look_up
+from tfbayes.likelihoods.families.custom import Family
+from tfbayes.likelihoods.families.links import links_of
 from tfbayes.likelihoods.observations import Observations
 from tfbayes.models.model import Model, row_facts
 from tfbayes.models.problem import Parameters, Problem, describe, model_problem
@@ -37,10 +39,15 @@ def regression(
     formula: Any,
     data: Any,
     *,
-    family: str = "gaussian",
+    family: str | Family = "gaussian",
+    link: str | None = None,
+    quantile: float = 0.5,
     priors: Any = None,
     trials: Any = None,
+    known_sd: Any = None,
     censored: Any = None,
+    upper: str | None = None,
+    entry: str | None = None,
     row_weights: Any = None,
     missing: str = "refuse",
     covariances: Any = None,
@@ -56,12 +63,23 @@ def regression(
         data: A pandas, polars or Arrow table, a dict of columns, or a dataset of such dicts, which
             is streamed if large. Columns that are not used do not matter.
         family: "gaussian", "student", "lognormal", "gamma", "weibull", "beta", "bernoulli",
-            "binomial", "poisson", "negative_binomial", "zero_inflated_poisson", "ordinal" or
-            "categorical".
+            "binomial", "beta_binomial", "poisson", "negative_binomial", "ordinal", "categorical",
+            "zero_inflated_poisson", "zero_inflated_negative_binomial", "zero_one_inflated_beta",
+            "hurdle_poisson", "hurdle_negative_binomial", "hurdle_gamma", "hurdle_lognormal",
+            "quantile", "cox", or a `Family` of your own.
+        link: "identity", "log", "logit", "probit" or "cloglog", in place of the family's own.
+        quantile: The one that family="quantile" predicts. It then stands for the mean of `y`.
         priors: TFP distributions by the names of parameters, or of single coefficients, as in
-            "coefficients[x]". The defaults are weak, and scale with the data.
-        trials: For "binomial": a column's name, a number, or one number a row.
+            "coefficients[x]". The defaults are weak, and scale with the data. A number fixes a
+            scale, or a parameter of the family.
+        trials: For "binomial" and "beta_binomial": a column's name, a number, or one number a row.
+        known_sd: Each row's known noise, in place of `noise_scale`, such as the standard errors in
+            a meta-analysis. It is given as `trials` are.
         censored: A column's name or an array, as for `Model`.
+        upper: A column's name. Where it exceeds `y`, the truth lies above `y` and up to it, which
+            may be infinite. Elsewhere it equals `y`.
+        entry: A column's name. A row is in the table only because its truth lies above this, as a
+            patient is who survived until joining a study.
         row_weights: A column's name or an array, as for `Model`.
         missing: "drop" leaves out the rows that have a missing value, and says how many.
         covariances: By a group's column, the known covariance of its levels, such as a phylogeny's,
@@ -72,23 +90,52 @@ def regression(
     if not (is_list and formulas and all(isinstance(each, str) for each in formulas)):
         wanted = 'text, such as "y ~ x", or a list of such'
         raise ModelError(f"formula must be {wanted}, not {formula!r}.")
-    names = [name for name, each in FAMILIES.items() if each.suits_formulas]
-    needs_trials = FAMILIES[options.choice("family", family, names)].needs == "trials"
-    if needs_trials != (trials is not None):
-        raise ModelError('trials and family="binomial" go together. Pass both, or neither.')
+    extra = _extra_columns(
+        trials=trials, known_sd=known_sd, censored=censored, row_weights=row_weights
+    )
+    for name, column in _extra_columns(upper=upper, entry=entry).items():
+        if not isinstance(column, str):
+            raise ModelError(f"{name} must be the name of a column. Put its values in the table.")
+        extra[name] = column
+    _check_family(family, link, extra)
+    if options.probability("quantile", quantile) != 0.5 and family != "quantile":
+        raise ModelError('quantile belongs to family="quantile". Pass that too, or leave it out.')
     drops = options.choice("missing", missing, ("refuse", "drop")) == "drop"
     # Only the variables that are named, so that the caller's others can be freed.
     scope, words = capture_context(1) or {}, re.findall(r"\w+", " ".join(formulas))
     named = {word: scope[word] for word in words if word in scope}
-    extra = _extra_columns(trials, censored, row_weights)
     if not isinstance(covariances, Mapping | None):
         raise ModelError('covariances must be a dict by group, as in {"species": frame}.')
-    spec = Specification([*formulas], family, priors, extra, drops, named)
+    spec = Specification(
+        [*formulas], family, priors, extra, drops, named, link=link, quantile=float(quantile)
+    )
     return Regression(spec._replace(covariances=copy.deepcopy(dict(covariances or {}))), data)
 
 
-def _extra_columns(trials: Any, censored: Any, row_weights: Any) -> dict[str, Any]:
-    given = {"trials": trials, "censored": censored, "row_weights": row_weights}
+def _check_family(name: Any, link: Any, extra: dict[str, Any]) -> None:
+    if not isinstance(name, Family):
+        options.choice("family", name, [k for k, each in FAMILIES.items() if each.suits_formulas])
+    family = look_up(name)
+    if link is not None:
+        options.choice(f"With family={name!r}, link", link, links_of(family))
+    if name == "quantile" and extra.keys() - {"row_weights"}:
+        given = " or ".join(extra.keys() - {"row_weights"})
+        raise ModelError(
+            f'family="quantile" takes no {given}. Choose a family that models all of y.'
+        )
+    if family.classes and extra.keys() & {"upper", "entry"}:
+        raise ModelError(f"upper and entry are for numbers, and family={name!r} has classes.")
+    if "known_sd" in extra and name not in ("gaussian", "student"):
+        raise ModelError(
+            'known_sd is for family="gaussian" or "student". Take the logs of ratios first.'
+        )
+    if (family.needs == "trials") != ("trials" in extra):
+        raise ModelError(
+            'trials and family="binomial" or "beta_binomial" go together. Pass both, or neither.'
+        )
+
+
+def _extra_columns(**given: Any) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -108,16 +155,28 @@ class Regression(Model):
         hold(self, build, data)
 
     def with_data(  # type: ignore[override]
-        self, data: Any, *, trials: Any = None, censored: Any = None, row_weights: Any = None
+        self,
+        data: Any,
+        *,
+        trials: Any = None,
+        known_sd: Any = None,
+        censored: Any = None,
+        row_weights: Any = None,
     ) -> Self:
         """The same formulas on another table, with its own levels and default priors.
 
         Options that named a column, or were one number, are kept. Arrays are not.
         """
         spec = self._spec.without_rows()
-        extra = spec.extra_columns | _extra_columns(trials, censored, row_weights)
-        if spec.family.needs == "trials" and "trials" not in extra:
-            raise ModelError("The model's trials were an array. Pass trials for the new table.")
+        extra = spec.extra_columns | _extra_columns(
+            trials=trials, known_sd=known_sd, censored=censored, row_weights=row_weights
+        )
+        for name in ("trials", "known_sd"):
+            if name in self._spec.extra_columns and name not in extra:
+                raise ModelError(
+                    f"The model's {name} were an array. Pass {name} for the new table."
+                )
+        _check_family(spec.family_name, spec.link, extra)
         return type(self)(spec._replace(extra_columns=extra), data)
 
     def __repr__(self) -> str:
@@ -130,7 +189,9 @@ class Regression(Model):
             priors.append(
                 "  Default priors of coefficients are independent on the orthogonalised design."
             )
-        formulas, family = "; ".join(self._spec.formulas), self._spec.family_name
+        formulas, family = "; ".join(self._spec.formulas), str(self._spec.family_name)
+        family += f", {self._spec.link} link" if self._spec.link else ""
+        family += f" {self._spec.quantile:g}" if self._spec.family_name == "quantile" else ""
         facts = [f"  {each}" for each in (*row_facts(problem), *tables.facts(problem.structure))]
         title = f"Regression({formulas}: {family}, {problem.num_rows:,} rows)"
         return "\n".join([title, *facts, *priors])
@@ -140,6 +201,8 @@ def _problem(
     model: FormulaModel, is_of_dataset: bool, fits: list[Estimates] | None = None
 ) -> Problem[FormulaModel]:
     """Build the problem. The pilot `fits` of a file take the place of new ones."""
+    if model.family.needs == "scale" and working_scale.KEY not in model.priors.defaults:
+        pilot.learn_working_scale(model)
     estimates, *rivals = fits or pilot.fit(model)
     layout, encoder = model.layout(estimates), model.encoder
     observations = Observations(encoder, model.given, model.rows, model.likelihood())
@@ -154,6 +217,7 @@ def _problem(
 
     is_rough = any(each.name not in estimates for each in model.processes)
     has_effects = any(each.effects for each in model.predictors)
+    is_concave = model.spec.family_name in LOG_CONCAVE and not model.spec.link
     encodings, priors = encoder.training.encodings, model.priors.defaults
     learned = {"encodings": encodings, "priors": priors, "pilot": estimates}
     return model_problem(
@@ -165,7 +229,7 @@ def _problem(
         learned=learned | ({"rivals": rivals} if rivals else {}),
         restore=restore,
         refine=refine if is_rough else None,
-        seeks_modes=bool(model.spec.priors) or model.spec.family_name not in LOG_CONCAVE,
+        seeks_modes=not is_concave or bool(model.spec.priors),
         own_modes=modes_of_scales if rivals else None,
         check_priors=model.check_priors,
         remedies=remedies.REGRESSION,

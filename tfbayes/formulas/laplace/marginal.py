@@ -153,7 +153,7 @@ class Marginal:
         return self._replicas.sum(self._replicas.everywhere(own))
 
     def slopes(self, values: Values, rows: Batch) -> Slopes:
-        return slopes_at(self.model, rows, values.get("cutpoints", np.zeros(0)))
+        return slopes_at(self.model, rows, self.model.shared(values))
 
     def _row_curvature(self, here: _Joint, rows: Batch, matrix: Nest) -> scipy.sparse.sparray:
         """The positive part of each row's curvature, so that the whole can be factored."""
@@ -180,7 +180,9 @@ class Marginal:
 
     def _plain_products(self) -> Split:
         def weights(rows: Batch, _: Nest) -> scipy.sparse.sparray:
-            return scipy.sparse.diags_array(row_weights(rows))
+            return scipy.sparse.diags_array(
+                row_weights(rows) / np.square(rows["x"].get("known_sd", 1))
+            )
 
         return self._partition.split(self._products(weights), is_reused=True)
 
@@ -193,7 +195,9 @@ class Marginal:
         prior = scipy.sparse.csr_array(scipy.sparse.block_diag(priors))
         rest = prior, self.latent.constraints(values)
         if self._constant:
-            return self._partition.factor(self._constant, values["noise_scale"] ** -2, *rest)
+            return self._partition.factor(
+                self._constant, values.get("noise_scale", 1.0) ** -2, *rest
+            )
         products = self._products(partial(self._row_curvature, here))
         return self._partition.factor(self._partition.split(products), 1.0, *rest)
 

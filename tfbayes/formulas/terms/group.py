@@ -73,7 +73,7 @@ class Group(EffectsTerm):
             if training.frame[name].dtype != "category":
                 levels = self._levels.keys.unique(place).tolist()
                 refuse_continuous(f"The group '{name}'", levels, len(training.frame), True)
-        self._known_columns = {*training.frame.columns, *training.unused, "trials"}
+        self._known_columns = {*training.frame.columns, *training.unused, "trials", "known_sd"}
 
     def arrays(self, frame: pd.DataFrame, groups: Groups) -> Arrays:
         ones = np.ones((len(frame), 1))
@@ -107,7 +107,7 @@ class Group(EffectsTerm):
             role = role._replace(unit=role.unit / self._related.variance**0.5)
         name, asked = role.prefix + self.name, role.prior_prefix + self.name
         count, terms = len(self._terms), _terms_of(arrays)
-        given = priors.given(f"{asked}_scale", (count,))
+        given = priors.given(f"{asked}_scale", (count,), may_be_fixed=True)
         is_correlated, scale_name = max(self._runs) > 1, f"{name}_scale"
         lkj = priors.given(f"{asked}_correlation", (count, count)) if is_correlated else None
         # The user's prior on either is on the terms as they are, so the other's must be too.
