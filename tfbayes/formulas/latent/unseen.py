@@ -18,7 +18,7 @@ from tfbayes.formulas.parameters.process import Process
 from tfbayes.formulas.slopes import is_normal
 from tfbayes.formulas.terms.dependent.term import DependentTerm
 from tfbayes.formulas.terms.term import Arrays
-from tfbayes.likelihoods.families.family import LINKS
+from tfbayes.likelihoods.families.links import LINKS
 
 # The likelihood's peak is taken to be between this share of the effects' sd wide, and all of it.
 _NARROWEST, _STRATA = 1e-4, 3
