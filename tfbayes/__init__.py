@@ -5,6 +5,7 @@ from tfbayes.assessment.loo import LeaveOneOut, compare
 from tfbayes.errors import InferenceError, InferenceWarning, ModelError
 from tfbayes.formulas.linear import linear_regression
 from tfbayes.formulas.regression import regression
+from tfbayes.formulas.shrinkage.horseshoe import horseshoe
 from tfbayes.likelihoods.families.custom import Family
 from tfbayes.methods.cross_validate import cross_validate
 from tfbayes.methods.ensemble import ensemble
@@ -23,6 +24,7 @@ from tfbayes.prediction.predictive import Predictive
 from tfbayes.results import impact as _impact  # noqa: F401 (it serves Predictive.impact)
 from tfbayes.results.approximation import Approximation
 from tfbayes.results.estimate import Estimate
+from tfbayes.results.pooling import pool
 from tfbayes.results.posterior import Posterior
 from tfbayes.runtime.compiled.disk_cache import cache_programs
 from tfbayes.runtime.precision import keep_tf32
@@ -51,6 +53,7 @@ __all__ = [
     "expectation",
     "fit_laplace",
     "fit_vi",
+    "horseshoe",
     "importance_sample",
     "integrate",
     "joint_model",
@@ -62,6 +65,7 @@ __all__ = [
     "metropolis_hastings",
     "neural_network",
     "ops",
+    "pool",
     "regression",
     "rejection_sample",
     "sample",

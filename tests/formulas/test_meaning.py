@@ -46,7 +46,7 @@ x, z, age, k, a, b = (TABLE[name].to_numpy(float) for name in ("x", "z", "age", 
 
 
 def encoder(formula, table=TABLE, family="gaussian", **scope):
-    spec, table = Specification([formula], family, None, {}, False, scope).for_data(table)
+    spec, table = Specification([formula], family, None, {}, "refuse", scope).for_data(table)
     return TableEncoder(spec, open_table(spec, table, Replicas()))
 
 

@@ -85,7 +85,7 @@ def without_unused_levels(value: Any) -> Any:
 
 
 def require_columns(frame: pd.DataFrame, names: Sequence[str]) -> None:
-    present = list(frame.columns)
+    present = frame.columns.to_flat_index() if frame.columns.nlevels > 1 else frame.columns
     for name in names:
         if name not in present:
             is_other_table = len(names) > 1 and not set(names) & set(present)
@@ -94,9 +94,9 @@ def require_columns(frame: pd.DataFrame, names: Sequence[str]) -> None:
             )
             raise ModelError(
                 f"Column '{name}' is missing. {cause}The model needs "
-                f"{[*names]}. The table has {present}."
+                f"{[*names]}. The table has {[*present]}."
             )
-        if present.count(name) > 1:
+        if not present.is_unique and [*present].count(name) > 1:
             raise ModelError(f"There are several columns named '{name}'. Rename or drop the rest.")
 
 

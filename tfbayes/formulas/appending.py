@@ -10,6 +10,8 @@ from tfbayes.data.rows.rows import Given, Rows
 from tfbayes.data.table import require_columns
 from tfbayes.errors import ModelError, quietly
 from tfbayes.formulas import tables
+from tfbayes.formulas.imputation.encoder import gaps_in
+from tfbayes.formulas.kinds import formula_model
 from tfbayes.formulas.model import FormulaModel
 from tfbayes.formulas.regression import _problem
 from tfbayes.formulas.specification import Specification, UserTable, as_table, usable_rows
@@ -28,7 +30,9 @@ def with_rows(problem: Problem[FormulaModel], data: Any, given: dict[str, Any]) 
     old = tables.whole_table(model)
     require_columns(table, spec.borrowed)
     new = usable_rows(spec, table)
-    model.encoder.inputs(new, "new")  # Refuses a category that has no coefficient.
+    has_gaps = bool(gaps_in(spec, new) or gaps_in(spec, old))
+    if not has_gaps:
+        model.encoder.inputs(new, "new")  # Refuses a category that has no coefficient.
     if len(new) == len(table):  # The columns that are not used may yet split an answer.
         new = table.loc[:, table.columns.isin(old) & ~table.columns.duplicated()].assign(**new)
     old = old.assign(**{k: v for k, v in _UNLESS_GIVEN.items() if k in new and k not in old})
@@ -38,7 +42,9 @@ def with_rows(problem: Problem[FormulaModel], data: Any, given: dict[str, Any]) 
     extra = spec.extra_columns | {name: arrays[name] for name in varying}
     spec = spec._replace(extra_columns=extra, table=UserTable(len(whole), whole))
     with quietly():
-        again = FormulaModel(spec, Rows(Given(usable_rows(spec, whole))), problem.learned)
+        # Which columns have gaps decides which parameters there are, so all is learned again.
+        learned = None if has_gaps else problem.learned
+        again = formula_model(spec, Rows(Given(usable_rows(spec, whole))), learned)
     if again.encoder.classes != model.encoder.classes:
         raise ModelError(
             f"The response would have the classes {again.encoder.classes}, and it had "
@@ -46,12 +52,12 @@ def with_rows(problem: Problem[FormulaModel], data: Any, given: dict[str, Any]) 
         )
     shapes = [[each.shapes for each in k.components] for k in (model, again)]
     fits = [problem.learned["pilot"], *problem.learned.get("rivals", ())]
-    return _problem(again, False, fits if shapes[0] == shapes[1] else None)
+    return _problem(again, False, fits if shapes[0] == shapes[1] and not has_gaps else None)
 
 
 def with_new_pilot(problem: Problem[FormulaModel]) -> Problem:
     model = problem.structure  # Its programs are for the old coordinates, so it is made anew.
-    return _problem(FormulaModel(model.spec, model.given, problem.learned), False)
+    return _problem(formula_model(model.spec, model.given, problem.learned), False)
 
 
 def _extra_columns(spec: Specification, table: pd.DataFrame, given: dict[str, Any]) -> dict:

@@ -141,7 +141,11 @@ class Channel:
             means, self.root = (
                 source.fixed.rough_prior if source.fixed else (np.zeros(0), np.eye(0))
             )
-            white = np.linalg.solve(self.root.T, source.fixed_matrix(x).T).T
+            kept = source.fixed.in_pilot(length(x)) if source.fixed else np.arange(0)
+            # From the coefficients that are fitted to all of them.
+            self._to_all = (kept[:, None] == np.arange(len(means))).astype(float)
+            means, self.root = means[kept], self.root[np.ix_(kept, kept)]
+            white = np.linalg.solve(self.root.T, source.fixed_matrix(x)[:, kept].T).T
             self.fixed = Ridge(white, np.eye(len(means)), 1.0, self.root @ means)
             for term, each in source.effects.items():
                 matrix = term.matrix(source.own(term, x))
@@ -233,7 +237,10 @@ class Channel:
         eliminated = self._eliminate(weights)
         found: Estimates = {}
         for effects, ridge in self.effects.items():
-            information, slope = ridge.information, eliminated.slopes[ridge] @ self.root
+            information, slope = (
+                ridge.information,
+                eliminated.slopes[ridge] @ self.root @ self._to_all,
+            )
             pull = ridge.by_block(slopes + weights * ridge.at_rows(ridge.value))
             if effects.covariance:
                 mixing = effects.covariance.mixing
@@ -249,9 +256,12 @@ class Channel:
             unit = min(0.5, len(own["pull"]) ** -0.5)
             found[effects.scale.name] = {"value": ridge.scale, "unit": unit}
         root = np.linalg.inv(eliminated.lower.T @ self.root)
-        return found | {
-            name: {"mean": np.linalg.solve(self.root, self.fixed.value[0]), "root": root}
-        }
+        mean = np.linalg.solve(self.root, self.fixed.value[0])
+        return found | {name: {"mean": mean @ self._to_all, "root": self._to_all.T @ root}}
+
+    def move_to(self, centred: np.ndarray) -> None:
+        """Go on from these coefficients."""
+        self.fixed.value = (self.root @ self._to_all @ centred)[None]
 
     def __copy__(self) -> "Channel":
         """A fit that goes on by itself from here. The matrices are shared."""

@@ -34,6 +34,8 @@ def open_table(spec: Specification, data: Any, replicas: Replicas) -> Rows:
 
 
 def _open_dataset(spec: Specification, data: Any, replicas: Replicas) -> Rows:
+    if spec.missing == "impute":
+        raise ModelError('missing="impute" needs all rows at once. Pass a table, not a dataset.')
     whole = stream_of(data, 1)
     element: Nest = whole.source.element_spec
     parts = element.values() if isinstance(element, dict) else [None]
@@ -52,7 +54,7 @@ def _open_dataset(spec: Specification, data: Any, replicas: Replicas) -> Rows:
     def as_pair(row: dict[str, tf.Tensor]) -> tuple:
         return {name: row[name] for name in names}, row[names[0]]
 
-    keep = partial(_whole_rows, spec.drops_missing, names)
+    keep = partial(_whole_rows, spec.missing == "drop", names)
     stream = Stream(whole.source.map(as_pair), 1, filters=(keep,), columns=tuple(names))
     text = {name for name in names if element[name].dtype in (tf.string, tf.bool)}
     rows = open_stream(stream, replicas, partial(_required, _categories(spec, empty, text)), True)

@@ -18,6 +18,7 @@ from tfbayes.data.table import require_columns
 from tfbayes.errors import ModelError
 from tfbayes.formulas.bounds import with_bounds
 from tfbayes.formulas.expressions.variable import Training
+from tfbayes.formulas.nonlinear.design import CurveDesign
 from tfbayes.formulas.specification import Specification, as_table, response_code, usable_rows
 from tfbayes.formulas.terms.columns import learn_variables
 from tfbayes.formulas.terms.design import Design
@@ -25,7 +26,7 @@ from tfbayes.formulas.terms.term import Arrays
 from tfbayes.prediction.predictor import Groups
 
 # pandas swaps the process's warning filters as it converts columns, which two threads would garble.
-_READING = threading.RLock()
+READING = threading.RLock()
 
 
 class TableEncoder(Encoder):
@@ -46,8 +47,12 @@ class TableEncoder(Encoder):
         self._response_of = _response_reader(first.response, self.training)
         self.y = _read_response(spec, self._response_of(frame))
         self._y_reader = TargetReader.of(self.y, tf.float64)
-        named = {"": first} | {f"{each.response} ": each for each in others}
-        self.designs = {key: Design(each, self.training) for key, each in named.items()}
+        self.designs = {
+            "": CurveDesign(spec.curve(), first.response, self.training)
+            if spec.nonlinear
+            else Design(first, self.training)
+        }
+        self.designs |= {f"{each.response} ": Design(each, self.training) for each in others}
         if not rows.source and np.all(weights == 1):
             _refuse_groups_of_one(spec, frame)
 
@@ -56,7 +61,7 @@ class TableEncoder(Encoder):
         return self._y_reader.classes
 
     def inputs(self, x: Any, groups: Groups = "seen") -> Arrays:
-        with _READING:
+        with READING:
             frame = self._with_borrowed(as_table(x, "x"))
             arrays = {"trials": self._trials(frame)} if "trials" in self._spec.extra_columns else {}
             if "known_sd" in self._spec.extra_columns:

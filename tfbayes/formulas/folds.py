@@ -9,6 +9,7 @@ from tfbayes.data.rows.nests import Batch, take
 from tfbayes.data.rows.rows import Given, Rows
 from tfbayes.errors import ModelError
 from tfbayes.formulas import tables
+from tfbayes.formulas.kinds import formula_model
 from tfbayes.formulas.model import FormulaModel
 from tfbayes.formulas.regression import _problem
 from tfbayes.formulas.specification import UserTable
@@ -23,7 +24,7 @@ def with_weights(
     The rest may not say how to read those rows, as when a fold has all of a category. The held-out
     rows then stay in the table with no weight, so that only their predictors are seen.
     """
-    frame, y = model.encoder.training.frame, model.rows.sample["y"].numpy()
+    frame, y = model.given.sample.x, model.rows.sample["y"].numpy()
 
     def on(kept: np.ndarray) -> tuple[Problem, Batch]:
         fewer = _on_table(model, frame[kept], weights[kept])
@@ -48,4 +49,4 @@ def _on_table(model: FormulaModel, frame: pd.DataFrame, weights: np.ndarray) -> 
         extra = spec.extra_columns | {"row_weights": weights}
         spec = spec._replace(extra_columns=extra, table_columns=available)
         frame = frame.assign(**{"(row_weights)": weights})
-    return FormulaModel(spec, Rows(Given(frame)))
+    return formula_model(spec, Rows(Given(frame)))

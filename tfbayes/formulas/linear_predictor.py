@@ -9,6 +9,7 @@ from tfbayes.formulas.parameters.component import Component
 from tfbayes.formulas.parameters.effects import Effects
 from tfbayes.formulas.parameters.fixed import Coefficients
 from tfbayes.formulas.parameters.priors import Priors
+from tfbayes.formulas.shrinkage.coefficients import ShrunkCoefficients, horseshoe_scales
 from tfbayes.formulas.terms.design import Design
 from tfbayes.formulas.terms.term import Arrays, EffectsTerm, Role, Term
 
@@ -28,7 +29,7 @@ class LinearPredictor:
         self.has_intercept = design.has_intercept and role.has_intercept
         has_fixed = self.has_intercept or design.labels
         self.fixed = self._coefficients(priors, x, weights) if has_fixed else None
-        self.components: list[Component] = [self.fixed] if self.fixed else []
+        self.components: list[Component] = self.fixed.components if self.fixed else []
         self.effects: dict[EffectsTerm, Effects] = {}
         for term in design.terms:
             if isinstance(term, EffectsTerm):
@@ -87,7 +88,8 @@ class LinearPredictor:
                 given.append((np.array([place]), prior))
             else:
                 rest.append(place)
-        if rest and (prior := priors.given(asked, (len(rest),))):
+        horseshoe = priors.horseshoe(asked) if rest else None
+        if rest and not horseshoe and (prior := priors.given(asked, (len(rest),))):
             given.append((np.array(rest), prior))
 
         level = role.level - np.average(self.offset(x) + 0 * weights, weights=weights)
@@ -98,8 +100,14 @@ class LinearPredictor:
         # An ordinal model's columns are centred too, since its cutpoints act as the intercept.
         columns, is_centred = columns + self.design.centre, self.design.has_intercept
         design = columns, weights, bool(first), is_centred
-        mixing = priors.mixing(name, lambda: defaults.mixing(*design))
+        mixing = None if horseshoe else priors.mixing(name, lambda: defaults.mixing(*design))
         usual = priors.default(name, defaults.coefficients(level, width, *design))
         names = f"{role.prefix}intercept" if first else None, name if labels else None
         numbers = usual.loc.numpy(), usual.scale.numpy()
-        return Coefficients(names, labels, self.design.centre, numbers, mixing, given)
+        arguments = names, labels, self.design.centre, numbers, mixing, given
+        if not horseshoe:
+            return Coefficients(*arguments)
+        places, shrunk = np.array(rest), [labels[place - first] for place in rest]
+        scales = horseshoe_scales(horseshoe, role, shrunk, weights.sum(), priors)
+        sizes = numbers[1][places] * unit / width
+        return ShrunkCoefficients(*arguments, places=places, sizes=sizes, scales=scales)

@@ -20,6 +20,7 @@ from tfbayes.formulas.parameters.component import Component, Estimates, Positive
 from tfbayes.formulas.parameters.fixed import Cutpoints
 from tfbayes.formulas.parameters.priors import Priors
 from tfbayes.formulas.parameters.process import Process
+from tfbayes.formulas.shrinkage.coefficients import ShrunkCoefficients
 from tfbayes.formulas.specification import Specification
 from tfbayes.formulas.terms.term import Arrays, Role
 from tfbayes.formulas.working_scale import KEY, WorkingScale
@@ -32,6 +33,7 @@ from tfbayes.runtime.compiled.program import ProgramCache
 
 # The name of what cross-validation adds to the predictor, and of each row's place in that.
 MOVES = "\nmoves"
+HORSESHOE = "a horseshoe"
 
 
 class FormulaModel:
@@ -46,14 +48,19 @@ class FormulaModel:
         auxiliary: Each of the family's own parameters, as a linear predictor or as a constant.
         typical: A rough estimate of each auxiliary parameter, and of any cutpoints or baseline.
         components: All the parameters, in the order in which they depend on one another.
+        sources: What gives each channel.
+        feature: If the coefficients and effects are not one Gaussian given a few scales, even
+            roughly, the option that makes it so.
     """
+
+    feature: str | None = None
 
     def __init__(self, spec: Specification, table: Rows, learned: Stored = None) -> None:
         self.spec, self.family, self.cache = spec, spec.family, ProgramCache()
-        self.encoder = TableEncoder(spec, table, (learned or {}).get("encodings"))
+        self.encoder = self._encoder(table, (learned or {}).get("encodings"))
         self.given = replace(table, sample=Given(table.sample.x, self.encoder.y))
         self.rows = self.given.encoded(self.encoder.encode)
-        self.priors = priors = Priors(spec.priors, (learned or {}).get("priors"))
+        self.priors = Priors(spec.priors, (learned or {}).get("priors"))
         x, weights = as_arrays(self.rows.sample["x"]), self.encoder.training.weights
         self.response = Response(self.rows.sample["y"].numpy(), weights)
         if "trials" in x:
@@ -61,6 +68,31 @@ class FormulaModel:
             self.response = Response(shares, weights * np.maximum(x["trials"], 1e-9))
         self.typical: dict[str, Nest] = {}
         self.links = {name: LINKS[own.link] for name, own in self.family.parameters.items()}
+        self._add_parameters(x, weights)
+        self.priors.refuse_unknown()
+        if any(isinstance(each.fixed, ShrunkCoefficients) for each in self.predictors):
+            self.feature = self.feature or HORSESHOE
+        if self.feature and (self.processes or self.family.needs == "scale"):
+            raise ModelError(
+                f"{self.processes[0].name} cannot go with {self.feature}. Use a smooth instead."
+                if self.processes
+                else f'family="quantile" cannot go with {self.feature}. Choose another family.'
+            )
+        if not isinstance(spec.family_name, str):
+            own_values = {name: tf.constant(self.typical[name]) for name in self.auxiliary}
+            example = self.family.distribution(tf.ones(1, tf.float64), **own_values)
+            check_support(example, self.response.y)
+        # The classes of a categorical response share an array of intercepts and of coefficients.
+        prefixes, fixed = [each.role.prefix for each in self.main], self.main[0].fixed
+        is_stacked = fixed and self.family.has_output_per_class
+        names = [k.removeprefix(prefixes[0]) for k in fixed.shapes] if fixed and is_stacked else []
+        self.stacks = {name: [prefix + name for prefix in prefixes] for name in names}
+
+    def _encoder(self, table: Rows, encodings: Stored) -> TableEncoder:
+        return TableEncoder(self.spec, table, encodings)
+
+    def _add_parameters(self, x: Arrays, weights: np.ndarray) -> None:
+        priors = self.priors
 
         def predictor(role: Role) -> LinearPredictor:
             return LinearPredictor(self.encoder.designs[role.key], role, priors, x, weights)
@@ -95,15 +127,7 @@ class FormulaModel:
             self.typical["baseline"] = self._baseline.rough
         if self.family.needs == "scale":
             self.working_scale = self._working_scale(x["fixed"].shape[1])
-        priors.refuse_unknown()
-        if not isinstance(spec.family_name, str):
-            own_values = {name: tf.constant(value) for name, value in self.typical.items()}
-            example = self.family.distribution(tf.ones(1, tf.float64), **own_values)
-            check_support(example, self.response.y)
-        # The classes of a categorical response share an array of intercepts and of coefficients.
-        prefixes, fixed = [each.role.prefix for each in self.main], self.main[0].fixed
-        names = [k.removeprefix(prefixes[0]) for k in fixed.shapes] if fixed and prefixes[0] else []
-        self.stacks = {name: [prefix + name for prefix in prefixes] for name in names}
+        self.sources = [*self.main, *self.auxiliary.values()]
 
     @property
     def predictors(self) -> list[LinearPredictor]:
@@ -131,14 +155,19 @@ class FormulaModel:
         if family.classes == "unordered":
             counts, classes = self.class_counts(), self.encoder.classes or []
             levels = zip(classes[1:], np.log(counts[1:] / counts[0]), strict=True)
-            return [Role("", f"{name}_", "", level, 1.0) for name, level in levels]
+            return [Role("", f"{name}_", "", level, 1.0, noise=2.0) for name, level in levels]
         level, unit = family.level(self.response)
         if (
             family.needs == "known_sd" and family.link == "identity"
         ):  # The rows may agree by chance.
             unit = np.hypot(unit, np.median(self.rows.sample["x"]["known_sd"]))
         has_intercept = family.needs != "cutpoints"
-        return [Role("", "", "", level, unit, family.link == "identity", has_intercept)]
+        noise: float | str = 2.0 if family.link in ("logit", "probit", "cloglog") else 1.0
+        has_noise = (
+            "noise_scale" in family.parameters and "noise_scale " not in self.encoder.designs
+        )
+        noise = "noise_scale" if has_noise and family.link == "identity" else noise
+        return [Role("", "", "", level, unit, family.link == "identity", has_intercept, noise)]
 
     def _working_scale(self, num_columns: int) -> WorkingScale:
         if self.processes:
@@ -155,7 +184,8 @@ class FormulaModel:
         self.typical["cutpoints"] = LINKS[self.family.link].forward(below / counts.sum())
         given = self.priors.given("cutpoints", below.shape)
         prior = given or self.priors.default("cutpoints", defaults.cutpoints())
-        return Cutpoints(self.encoder.classes or [], self.main[0].fixed, prior, given is None)
+        fixed = None if self.spec.nonlinear else self.main[0].fixed
+        return Cutpoints(self.encoder.classes or [], fixed, prior, given is None)
 
     def layout(
         self, estimates: Estimates, is_natural: bool = False, without: Collection[Component] = ()
@@ -186,9 +216,10 @@ class FormulaModel:
     def sample_prior(self, count: int, seed: tf.Tensor, constants: Nest) -> Values:
         values: Values = {}
         seeds = random.split(seed, len(self.components))
-        for each, own in zip(self.components, seeds, strict=True):
+        pairs, constants = zip(self.components, seeds, strict=True), self.auxiliary.values()
+        for each, own in sorted(pairs, key=lambda pair: pair[0] not in constants):
             values |= each.sample_prior(count, own, values)
-        return stacked(self.stacks, values)
+        return stacked(self.stacks, {k: values[k] for each in self.components for k in each.shapes})
 
     def check_priors(self, draws: Values) -> Diagnostics:
         draws = unstacked(self.stacks, draws)
@@ -220,12 +251,12 @@ class FormulaModel:
     def channels(self, values: Values, x: Arrays) -> np.ndarray:
         """The channels' values at one point, as [channel, row]."""
         values = unstacked(self.stacks, values)
-        rows = [each(values, x) for each in self.main]
-        for name, each in self.auxiliary.items():
+        rows = []
+        for each in self.sources:
             if isinstance(each, LinearPredictor):
                 rows.append(each(values, x))
             else:
-                rows.append(np.full(length(x), self.links[name].forward(values[name])))
+                rows.append(np.full(length(x), self.links[each.name].forward(values[each.name])))
         return np.array(rows)
 
     def slopes(self, channels: Nest, shared: Nest, rows: Batch) -> tuple[float, np.ndarray]:
@@ -233,7 +264,8 @@ class FormulaModel:
 
         def graph(channels: tf.Tensor, shared: tf.Tensor, rows: Batch) -> tuple:
             main, others = (k := tf.unstack(channels))[: len(self.main)], k[len(self.main) :]
-            own = {k: self.links[k].inverse(row) for k, row in zip(self.links, others, strict=True)}
+            pairs = zip(self.auxiliary, others, strict=True)
+            own = {name: self.links[name].inverse(row) for name, row in pairs}
             terms = self._log_prob(rows, *self._arguments(main, own, shared, rows["x"]))
             total = tf.reduce_sum(terms * rows.get("row_weights", 1))
             return total, tf.gradients(total, channels)[0]

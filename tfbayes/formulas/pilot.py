@@ -33,6 +33,8 @@ _LARGE, _SMALL = 5.0, 1e-6
 _WIDEST_RANGE = 20.0
 # For a quantile's scale: the most fits, and a change in its log that calls for no other.
 _ROUNDS, _SETTLED = 6, 0.2
+# In nats: a curve's fit that is so much lighter than the best is no rival.
+_HOPELESS_GAP = 40.0
 
 Terms = list[Effects]
 
@@ -42,13 +44,16 @@ class _Fit:
 
     last_gain = np.inf
 
-    def __init__(self, model: FormulaModel, known: Values) -> None:
+    def __init__(self, model: FormulaModel, known: Values, start: Values | None = None) -> None:
         rows, self.model = model.rows.weighted_sample(), model
-        self.x, self.shared = as_arrays(rows["x"]), model.shared(model.typical)
+        self.x, self.shared = as_arrays(rows["x"]), model.shared(start or model.typical)
         self.slopes = slopes_at(model, rows, self.shared)
         self.row_weights = row_weights(rows)
-        self.sources = [*model.main, *model.auxiliary.values()]
-        self.channels = [Channel(source, self.x, model, known) for source in self.sources]
+        self.sources = model.sources
+        self.channels = [Channel(source, self.x, model, start or known) for source in self.sources]
+        for source, channel in zip(self.sources, self.channels, strict=True):
+            if start and isinstance(source, LinearPredictor) and source.fixed:
+                channel.move_to(source.fixed.centred(start))
         for effects, ridge in (pair for each in self.channels for pair in each.effects.items()):
             ridge.scale = (
                 ridge.scale if effects.scale.fixed is None else np.ravel(effects.scale.fixed)
@@ -70,7 +75,7 @@ class _Fit:
     @property
     def has_run_away(self) -> bool:
         """Free effects can fit a few rows exactly, with no noise there and any amount elsewhere."""
-        auxiliary = self.values[len(self.model.main) :]
+        auxiliary = self.values[len(self.model.main) :][: len(self.model.auxiliary)]
         is_finite = np.isfinite(self.log_likelihood + self.last_gain)
         return not (is_finite and (np.ptp(auxiliary, axis=1) < _WIDEST_RANGE).all())
 
@@ -182,7 +187,7 @@ class _Fit:
 
     def estimates(self) -> Estimates:
         model = self.model
-        found: Estimates = {}
+        found = {each.name: each.guess for each in model.components if each.guess}
         for place, (source, channel) in enumerate(zip(self.sources, self.channels, strict=True)):
             if isinstance(source, LinearPredictor):
                 name = source.fixed.name if source.fixed else ""
@@ -192,7 +197,13 @@ class _Fit:
                 sd = 1 if self.is_held[place] else channel.covariance.item() ** 0.5
                 found[source.name] = {"value": value, "unit": min(sd, 1)}
         main = model.main[0]
-        if self.is_saturated and _NOISE in found and main.fixed and not main.effects:
+        if (
+            self.is_saturated
+            and _NOISE in found
+            and not model.feature
+            and main.fixed
+            and not main.effects
+        ):
             own = found[main.fixed.name]
             noise = {"scale": _NOISE, "typical": found[_NOISE]["value"]}
             matrix = main.fixed_matrix(self.x) @ own["root"]
@@ -275,3 +286,19 @@ def fit(model: FormulaModel, known: Values | None = None) -> list[Estimates]:
         small = blank.started([], [*blank.effects])
         ends += [small] if all(map(small.apart_from, ends)) else []
     return [each.estimates() for each in ends]
+
+
+def fit_from(model: FormulaModel, starts: list[Values]) -> list[Estimates]:
+    """The best fit from each start, from the heaviest down, for a model with several optima."""
+    fixed, found = [each.fixed for each in model.predictors if each.fixed], []
+    for start in starts:
+        blank = _Fit(model, {}, start)
+        end = (_ends(blank) if blank.effects else blank.finished())[0]
+        estimates, mass = end.estimates(), end.log_mass()
+        for each in fixed:  # The sweeps know the user's priors only if they are normal.
+            if not each.allows(estimates[each.name]["mean"]):
+                estimates[each.name]["mean"] = each.centred(start)
+            mass += 0 if each.is_normal else float(each.log_prior(start))
+        found.append((np.nan_to_num(mass, nan=-np.inf), estimates))
+    found.sort(key=lambda pair: -pair[0])
+    return [estimates for mass, estimates in found if mass >= found[0][0] - _HOPELESS_GAP]

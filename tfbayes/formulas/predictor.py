@@ -1,6 +1,6 @@
 """`RegressionPredictor`: a regression's predictions, at new groups, times and places too."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -17,6 +17,7 @@ from tfbayes.errors import ModelError
 from tfbayes.formulas import tables
 from tfbayes.formulas.coordinates.layout import unstacked
 from tfbayes.formulas.latent import leaving_out, unseen
+from tfbayes.formulas.linear_predictor import LinearPredictor
 from tfbayes.formulas.model import MOVES, FormulaModel
 from tfbayes.formulas.specification import as_table
 from tfbayes.formulas.terms.dependent.in_time import TimeTerm
@@ -127,12 +128,13 @@ class RegressionPredictor(Predictor):
             else:
                 yield at(moves)
 
-    def _extended(self, draws: Values, inputs: Nest) -> Values:
+    def _extended(self, draws: Values, inputs: Nest, of: Sequence[LinearPredictor] = ()) -> Values:
         """The draws, with effects for any new groups, times and places in these rows."""
         x, extended = as_arrays(inputs), dict(draws)
-        terms = [(each, term) for each in self.model.predictors for term in each.effects]
+        terms = [(each, term) for each in of or self.model.predictors for term in each.effects]
         # Groups come first, so that a smooth does not change which random numbers they take.
-        for place, (each, term) in enumerate(sorted(terms, key=lambda pair: pair[1].is_shared)):
+        first = sum(len(each.effects) for each in self.model.predictors) if of else 0
+        for place, (each, term) in enumerate(sorted(terms, key=lambda k: k[1].is_shared), first):
             effects, stream = each.effects[term], place if self.groups == "new" else None
             extended[effects.name] = term.draws_at(effects, draws, each.own(term, x), stream)
         return extended

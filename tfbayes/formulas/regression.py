@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+import tensorflow as tf
 from formulaic.utils.context import capture_context
 
 from tfbayes import options
@@ -16,9 +17,14 @@ from tfbayes.diagnostics import remedies
 from tfbayes.errors import ModelError
 from tfbayes.formulas import pilot, tables, working_scale
 from tfbayes.formulas.dataset import open_table
+from tfbayes.formulas.imputation.model import ImputingModel
+from tfbayes.formulas.imputation.predictor import ImputingPredictor
+from tfbayes.formulas.kinds import formula_model
 from tfbayes.formulas.laplace.modes import modes_of_scales
 from tfbayes.formulas.latent.refining import refined_pilot
-from tfbayes.formulas.model import FormulaModel
+from tfbayes.formulas.model import HORSESHOE, FormulaModel
+from tfbayes.formulas.nonlinear import search
+from tfbayes.formulas.nonlinear.model import NonlinearModel
 from tfbayes.formulas.parameters.component import Estimates
 from tfbayes.formulas.predictor import RegressionPredictor
 from tfbayes.formulas.specification import Specification
@@ -27,7 +33,7 @@ from tfbayes.likelihoods.families.custom import Family
 from tfbayes.likelihoods.families.links import links_of
 from tfbayes.likelihoods.observations import Observations
 from tfbayes.models.model import Model, row_facts
-from tfbayes.models.problem import Parameters, Problem, describe, model_problem
+from tfbayes.models.problem import Kind, Parameters, Problem, describe, model_problem
 from tfbayes.models.target import hold, problem_of
 from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.replicas import Replicas
@@ -42,6 +48,7 @@ def regression(
     family: str | Family = "gaussian",
     link: str | None = None,
     quantile: float = 0.5,
+    nonlinear: bool = False,
     priors: Any = None,
     trials: Any = None,
     known_sd: Any = None,
@@ -69,9 +76,12 @@ def regression(
             "quantile", "cox", or a `Family` of your own.
         link: "identity", "log", "logit", "probit" or "cloglog", in place of the family's own.
         quantile: The one that family="quantile" predicts. It then stands for the mean of `y`.
+        nonlinear: Whether the first formula is an expression, whose names the later ones predict:
+            `["y ~ top * exp(-rate * x)", "top ~ 1 + (1 | g)", "rate ~ 1"]`. Each of their
+            intercepts, such as "top_intercept", then needs a prior.
         priors: TFP distributions by the names of parameters, or of single coefficients, as in
             "coefficients[x]". The defaults are weak, and scale with the data. A number fixes a
-            scale, or a parameter of the family.
+            scale, or a parameter of the family. "coefficients" may have a `horseshoe`.
         trials: For "binomial" and "beta_binomial": a column's name, a number, or one number a row.
         known_sd: Each row's known noise, in place of `noise_scale`, such as the standard errors in
             a meta-analysis. It is given as `trials` are.
@@ -81,7 +91,8 @@ def regression(
         entry: A column's name. A row is in the table only because its truth lies above this, as a
             patient is who survived until joining a study.
         row_weights: A column's name or an array, as for `Model`.
-        missing: "drop" leaves out the rows that have a missing value, and says how many.
+        missing: "drop" leaves out the rows that have a missing value, and says how many. "impute"
+            models the gaps in predictors, jointly with the response.
         covariances: By a group's column, the known covariance of its levels, such as a phylogeny's,
             as a square DataFrame with their labels.
     """
@@ -100,15 +111,18 @@ def regression(
     _check_family(family, link, extra)
     if options.probability("quantile", quantile) != 0.5 and family != "quantile":
         raise ModelError('quantile belongs to family="quantile". Pass that too, or leave it out.')
-    drops = options.choice("missing", missing, ("refuse", "drop")) == "drop"
+    options.choice("missing", missing, ("refuse", "drop", "impute"))
+    if options.flag("nonlinear", nonlinear) and (missing == "impute" or family == "categorical"):
+        other = 'missing="impute"' if missing == "impute" else 'family="categorical"'
+        raise ModelError(f"nonlinear=True cannot go with {other}. Write a Model instead.")
     # Only the variables that are named, so that the caller's others can be freed.
     scope, words = capture_context(1) or {}, re.findall(r"\w+", " ".join(formulas))
     named = {word: scope[word] for word in words if word in scope}
     if not isinstance(covariances, Mapping | None):
         raise ModelError('covariances must be a dict by group, as in {"species": frame}.')
     spec = Specification(
-        [*formulas], family, priors, extra, drops, named, link=link, quantile=float(quantile)
-    )
+        [*formulas], family, priors, extra, missing, named, link=link, quantile=float(quantile)
+    )._replace(nonlinear=bool(nonlinear))
     return Regression(spec._replace(covariances=copy.deepcopy(dict(covariances or {}))), data)
 
 
@@ -146,7 +160,7 @@ class Regression(Model):
         spec, data = spec.for_data(data)
 
         def build(replicas: Replicas) -> Problem:
-            model = FormulaModel(spec, open_table(spec, data, replicas))
+            model = formula_model(spec, open_table(spec, data, replicas))
             for key, design in model.encoder.designs.items():
                 design.warn_if_collinear(model.rows.sample["x"][f"{key}fixed"].numpy())
             return _problem(model, is_dataset(data))
@@ -203,12 +217,14 @@ def _problem(
     """Build the problem. The pilot `fits` of a file take the place of new ones."""
     if model.family.needs == "scale" and working_scale.KEY not in model.priors.defaults:
         pilot.learn_working_scale(model)
+    if isinstance(model, NonlinearModel) and not fits:
+        model, fits = search.fit(model)
     estimates, *rivals = fits or pilot.fit(model)
     layout, encoder = model.layout(estimates), model.encoder
     observations = Observations(encoder, model.given, model.rows, model.likelihood())
 
     def restore(learned: Stored) -> Problem[FormulaModel]:
-        again = FormulaModel(model.spec, model.given, learned)
+        again = formula_model(model.spec, model.given, learned)
         return _problem(again, is_of_dataset, [learned["pilot"], *learned.get("rivals", ())])
 
     def refine(problem: Problem[FormulaModel]) -> Problem[FormulaModel]:
@@ -216,21 +232,41 @@ def _problem(
         return replace(found, refine=None, cache=ProgramCache())
 
     is_rough = any(each.name not in estimates for each in model.processes)
-    has_effects = any(each.effects for each in model.predictors)
-    is_concave = model.spec.family_name in LOG_CONCAVE and not model.spec.link
     encodings, priors = encoder.training.encodings, model.priors.defaults
     learned = {"encodings": encodings, "priors": priors, "pilot": estimates}
+    start, kind = np.zeros(layout.size), _kind(model)
+    parameters = Parameters(layout, start, model.log_prior, model.sample_prior)
+    if model.feature and rivals:
+        others = (model.layout(each).constrain(tf.constant(start)) for each in rivals)
+        parameters = replace(parameters, guesses=[layout.unconstrain(k).numpy() for k in others])
+    predictor = ImputingPredictor if isinstance(model, ImputingModel) else RegressionPredictor
     return model_problem(
-        Parameters(layout, np.zeros(layout.size), model.log_prior, model.sample_prior),
-        RegressionPredictor(observations, model, is_of_dataset),
-        kind="regression with effects" if has_effects else "model",
+        parameters,
+        predictor(observations, model, is_of_dataset),
+        kind=kind,
         structure=model,
         description=describe("Regression", layout),
         learned=learned | ({"rivals": rivals} if rivals else {}),
         restore=restore,
         refine=refine if is_rough else None,
-        seeks_modes=not is_concave or bool(model.spec.priors),
-        own_modes=modes_of_scales if rivals else None,
+        seeks_modes=_may_have_modes(model, bool(rivals)),
+        own_modes=modes_of_scales if rivals and not model.feature else None,
         check_priors=model.check_priors,
         remedies=remedies.REGRESSION,
     )
+
+
+def _kind(model: FormulaModel) -> Kind:
+    if model.feature:
+        return "shrunk regression" if model.feature == HORSESHOE else "model"
+    return "regression with effects" if any(k.effects for k in model.predictors) else "model"
+
+
+def _may_have_modes(model: FormulaModel, has_rivals: bool) -> bool:
+    """Whether to search for them. A horseshoe has one for every few columns, which chains visit."""
+    if model.feature == HORSESHOE:
+        return False
+    is_concave = model.spec.family_name in LOG_CONCAVE and not model.spec.link
+    if isinstance(model, ImputingModel):
+        is_concave &= not has_rivals and all(k.degree in (0, 1) for k in model.encoder.gappy)
+    return not is_concave or bool(model.spec.priors) or model.spec.nonlinear

@@ -18,9 +18,10 @@ _DIFFERENCE = 1e-4
 
 
 def is_normal(model: FormulaModel) -> bool:
-    """Whether the log likelihood is that of a normal, in y or its log, at every row."""
+    """Whether the log likelihood is that of a normal about the predictor, in y or its log."""
     is_censored = {"above", "below"} & model.rows.sample.keys()
-    return (model.family.of_log_y or model.family).is_normal and not is_censored
+    is_plain = type(model) is FormulaModel and not is_censored
+    return is_plain and (model.family.of_log_y or model.family).is_normal
 
 
 def slopes_at(model: FormulaModel, rows: Batch, shared: Nest) -> Slopes:

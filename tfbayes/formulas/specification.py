@@ -17,6 +17,7 @@ from tfbayes.data.totals import refuse_totals
 from tfbayes.errors import ModelError, warn_at_caller
 from tfbayes.formulas.expressions.syntax import Code, names_in, tidied, tree_of
 from tfbayes.formulas.expressions.variable import columns_of
+from tfbayes.formulas.nonlinear.curve import Curve
 from tfbayes.formulas.terms.columns import Terms, columns_used, one_term
 from tfbayes.formulas.terms.parsing import Parsed, parse, sides
 from tfbayes.likelihoods.families import custom, look_up
@@ -24,7 +25,10 @@ from tfbayes.likelihoods.families.family import Family
 from tfbayes.likelihoods.families.links import with_link
 from tfbayes.likelihoods.families.normal import with_known_sd
 
-MISSING_REMEDY = 'Pass missing="drop" to leave such rows out, or fill them in.'
+MISSING_REMEDY = (
+    'Pass missing="drop" to leave such rows out, or fill them in. For a predictor, '
+    'missing="impute" models the gaps.'
+)
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Specification(NamedTuple):
     family_name: str | custom.Family
     priors: Any
     extra_columns: dict[str, Any]
-    drops_missing: bool
+    missing: str
     scope: Mapping[str, Any]
     table_columns: tuple[str, ...] = ()
     borrowed: tuple[str, ...] = ()
@@ -61,6 +65,7 @@ class Specification(NamedTuple):
     covariances: Mapping[str, Any] = {}
     link: str | None = None
     quantile: float = 0.5
+    nonlinear: bool = False
 
     @property
     def family(self) -> Family:
@@ -69,17 +74,29 @@ class Specification(NamedTuple):
         return with_known_sd(family) if "known_sd" in self.extra_columns else family
 
     def parsed(self) -> list[Parsed]:
-        """The response's formula, and then the formulas of auxiliary parameters."""
+        """The response's formula, and then those of auxiliary parameters and of a curve's.
+
+        The first of a nonlinear model has a term for each part of the curve that is known.
+        """
         available = self.table_columns
         taken = columns_of(response_code(sides(self.formulas[0])[0], available), available)
         taken += [value for value in self.extra_columns.values() if isinstance(value, str)]
         dot = [name for name in available if name not in taken]
-        first, *others = (parse(each, available, dot) for each in self.formulas)
-        names, own = [each.response for each in others], list(self.family.parameters)
+        others, own = [parse(k, available, dot) for k in self._later()], [*self.family.parameters]
+        if self.nonlinear:
+            curve, response = self.curve(), sides(self.formulas[0])[0]
+            first, own = Parsed(response, [(k,) for k in curve.parts], [], []), own + curve.names
+            if any(name in taken[:1] for k in curve.parts for name in columns_of(k, available)):
+                raise ModelError(f"The curve holds the response, {taken[0]}. Leave it out there.")
+        else:
+            first = parse(self.formulas[0], available, dot)
+        names = [each.response for each in others]
         if len(set(names)) < len(names) or not set(names) <= set(own):
             raise ModelError(
                 "After the first formula, each predicts another of the family's own parameters, "
-                f'but these predict {names}, and family="{self.family_name}" has {own or "none"}.'
+                f'but these predict {names}, and family="{self.family_name}" has {own or "none"}. '
+                + "For the parameters of a curve, pass nonlinear=True."
+                * (not self.nonlinear)
             )
         groups = [k.factor[0] for each in (first, *others) for k in each.groups if not k.factor[1:]]
         if unknown := [name for name in self.covariances if name not in groups]:
@@ -88,6 +105,37 @@ class Specification(NamedTuple):
                 f"term such as (1 | {unknown[0]})."
             )
         return [first, *others]
+
+    def _later(self) -> list[str]:
+        """The formulas after the first. "a + b ~ x" is short for one of `a` and one of `b`."""
+        pairs = map(sides, self.formulas[1:])
+        return [f"{name.strip()} ~{right}" for left, right in pairs for name in left.split("+")]
+
+    def curve(self) -> Curve:
+        text, own = sides(self.formulas[0])[1], self.family.parameters
+        names = dict.fromkeys(sides(each)[0] for each in self._later())
+        used = {*names_in(tree_of(text, self.table_columns))} - {*self.table_columns}
+        if taken := [name for name in own if name in used]:
+            raise ModelError(f"The family has a parameter called {taken[0]}. Rename the curve's.")
+        if not names.keys() - own.keys():
+            raise ModelError(
+                "nonlinear=True takes a list, with a formula for each parameter after the curve, "
+                'as in ["y ~ top * exp(-rate * x)", "top ~ 1", "rate ~ 1 + (1 | group)"].'
+            )
+        return Curve(text, [name for name in names if name not in own], self.table_columns)
+
+    def imputable(self, frame: pd.DataFrame) -> list[str]:
+        """The columns whose gaps are to be modelled: the predictors, but for groups' labels."""
+        if self.missing != "impute":
+            return []
+        parsed = self.parsed()
+        others = columns_of(response_code(parsed[0].response, frame.columns), frame.columns)
+        others += [name for each in parsed for group in each.groups for name in group.factor]
+        others += [value for value in self.extra_columns.values() if isinstance(value, str)]
+        names = (
+            k for each in parsed for terms in terms_of(each) for k in columns_used(terms, frame)
+        )
+        return [name for name in dict.fromkeys(names) if name not in others]
 
     def for_data(self, data: Any) -> tuple["Specification", Any]:
         """This specification for `data`, and `data` with the caller's arrays as columns."""
@@ -168,16 +216,22 @@ def usable_rows(spec: Specification, data: Any) -> pd.DataFrame:
     extra = {f"({name})": _as_column(frame, name, value) for name, value in given.items()}
     table, has_values = frame, ~empty_rows(frame)
     frame = table[spec.columns_needed(table)].assign(**extra)[has_values]
+    modelled = [name for name in spec.imputable(frame) if frame[name].dtype.kind not in "mM"]
     is_missing = pd.DataFrame(
-        {name: columns.is_missing(k) for name, k in frame.items()}, frame.index
+        {name: columns.is_missing(k) for name, k in frame.items() if name not in modelled},
+        frame.index,
     )
     is_whole = ~is_missing.to_numpy().any(1)
     refuse_units_row(frame)
-    refuse_totals(table[has_values], is_whole if spec.drops_missing else None)
+    refuse_totals(table[has_values], None if spec.missing == "refuse" else is_whole)
     lacking = {name: int(count) for name, count in is_missing.sum().items() if count}
-    for name in () if spec.drops_missing else lacking:
-        remedy = MISSING_REMEDY + columns.units_hint(is_missing[name])
-        columns.reject_rows(frame[name], is_missing[name], "a missing value", remedy)
+    remedy, may_lack = MISSING_REMEDY, frame.columns if spec.missing == "drop" else ()
+    if spec.missing == "impute":  # A row without its response says nothing of the coefficients.
+        remedy = "Groups, dates and options cannot be imputed. Drop such rows, or fill them in."
+        may_lack = columns_of(response_code(spec.parsed()[0].response, frame), frame)
+    for name in (name for name in lacking if name not in may_lack):
+        hint = columns.units_hint(is_missing[name])
+        columns.reject_rows(frame[name], is_missing[name], "a missing value", remedy + hint)
     if not is_whole.any():
         raise ModelError(f"Every row has a missing value: {lacking}. Leave out such columns.")
     if lacking:

@@ -14,7 +14,7 @@ from tfbayes.formulas.terms.columns import columns_used
 
 def whole_table(model: FormulaModel) -> pd.DataFrame:
     """The training rows, with the columns that the formulas do not use as well."""
-    frame, table = model.encoder.training.frame, model.spec.table.frame
+    frame, table = model.given.sample.x, model.spec.table.frame
     if table is None:
         return frame
     if len(table) > len(frame):
@@ -22,7 +22,8 @@ def whole_table(model: FormulaModel) -> pd.DataFrame:
             *model.spec.extra_columns.values(),
             *map(model.spec.scope.get, model.spec.borrowed),
         ]
-        used = [table[name] for name in frame if name in table]
+        modelled = model.spec.imputable(frame)
+        used = [table[name] for name in frame if name in table and name not in modelled]
         used += [pd.Series(each) for each in given if np.shape(each) == (len(table),)]
         table = table[~np.any([columns.is_missing(each) for each in used], 0)]
     if not table.index.equals(frame.index):
@@ -52,7 +53,7 @@ def population_levels(model: FormulaModel) -> dict[str, list[str | None]]:
     for each in model.predictors:
         prefix, labels = each.role.prefix, each.design.labels
         # The classes of a categorical response share their arrays of coefficients.
-        is_stacked = each in model.main and bool(prefix)
+        is_stacked = each in model.main and model.family.has_output_per_class
         start, end = ("", f", {prefix[:-1]}") if is_stacked else (prefix, "")
         known = {label: f"{start}coefficients[{label}{end}]" for label in labels}
         if each.has_intercept:

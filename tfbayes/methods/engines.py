@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tfbayes.errors import ModelError
 from tfbayes.formulas.laplace.fit import marginal_laplace
 from tfbayes.formulas.latent.conditional import collapsed
+from tfbayes.formulas.shrinkage.chains import sample_shrunk
 from tfbayes.inference.approximate.laplace import gaussian_at_mode
 from tfbayes.inference.approximate.vi_fit import fit_and_check
 from tfbayes.inference.mcmc.gradient_policy import sample_by_gradients
@@ -61,6 +62,7 @@ ENGINES: dict[Kind, Engines] = {
         laplace_gradient=False,
         laplace_options=(),
     ),
+    "shrunk regression": Engines(sample_shrunk),
     "time series": Engines(collapse=series.collapsed),
     "network": Engines(
         network_sample,

@@ -1,6 +1,6 @@
 """`Problem`: a log density with its parameters and data, as every inference method sees it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Generic, Literal, TypeVar
@@ -24,7 +24,9 @@ from tfbayes.prediction.predictor import Predictor
 from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.memory import require_memory
 
-Kind = Literal["density", "model", "regression with effects", "time series", "network"]
+Kind = Literal[
+    "density", "model", "regression with effects", "shrunk regression", "time series", "network"
+]
 Structure = TypeVar("Structure")
 
 # Each round of candidate starts is shrunk towards the usual start by this factor, since the draws
@@ -44,6 +46,7 @@ class Parameters:
         is_fixed: The coordinates of `start` that a search among the prior's draws must keep.
         explain_start: Says why the density is not finite at given values, and what to do.
         judge_prior: For a prior that is an earlier result, gives a verdict from posterior draws.
+        guesses: Flat points that may lie near other modes.
     """
 
     layout: Layout
@@ -53,6 +56,7 @@ class Parameters:
     is_fixed: np.ndarray | bool = True
     explain_start: Callable[[Values], str | None] = lambda values: None
     judge_prior: Callable[[Values], Diagnostics] | None = None
+    guesses: Sequence[np.ndarray] = ()
 
     def near_start(self, distance: float = 0.0) -> Values:
         """Values at `distance` from the start, where a slope of zero would hide how x is used."""

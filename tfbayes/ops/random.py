@@ -53,3 +53,23 @@ def uniform(shape: Sequence[int] | tf.Tensor, seed: tf.Tensor, dtype: tf.DType) 
 
 def log_uniform(shape: Sequence[int] | tf.Tensor, seed: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     return tf.cast(tf.math.log(uniform(shape, seed, tf.float32)), dtype)
+
+
+class Noise:
+    """One seed's random numbers in float64, for a step that needs many arrays of them in turn."""
+
+    def __init__(self, seed: tf.Tensor) -> None:
+        self._seed, self._count = seed, 0
+
+    def seed(self) -> tf.Tensor:
+        self._count += 1
+        return self._seed + tf.constant([0, self._count])
+
+    def normal(self, *shape: int) -> tf.Tensor:
+        return normal(shape, self.seed(), tf.float64)
+
+    def uniform(self, *shape: int) -> tf.Tensor:
+        return uniform(shape, self.seed(), tf.float64)
+
+    def gamma(self, shapes: tf.Tensor) -> tf.Tensor:
+        return tf.random.stateless_gamma(shapes.shape, self.seed(), shapes, dtype=tf.float64)

@@ -132,6 +132,20 @@ class Predictor:
     def require_free_column(self, column: Any) -> None:
         """Refuse a column if the means at two of its values cannot be compared draw by draw."""
 
+    def to_change(self, x: Any, column: Any, is_shift: bool) -> Any:
+        """The rows, ready for one column to be set to other values, or shifted by some."""
+        return x
+
+    def require_known(self, x: Any, column: Any) -> None:
+        """Refuse a column whose values at these rows only stand in for missing ones."""
+
+    def imputed(self, draws: Values, column: Any, levels: np.ndarray) -> pd.DataFrame:
+        """What the draws say of a column's missing values, with quantiles at these levels."""
+        raise ModelError(
+            'Nothing was imputed. That needs a regression with missing="impute", and a predictor '
+            "that has gaps."
+        )
+
     def log_prior_of_effects(self, values: Values) -> tf.Tensor | None:
         """The part of the log prior that is of random effects given their scales, if known."""
         return None

@@ -28,7 +28,7 @@ from tfbayes.results.estimate import Estimate
 from tfbayes.results.plots import kinds
 from tfbayes.results.plots.request import Request
 from tfbayes.results.refits import refit_of
-from tfbayes.results.report import Report
+from tfbayes.results.report import POOL, Report
 from tfbayes.results.updates import Updatable
 from tfbayes.runtime import archive
 from tfbayes.runtime.pickling import Picklable
@@ -249,6 +249,11 @@ class Result(Picklable, Answers, Assessable, Fittable, Updatable):
 
     def _model(self, action: str) -> tuple[Problem, Predictor]:
         problem = self._report.problem
+        if self._report.method == POOL and action not in ("predict", "plot its model"):
+            raise ModelError(
+                f"To {action}, a result needs one table, and this one pools several. Ask each "
+                "table's fit, and pool the answers, as in pool([fit.average() for fit in fits])."
+            )
         if problem is None:
             raise ModelError(
                 f"To {action}, load the result with its model: load(path, model=...). What derive "

@@ -29,7 +29,7 @@ from tfbayes.results.distribution import FlatFit, fit_density
 from tfbayes.results.draws import DrawSet
 from tfbayes.results.estimate import Estimate
 from tfbayes.results.export import to_arviz
-from tfbayes.results.report import Report
+from tfbayes.results.report import POOL, Report
 from tfbayes.results.surrogates import Surrogate
 from tfbayes.runtime.compiled.batching import UserFunction
 from tfbayes.runtime.compiled.program import ProgramCache, map_rows
@@ -184,7 +184,8 @@ class Posterior(Result):
                 and the replicates.
         """
         with_rows = options.flag("by_row", by_row) is not False
-        return to_arviz(self._draws, self._report.problem, self._fitted, with_rows)
+        problem = None if self._report.method == POOL else self._report.problem
+        return to_arviz(self._draws, problem, self._fitted, with_rows)
 
     @cached_property
     def _draws(self) -> DrawSet:

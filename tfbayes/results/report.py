@@ -14,6 +14,9 @@ from tfbayes.models.problem import Problem
 from tfbayes.prediction.adjusted import Calibration
 from tfbayes.results.estimate import Estimate
 
+# The method of a result that joins the fits of several tables.
+POOL = "pool"
+
 
 @dataclass(frozen=True)
 class Report:

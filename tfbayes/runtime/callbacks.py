@@ -11,10 +11,8 @@ from tfbayes.ops.keras_backend import keras_for
 # By its key in the logs: a record of the steps, and how a block of it becomes one number.
 Measures = Mapping[str, tuple[str, Callable[[np.ndarray], Any]]]
 
-OF_METROPOLIS: Measures = {
-    "loss": ("lp", lambda lp: -lp.mean(dtype=float)),
-    "acceptance_rate": ("acceptance_rate", np.mean),
-}
+OF_GIBBS_CHAINS: Measures = {"loss": ("lp", lambda lp: -lp.mean(dtype=float))}
+OF_METROPOLIS: Measures = {**OF_GIBBS_CHAINS, "acceptance_rate": ("acceptance_rate", np.mean)}
 OF_GRADIENT_CHAINS: Measures = {
     **OF_METROPOLIS,
     "step_size": ("step_size", np.mean),
@@ -48,6 +46,9 @@ class Callbacks:
         self._measures, self._epoch, self._steps = measures or {}, 0, 0
         self._logs: dict[str, float] = {}
         self._each = [] if given is None else _checked(given)
+
+    def watch(self, measures: Measures) -> None:
+        self._measures = measures
 
     def begin(self) -> None:
         for each in self._each:

@@ -45,7 +45,10 @@ def with_entries(vector: tf.Tensor, places: np.ndarray, new: tf.Tensor) -> tf.Te
 
 @dataclass(frozen=True, eq=False)
 class Affine:
-    """The intercept and coefficients as `origin + root @ free`, and then within any `bounds`."""
+    """The intercept and coefficients as `origin + root @ free`, and then within any `bounds`.
+
+    A `root` that is a vector stands for a diagonal matrix.
+    """
 
     names: FixedNames
     origin: np.ndarray
@@ -53,8 +56,11 @@ class Affine:
     bounds: list[tuple[np.ndarray, Bijector]]
 
     def constrain(self, free: Values, earlier: Values) -> tuple[Values, Nest]:
-        vector = self.origin + tf.tensordot(join_fixed(self.names, free), self.root.T, 1)
-        log_det = np.linalg.slogdet(self.root)[1]
+        own, is_diagonal = join_fixed(self.names, free), np.ndim(self.root) == 1
+        vector = self.origin + (
+            own * self.root if is_diagonal else tf.tensordot(own, self.root.T, 1)
+        )
+        log_det = np.log(self.root).sum() if is_diagonal else np.linalg.slogdet(self.root)[1]
         for places, bijector in self.bounds:
             moved = tf.gather(vector, places, axis=-1)
             log_det += bijector.forward_log_det_jacobian(moved, 1)
@@ -66,6 +72,8 @@ class Affine:
         for places, bijector in self.bounds:
             bounded = tf.gather(vector, places, axis=-1)
             vector = with_entries(vector, places, bijector.inverse(bounded))
+        if np.ndim(self.root) == 1:
+            return split_fixed(self.names, (vector - self.origin) / self.root)
         free = tf.tensordot(vector - self.origin, np.linalg.inv(self.root).T, 1)
         return split_fixed(self.names, free)
 

@@ -10,6 +10,7 @@ from tfbayes.annotations import Bijector, Nest, Stored, Values
 from tfbayes.formulas.coordinates import blocks, processes
 from tfbayes.formulas.coordinates.blocks import Block
 from tfbayes.formulas.coordinates.constant import BATCH, Constant
+from tfbayes.formulas.coordinates.shrunk import Shrunk
 from tfbayes.models.parameters import stored_bijectors
 from tfbayes.models.parameters.layout import Layout
 from tfbayes.models.parameters.schema import Schema
@@ -25,6 +26,7 @@ BLOCKS = (
     *(blocks.PartialCorrelations, blocks.Rotated, blocks.Saturated, blocks.Standardised),
     *(processes.Convolved, processes.Spectral, processes.Stationary, processes.Unchanged),
     Constant,
+    Shrunk,
 )
 
 _stack_last = partial(tf.stack, axis=-1)

@@ -68,12 +68,16 @@ def tree_of(text: str, columns: Collection[str]) -> ast.expr:
     return tree.body
 
 
+def text_of(tree: ast.expr) -> str:
+    """Text that `tree_of` reads as this tree."""
+    return re.sub(rf"\b{_ESCAPE}\w*", lambda k: f"`{name_of(k[0])}`", ast.unparse(tree))
+
+
 def tidied(text: str) -> str:
     """An expression with Python's usual spacing and quotes, unless that changes its meaning."""
     with contextlib.suppress(SyntaxError, ModelError):
         plain = re.sub(rf"{STRING}|`([^`]+)`", lambda k: identifier(k[1]) if k[1] else k[0], text)
-        tidy = ast.unparse(ast.parse(plain.strip(), mode="eval")).replace(" ^ ", "^")
-        tidy = re.sub(rf"\b{_ESCAPE}\w*", lambda k: f"`{name_of(k[0])}`", tidy)
+        tidy = text_of(ast.parse(plain.strip(), mode="eval").body).replace(" ^ ", "^")
         is_same = ast.dump(tree_of(tidy, ())) == ast.dump(tree_of(text, ()))
         if is_same and unicodedata.is_normalized("NFKC", plain):
             return tidy

@@ -104,7 +104,7 @@ class Marginal:
     @cached_property
     def _units(self) -> dict[int, float]:
         """The units of the channels that are linear predictors, by place."""
-        sources = enumerate([*self.model.main, *self.model.auxiliary.values()])
+        sources = enumerate(self.model.sources)
         return {at: each.role.unit for at, each in sources if isinstance(each, LinearPredictor)}
 
     def constrain(self, point: np.ndarray) -> Values:

@@ -28,7 +28,7 @@ class Expansion(NamedTuple):
 
 
 def expansion(model: FormulaModel, predictor: LinearPredictor, values: Values) -> Expansion:
-    rows, sources = model.rows.weighted_sample(), [*model.main, *model.auxiliary.values()]
+    rows, sources = model.rows.weighted_sample(), model.sources
     x, place = as_arrays(rows["x"]), sources.index(predictor)
     slopes = slopes_at(model, rows, model.shared(values))
     channels = model.channels(values, x)

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import scipy.special
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfbayes.annotations import Distribution, Stored, Values
+from tfbayes.annotations import Distribution, Nest, Stored, Values
 from tfbayes.errors import ModelError
 from tfbayes.formulas.coordinates import blocks, small
 from tfbayes.formulas.coordinates.blocks import Block, Elementwise, PartialCorrelations
@@ -30,8 +31,10 @@ class Component(ABC):
     Attributes:
         shapes: The shapes of the parameters, by name.
         axes: For each parameter that has labels, the labels along each axis.
+        guess: Its estimate, if the pilot fit makes none.
     """
 
+    guess: Stored = None
     name: str
     shapes: dict[str, tuple[int, ...]]
     axes: dict[str, list[list[str] | None]]
@@ -108,7 +111,15 @@ class Positive(Component):
     def log_prior(self, values: Values) -> tf.Tensor:
         if self.fixed is not None:
             return tf.zeros((), tf.float64)
-        return tf.reduce_sum(self._prior.log_prob(values[self.name]))
+        return tf.reduce_sum(self.log_density(values))
+
+    def log_density(self, values: Values) -> tf.Tensor:
+        """Of each entry."""
+        return self._prior.log_prob(values[self.name])
+
+    def guessed(self, value: Nest, unit: float = 1.0) -> Self:
+        self.guess = {"value": np.asarray(value, np.float64), "unit": unit}
+        return self
 
     def sample_prior(self, count: int, seed: tf.Tensor, earlier: Values) -> Values:
         return {self.name: priors.draw(self._prior, count, self.shapes[self.name], seed)}

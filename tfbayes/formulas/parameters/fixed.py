@@ -57,6 +57,14 @@ class Coefficients(Component):
         constraints = ((places, priors.constraint(prior)) for places, prior in given)
         self.bounds = [(places, each) for places, each in constraints if each is not None]
 
+    @property
+    def components(self) -> list[Component]:
+        return [self]
+
+    def in_pilot(self, num_rows: int) -> np.ndarray:
+        """The places of the entries that the pilot fit learns. It leaves any others at 0."""
+        return np.arange(len(self._labels))
+
     def at_centre(self, values: Values) -> Nest:
         """What the coefficients add to the predictor at the mean row."""
         return tf.reduce_sum(values[self.names[1]] * self.centre, -1) if self.names[1] else 0.0
@@ -69,6 +77,14 @@ class Coefficients(Component):
     def _shifted(self, values: Values, sign: float) -> Values:
         name = self.names[0]
         return values | {name: values[name] + sign * self.at_centre(values)} if name else values
+
+    def centred(self, values: Values) -> np.ndarray:
+        return self.uncentring(-1) @ join_fixed(self.names, values).numpy()
+
+    def allows(self, centred: np.ndarray) -> bool:
+        """Whether a centred vector is within the bounds of the user's priors."""
+        own = self.uncentring() @ centred
+        return all(np.isfinite(bijector.inverse(own[at])).all() for at, bijector in self.bounds)
 
     def _scores(self, values: Values) -> tf.Tensor:
         """Entries that are standard normal under the default prior, where that applies."""

@@ -10,6 +10,7 @@ import tensorflow_probability as tfp
 
 from tfbayes.annotations import Bijector, Distribution, Nest, Stored
 from tfbayes.errors import ModelError
+from tfbayes.formulas.shrinkage.horseshoe import Horseshoe
 from tfbayes.likelihoods.families.custom import in_dtype
 from tfbayes.models.parameters.supports import support
 
@@ -37,6 +38,11 @@ class Priors:
         """The user's prior, which broadcasts to `shape`, if any. A number is a `Deterministic`."""
         self._asked[name] = None
         prior = self._given.get(name)
+        if isinstance(prior, Horseshoe):
+            raise ModelError(
+                f"A horseshoe is for all the coefficients, and not for '{name}'. Write priors="
+                '{"coefficients": horseshoe()}. One with a prior of its own is then not shrunk.'
+            )
         if isinstance(prior, tfd.Deterministic) and not may_be_fixed:
             raise ModelError(
                 f"A number fixes a scale or a family's own parameter, but '{name}' takes a TFP "
@@ -48,6 +54,14 @@ class Priors:
                 "distribution for all its entries, or one for each."
             )
         return prior
+
+    def horseshoe(self, name: str) -> Horseshoe | None:
+        self._asked[name] = None
+        return prior if isinstance(prior := self._given.get(name), Horseshoe) else None
+
+    def any_shape(self, name: str) -> Distribution | None:
+        """The user's prior, if that is a distribution, without the checks of `given`."""
+        return prior if isinstance(prior := self._given.get(name), tfd.Distribution) else None
 
     def default(self, name: str, todays: Distribution) -> Distribution:
         given = _arguments(todays).items()
@@ -77,7 +91,9 @@ def _arguments(prior: Distribution) -> dict[str, Nest]:
     return {k: v for k, v in prior.parameters.items() if not isinstance(v, bool | str | None)}
 
 
-def _in_float64(name: str, prior: Any) -> Distribution:
+def _in_float64(name: str, prior: Any) -> Distribution | Horseshoe:
+    if isinstance(prior, Horseshoe):
+        return prior
     if not isinstance(prior, tfd.Distribution):
         with contextlib.suppress(ValueError):
             if (numbers := np.asarray(prior)).dtype.kind in "iuf":

@@ -30,6 +30,8 @@ class Role(NamedTuple):
         key: The prefix of the names of its arrays in `x`.
         prefix: The prefix of its parameters' names, as `prior_prefix` is of their priors' names.
         level: The predictor's typical value. `unit` is the size of a large change in it.
+        noise: About how far one row leaves the predictor in doubt, in such units, or the name
+            of the parameter that says so.
     """
 
     key: str
@@ -39,6 +41,7 @@ class Role(NamedTuple):
     unit: float
     is_in_units_of_y: bool = False
     has_intercept: bool = True
+    noise: float | str = 1.0
 
 
 class Term(ABC):

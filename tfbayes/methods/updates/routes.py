@@ -10,6 +10,7 @@ from tfbayes.data.rows.nests import row_weights
 from tfbayes.diagnostics.verdict import announce
 from tfbayes.errors import InferenceError, ModelError, quietly
 from tfbayes.formulas.appending import with_new_pilot
+from tfbayes.formulas.imputation.model import ImputingModel
 from tfbayes.formulas.model import FormulaModel
 from tfbayes.inference.approximate.added_curvature import with_added_curvature
 from tfbayes.inference.core.proposals import same_coordinates
@@ -71,7 +72,9 @@ def _shortcut(result: Result, before: Problem, after: Problem) -> Shortcut | Non
     """Both shortcuts take the posterior to be the old one times the new rows' likelihood."""
     if before.kind == "network" or isinstance(before.structure, Series | JointRows):
         return None
-    if not result.diagnostics.ok:
+    if not result.diagnostics.ok or isinstance(after.structure, ImputingModel):
+        return None
+    if after.kind == "shrunk regression":  # Moves of all its scales at once are never accepted.
         return None
     if not (only_adds_rows(before, after) and after.is_separable):
         return None

@@ -50,7 +50,11 @@ def contrast(subject: Subject, cells: Cells, column: Any, values: Any, kind: str
     values = _usual_values(subject.predictor, trained) if values is None else _checked(values)
 
     def setting(change: Callable[[pd.Series], pd.Series]) -> Setting:
-        return lambda x: (picking.with_column(x, column, change(picking.column(x, column))), 1.0)
+        def changed(x: Any) -> tuple[Any, float]:
+            x = subject.predictor.to_change(x, column, values is None)
+            return picking.with_column(x, column, change(picking.column(x, column))), 1.0
+
+        return changed
 
     if values is None:
         settings = [setting(lambda k: k), setting(_one_more)]
@@ -97,6 +101,7 @@ def slope(subject: Subject, cells: Cells, column: Any) -> Answer:
 
     def setting(side: int) -> Setting:
         def moved(x: Any) -> tuple[Any, np.ndarray]:
+            x = predictor.to_change(x, column, True)
             ends = latest["ends"] = latest["ends"] if side else ends_of(x)
             return picking.with_column(x, column, pd.Series(ends[side])), 1 / (ends[1] - ends[0])
 

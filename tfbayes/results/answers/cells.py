@@ -42,6 +42,8 @@ class Cells:
 
     def __iter__(self) -> Iterator[Part]:
         for x, count, usual in self._parts():
+            for each in (*self._by, self._weights):
+                self._predictor.require_known(x, each)
             weights = usual if self._weights is None else self._read_weights(x, count)
             cells = self._cells(x, count)
             earlier = np.pad(self.mass, (0, len(self._numbers) - len(self.mass)))

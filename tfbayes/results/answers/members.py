@@ -21,6 +21,8 @@ from tfbayes.results.answers.r2 import r2
 from tfbayes.results.answers.sensitivity import sensitivity
 from tfbayes.results.draws import DrawSet
 
+_IMPUTED_DRAWS = 4000
+
 
 class Answering(NamedTuple):
     """The draws that a result answers with, and how values at them become a `Posterior`."""
@@ -109,6 +111,15 @@ class Answers:
         """
         predictor = self._model("find its components")[1]
         return components(predictor, self._fitted, x, options.probability("prob", prob))
+
+    def imputed(self, column: str, *, prob: float = 0.9) -> pd.DataFrame:
+        """What a regression with missing="impute" has learned of a column's gaps, by row.
+
+        A number has its mean, sd and interval, and a category the probability of each level.
+        """
+        predictor, prob = self._model("read its gaps")[1], options.probability("prob", prob)
+        draws = self._fitted.equal_draws(_IMPUTED_DRAWS)
+        return predictor.imputed(draws, column, np.array([1 - prob, 1 + prob]) / 2)
 
     def forecast(self, num_steps: int, *, num_draws: int | None = None) -> Predictive:
         """The `Predictive` of the next steps of a `time_series`, jointly."""

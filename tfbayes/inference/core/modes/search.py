@@ -68,14 +68,25 @@ def find_modes(run: Evaluator, start: np.ndarray) -> list[Mode]:
     count = 6 if run.is_expensive or run.density.in_python else 16
     # Differences cost an evaluation for each dimension, so their climb is cut short sooner.
     steps = 100 if run.has_gradient else min(1000 // run.dim, 60)
+    centres, sds, _ = separate_summits(run, start, count, steps, rng)
+    if len(centres) < 2:
+        return []
     with np.errstate(all="ignore"):
-        summits = climb(terrain.slopes, _starts(terrain, start, count, rng), steps)
-        places = _separate(terrain, summits)
-        if len(places) < 2:
-            return []
-        modes = [_weighed(terrain, summits.centres[k], summits.sds[k], rng) for k in places]
+        modes = [_weighed(terrain, *each, rng) for each in zip(centres, sds, strict=True)]
     modes = sorted((k for k in modes if np.isfinite(k.log_mass)), key=lambda k: -k.log_mass)
     return modes if len(modes) > 1 else []
+
+
+@np.errstate(all="ignore")
+def separate_summits(
+    run: Evaluator, start: np.ndarray, count: int, steps: int, rng: np.random.Generator
+) -> Summits:
+    """Where `count` climbers end: the highest of each group that no valley divides."""
+    terrain = _Terrain(run)
+    starts = np.vstack([_starts(terrain, start, count, rng), *run.problem.parameters.guesses])
+    summits = climb(terrain.slopes, starts, steps)
+    places = _separate(terrain, summits)
+    return Summits(*(each[places] for each in summits))
 
 
 def joined(known: list[Mode], found: list[Mode]) -> list[Mode]:

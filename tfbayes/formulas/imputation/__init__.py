@@ -1,0 +1,1 @@
+"""Modelling the predictors that have missing values, jointly with the response."""

@@ -1,0 +1,119 @@
+"""Values for the gaps in some rows, one set for each draw of the parameters."""
+
+import numpy as np
+import scipy.special
+import tensorflow as tf
+
+from tfbayes.annotations import Values
+from tfbayes.data.rows.nests import as_arrays, length, take
+from tfbayes.formulas.imputation import changes
+from tfbayes.formulas.imputation.encoder import KNOWN, NEW, PLACES, STAND_INS, STREAMS
+from tfbayes.formulas.imputation.model import ImputingModel, combinations
+from tfbayes.formulas.terms.term import Arrays
+from tfbayes.runtime.compiled.batching import PointFunction
+from tfbayes.runtime.compiled.program import map_rows
+from tfbayes.runtime.memory import require_memory
+
+_HELD_NUMBERS = 2**20
+
+
+def cells(model: ImputingModel, draws: Values, x: Arrays, stream: int) -> np.ndarray:
+    """The gappy columns of rows that all have gaps, as [draw, row, column]."""
+    count, places = length(draws), x[PLACES]
+    what = f"{count:,} draws of the gaps in {len(places):,} rows"
+    require_memory(24.0 * count * places.size, what, "Lower num_draws, or take fewer rows.")
+    found, size = np.tile(x[STAND_INS], (count, 1, 1)), max(_HELD_NUMBERS // count, 1)
+    if (places >= 0).any():
+        _as_in_training(model, draws, places, found)
+    for pattern in np.unique(places == NEW, axis=0):
+        rows = np.flatnonzero(((places == NEW) == pattern).all(1) & pattern.any())
+        for part in (rows[at : at + size] for at in range(0, len(rows), size)):
+            found[:, part] = _given_other_predictors(model, draws, take(x, part), pattern, stream)
+    return found
+
+
+def shares_of_copies(model: ImputingModel, draws: Values) -> np.ndarray:
+    """How probable each copy of each incomplete training row is, as [draw, row, copy]."""
+    program = model.cache.program("copies", PointFunction(model.by_copy).__call__, "light")
+    size = int(np.clip(_HELD_NUMBERS // 16 // model.copies.size, 1, 256))
+    own = {name: draws[name] for each in model.components for name in each.shapes if name in draws}
+    return scipy.special.softmax(
+        map_rows(program, own | {k: draws[k] for k in model.stacks}, size), -1
+    )
+
+
+def _as_in_training(
+    model: ImputingModel, draws: Values, places: np.ndarray, found: np.ndarray
+) -> None:
+    """Set the training rows' gaps to their posterior draws, which know those rows' `y`."""
+    stand_ins, chosen = model.copied["x"][STAND_INS], None
+    for place, each in enumerate(model.by_column):
+        rows = places[is_gap := places[:, place] >= 0, place]
+        if each.imputed:  # A stand-in that has been moved, as for a slope, moves the draws.
+            drawn = draws[each.imputed.name][:, model.gap_places[rows, place]]
+            found[:, is_gap, place] += drawn - stand_ins[model.copies[rows, 0], place]
+        elif len(rows):
+            if chosen is None:
+                sums = shares_of_copies(model, draws).cumsum(-1)
+                levels = sums[..., -1:] * np.random.default_rng(0).random((*sums.shape[:2], 1))
+                chosen = model.copies[range(len(model.copies)), (sums < levels).sum(-1)]
+            found[:, is_gap, place] = stand_ins[chosen[:, rows], place]
+
+
+def _given_other_predictors(
+    model: ImputingModel, draws: Values, x: Arrays, is_gap: np.ndarray, stream: int
+) -> np.ndarray:
+    """For rows with the same gaps. Given the categories, the numbers are jointly normal."""
+    gappy, count, stand_ins = model.encoder.gappy, length(draws), x[STAND_INS]
+    is_number = np.array([each.levels is None for each in gappy])
+    numbers, categories = np.flatnonzero(is_gap & is_number), is_gap & ~is_number
+    generators = [np.random.default_rng([stream, each]) for each in x[STREAMS]]
+    noise = np.stack([k.standard_normal((count, len(numbers) + 1)) for k in generators], 1)
+
+    def moved(values: np.ndarray, place: int, by: np.ndarray | float) -> np.ndarray:
+        return gappy[place].from_normal(np.asarray(gappy[place].normal(values[..., place])) + by)
+
+    # The standardised residuals are linear in the missing numbers, alike in all rows.
+    first, slopes = take(x, slice(1)), np.zeros((count, is_number.sum(), len(numbers)))
+    base = _residuals(model, draws, first, stand_ins[:1])[0][:, 0]
+    for at, place in enumerate(numbers):
+        values, step = stand_ins[:1].copy(), np.ptp(gappy[place].normal(gappy[place].nodes))
+        values[:, place] = moved(values, place, step)
+        slopes[..., at] = (_residuals(model, draws, first, values)[0][:, 0] - base) / step
+    covariance = np.linalg.inv(slopes.mT @ slopes)
+
+    choices, log_shares, moves = combinations(gappy, stand_ins[0], categories), [], []
+    for each in choices:
+        residuals, log_share = _residuals(model, draws, x, np.where(categories, each, stand_ins))
+        moves.append(-residuals @ slopes @ covariance)
+        log_shares.append(log_share - 0.5 * np.square(residuals + moves[-1] @ slopes.mT).sum(-1))
+    sums = scipy.special.softmax(log_shares, 0).cumsum(0)
+    chosen = (sums < sums[-1] * scipy.special.ndtr(noise[..., -1])).sum(0)
+    move = np.take_along_axis(np.array(moves), chosen[None, ..., None], 0)[0]
+    move += noise[..., :-1] @ np.linalg.cholesky(covariance).mT
+    found = np.where(categories, choices[chosen], stand_ins)
+    for at, place in enumerate(numbers):
+        found[..., place] = moved(found, place, move[..., at])
+    return found
+
+
+def _residuals(
+    model: ImputingModel, draws: Values, x: Arrays, values: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers' standardised residuals, [draw, row, column], and the categories' log mass."""
+    by_column = [*map(tf.constant, values.T)]
+    x = as_arrays(changes.completed(x, model.encoder.gappy, by_column))
+    log_share = np.zeros((length(draws), len(values)))
+    residuals = np.zeros((*log_share.shape, 0))
+    for each, own in zip(model.by_column, by_column, strict=True):
+        means = [sum(k.by_term(draws, x).values()) for k in each.predictors]
+        if each.noise:
+            errors = (each.gappy.normal(own).numpy() - means[0]) / draws[each.noise.name][:, None]
+            residuals = np.dstack([residuals, errors])
+        else:
+            log_share += each.log_density([*map(tf.constant, means)], own).numpy()
+    return residuals, log_share
+
+
+def rows_with_gaps(x: Arrays) -> np.ndarray:
+    return np.flatnonzero((x[PLACES] != KNOWN).any(1)) if PLACES in x else np.zeros(0, int)

@@ -1,0 +1,1 @@
+"""Regression on a curve that is not linear in its parameters."""

@@ -1,0 +1,1 @@
+"""The regularised horseshoe prior on coefficients, and the Gibbs sampler for it."""

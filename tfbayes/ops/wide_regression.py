@@ -1,0 +1,137 @@
+"""A batch of normal linear models, worked on in the space of their rows.
+
+With the coefficients integrated out, the response is normal, with the covariance of the noise plus
+X V X'. So the work grows only as the number of columns does.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfbayes.ops.random import Noise
+
+_SERIES_TERMS = 12
+
+
+class Rows(NamedTuple):
+    """Matrices are [row, column] if all chains share them, and otherwise [chain, row, column].
+
+    Attributes:
+        shrunk: The columns whose coefficients' variances change. Those of the `others` are 1.
+        response: [chain, row], as is the `noise`'s variance.
+    """
+
+    shrunk: tf.Tensor
+    others: tf.Tensor
+    response: tf.Tensor
+    noise: tf.Tensor
+
+
+def left_times(vectors: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+    return vectors @ matrix if matrix.shape.rank == 2 else (vectors[:, None] @ matrix)[:, 0]
+
+
+def times(matrix: tf.Tensor, vectors: tf.Tensor) -> tf.Tensor:
+    if matrix.shape.rank == 2:
+        return tf.matmul(vectors, matrix, transpose_b=True)
+    return tf.linalg.matvec(matrix, vectors)
+
+
+def column(matrix: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    """One column for each chain, as [chain, row]."""
+    if matrix.shape.rank == 2:
+        return tf.transpose(tf.gather(matrix, places, axis=1))
+    return tf.gather(matrix, places, axis=2, batch_dims=1)
+
+
+def outer(vectors: tf.Tensor) -> tf.Tensor:
+    return tf.matmul(vectors[..., None], vectors[:, None])
+
+
+def signal(matrix: tf.Tensor, variances: tf.Tensor) -> tf.Tensor:
+    """What some columns add to the covariance of the response."""
+    return tf.matmul(matrix * variances[:, None], matrix, transpose_b=True)
+
+
+def log_density(covariance: tf.Tensor, response: tf.Tensor) -> tf.Tensor:
+    """Up to a constant."""
+    lower = _factor(covariance)
+    white = tf.linalg.triangular_solve(lower, response[..., None])[..., 0]
+    return -tf.reduce_sum(0.5 * tf.square(white) + tf.math.log(tf.linalg.diag_part(lower)), 1)
+
+
+def inverse_of(covariance: tf.Tensor) -> tf.Tensor:
+    identity = tf.linalg.diag(tf.ones(covariance.shape[:2], covariance.dtype))
+    root = tf.linalg.triangular_solve(_factor(covariance), identity)
+    return tf.matmul(root, root, transpose_a=True)
+
+
+def _factor(matrix: tf.Tensor) -> tf.Tensor:
+    """The diagonal is raised by more than its rounding error, so that there always is one."""
+    diagonal = tf.linalg.diag_part(matrix) * (1 + 1e-13) + 1e-300
+    return tf.linalg.cholesky(tf.linalg.set_diag(matrix, diagonal))
+
+
+def column_sums(rows: Rows, inverse: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """x'Ax and x'Ay for each shrunk column x, where A is the `inverse` covariance of y."""
+    lengths = tf.reduce_sum(rows.shrunk * (inverse @ rows.shrunk), 1)
+    return lengths, left_times(times(inverse, rows.response), rows.shrunk)
+
+
+def with_variance(
+    rows: Rows,
+    inverse: tf.Tensor,
+    lengths: tf.Tensor,
+    pulls: tf.Tensor,
+    x: tf.Tensor,
+    by: tf.Tensor,
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """The inverse and the `column_sums`, once the variance of column `x` has grown `by` so much."""
+    solved = times(inverse, x)
+    gain = (by / (1 + by * tf.reduce_sum(solved * x, 1)))[:, None]
+    across, pull = left_times(solved, rows.shrunk), tf.reduce_sum(solved * rows.response, 1)
+    inverse -= tf.matmul((gain * solved)[..., None], solved[:, None])
+    return inverse, lengths - gain * tf.square(across), pulls - gain * pull[:, None] * across
+
+
+def coefficients(
+    rows: Rows, variances: tf.Tensor, inverse: tf.Tensor, noise: Noise
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """A posterior draw of the shrunk ones and the others (Bhattacharya and others, 2016)."""
+    shrunk = tf.sqrt(variances) * noise.normal(*variances.shape)
+    others = noise.normal(variances.shape[0], rows.others.shape[-1])
+    drawn = times(rows.shrunk, shrunk) + times(rows.others, others)
+    errors = rows.response - drawn - tf.sqrt(rows.noise) * noise.normal(*rows.noise.shape)
+    solved = times(inverse, errors)
+    shrunk += variances * left_times(solved, rows.shrunk)
+    return shrunk, others + left_times(solved, rows.others)
+
+
+def polya_gamma(counts: tf.Tensor | None, logits: tf.Tensor, noise: Noise) -> tf.Tensor:
+    """Precisions given which binomial rows are normal (Polson, Scott and Windle, 2013).
+
+    Each is an endless weighted sum of gammas. One gamma of the same mean and variance stands for
+    all but the first terms. `counts` is None if every row is one trial.
+    """
+    size = tf.maximum(tf.abs(logits), 0.01)
+    halves = np.arange(_SERIES_TERMS) + 0.5
+    weights = 2 / (4 * math.pi**2 * halves**2 + tf.square(size)[..., None])
+    tanh = tf.tanh(size / 2)
+    mean = tanh / (2 * size) - tf.reduce_sum(weights, -1)
+    variance = (2 * tanh - size * (1 - tf.square(tanh))) / (4 * size**3)
+    variance -= tf.reduce_sum(tf.square(weights), -1)
+    if counts is None:
+        first, counts = -tf.math.log(noise.uniform(*weights.shape)), np.float64(1)
+    else:
+        first = noise.gamma(counts[:, None] * tf.ones_like(weights))
+    rest = variance / mean * noise.gamma(counts * tf.square(mean) / variance)
+    return tf.reduce_sum(weights * first, -1) + rest
+
+
+def as_few_rows(matrix: tf.Tensor, response: tf.Tensor, weights: tf.Tensor) -> list[tf.Tensor]:
+    """For each chain's `weights`: a square matrix and a response of unit noise, to the same end."""
+    lower = _factor(tf.matmul(weights[..., None] * matrix, matrix, transpose_a=True))
+    white = tf.linalg.triangular_solve(lower, left_times(weights * response, matrix)[..., None])
+    return [tf.linalg.matrix_transpose(lower), white[..., 0]]
