@@ -90,7 +90,16 @@ def test_chains_start_in_the_heavier_mode_even_if_the_pilot_misjudges_it(monkeyp
     assert_is_exact(sample(tb.regression("y ~ x + (1 | g)", table := pairs(0.05))), table)
 
 
-@METHODS
+@pytest.mark.slow
+def test_the_one_block_sampler_shares_its_draws_between_two_modes(tied):
+    assert_is_exact(sample(tb.regression("y ~ x + (1 | g)", tied)), tied)
+
+
+def gradient_chains(model):
+    return tb.sample(model, method="chees", seed=0)
+
+
+@pytest.mark.parametrize("method", [laplace, pytest.param(gradient_chains, marks=pytest.mark.slow)])
 @pytest.mark.filterwarnings("ignore::tfbayes.InferenceWarning")
 def test_two_modes_of_equal_mass_fail_the_verdict(method, tied):
     assert "modes" in method(tb.regression("y ~ x + (1 | g)", tied)).diagnostics.codes

@@ -103,6 +103,17 @@ def in_time():
     return tb.regression("z ~ a + b + trend(t)", table), table, table["z"].to_numpy()
 
 
+def nonlinear():
+    formulas = ["z ~ height + gain * tanh(a / 4) + slope * b", "height ~ 1 + (1 | g)"]
+    priors = {f"{name}_intercept": normal(10) for name in ("height", "gain", "slope")}
+    model = tb.regression([*formulas, "gain + slope ~ 1"], TABLE, nonlinear=True, priors=priors)
+    return model, TABLE, TABLE["z"].to_numpy()
+
+
+def shrunk():
+    return tb.regression("y ~ a + b + g", TABLE, priors={"coefficients": tb.horseshoe(1)}), TABLE, Y
+
+
 def curved(activation=None, loss="mse", y=Y):
     """A hidden layer whose weights are near those that training would give."""
     body = [keras.layers.Dense(1, "tanh"), keras.layers.Dense(1, activation)]
@@ -138,6 +149,8 @@ PAIRS = [
             (line, "fit_vi"),
             (curved, "sample"),
             (in_time, "sample"),
+            (nonlinear, "sample"),
+            (shrunk, "sample"),
             (in_time, "fit_laplace"),
             (linear, "metropolis_hastings"),
             (written, "rejection_sample"),

@@ -248,7 +248,7 @@ def test_draws_that_no_mixture_fits_fail_the_later_verdict():
     def ring(point):
         return -50 * tf.square(tf.norm(point["b"]) - 3)
 
-    posterior = tb.sample(tb.Target(ring, {"b": np.array([3.0, 0])}), seed=0, target_ess=1000)
+    posterior = tb.sample(tb.Target(ring, {"b": np.array([3.0, 0])}), seed=0)
     with pytest.warns(tb.InferenceWarning, match="No mixture of normals"):
         assert posterior.distribution.sample(3, seed=(0, 0))["b"].shape == (3, 2)
     with pytest.warns(tb.InferenceWarning, match="the prior: No mixture of normals"):

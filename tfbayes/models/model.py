@@ -85,7 +85,8 @@ class Model(Target):
         assert problem.predictor
         drawn = problem.sample_prior(count, seeds.next_seed(seeds.generator(seed)))
         draws = {name: np.asarray(value) for name, value in drawn.items()}
-        forecast = problem.predictor.predict(Fitted(lambda _: (draws, None), lambda _: draws), x)
+        fitted = Fitted(lambda _: (draws, None), lambda _: draws)
+        forecast = problem.predictor.before_data().predict(fitted, x)
         return Predictive(forecast, x, predictor=problem.predictor)
 
     def __repr__(self) -> str:

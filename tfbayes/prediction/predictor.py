@@ -85,6 +85,10 @@ class Predictor:
             )
         return self
 
+    def before_data(self) -> Self:
+        """The predictor for draws of the prior. It must not condition on the training rows' `y`."""
+        return self
+
     def own_rows(self) -> Any:
         """The training `x` as the user gave it, or the sample of it if it is streamed."""
         return self.observations.given.sample.x

@@ -1,7 +1,7 @@
 """A time series' predictions: joint draws of its paths, and exact densities for each step."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,9 @@ class SeriesPredictor(Predictor):
     def times(self) -> pd.Series:
         rows = self.shown_rows()
         return rows.index.to_series(name=rows.index.name or "time")
+
+    def before_data(self) -> "SeriesPredictor":
+        return replace(self, series=replace(self.series, held_out=np.arange(len(self.series.y))))
 
     def for_population(self) -> "SeriesPredictor":
         return self

@@ -99,7 +99,7 @@ def test_dates_that_fall_are_refused():
 def test_an_update_keeps_what_carries_over(fit):
     later = fit.update(SPEND[N:], 3 * stock_of(SPEND)[N:])
     assert later.mean()["gain"] == pytest.approx(3, abs=1e-3)
-    assert later.stddev()["gain"] == pytest.approx(np.sum(stock_of(SPEND) ** 2) ** -0.5, rel=0.02)
+    assert later.variance()["gain"] == pytest.approx(1 / np.sum(stock_of(SPEND) ** 2), rel=0.02)
 
 
 def test_a_contrast_counts_what_carries_over(fit):
@@ -214,3 +214,16 @@ def test_a_node_that_does_not_split_is_cross_validated_by_blocks():
     by_rows = laplace(tb.joint_model(walk_by_steps, TIMES, WALK))
     with pytest.raises(tb.ModelError, match="only whole folds"):
         tb.compare({"a": found, "b": tb.cross_validate(by_rows, folds=2, time=TIMES, seed=0)})
+
+
+def test_a_prior_prediction_does_not_condition_on_the_training_rows():
+    def walk(x):
+        covariance = np.minimum.outer(*[np.asarray(x)] * 2) + 1 + np.eye(len(x))
+        parts = {"level": tfd.Normal(ZERO, 2)}
+        root = np.linalg.cholesky(covariance)
+        parts["y"] = lambda level: tfd.MultivariateNormalTriL(level + 0 * x, root)
+        return tfd.JointDistributionNamedAutoBatched(parts)
+
+    found = tb.joint_model(walk, TIMES, WALK + 50).prior_predictive(TIMES, seed=0)
+    assert np.abs(found.mean()).max() < 0.2
+    np.testing.assert_allclose(found.variance(), TIMES + 6, 0.08)

@@ -35,7 +35,8 @@ def test_chains_of_several_parts_reach_the_target_and_tfp_tunes_the_step():
     (a, b), results = last_state(kernel, [tf.ones([2, 1000]), tf.ones([2, 1000, 3])], 80)
     assert is_normal(a) and is_normal(b, 2) and not is_normal(b)
     own = results.inner_results
-    assert own.step_size > 0.5 and 0.5 < own.is_accepted.mean() < 0.95
+    # On a normal the acceptance rate rises and falls with the step, so only the step is pinned.
+    assert 0.8 < own.step_size < 2 and 0.5 < own.is_accepted.mean() < 1
     np.testing.assert_allclose(own.target_log_prob, log_prob(a, b), 1e-4)
 
 

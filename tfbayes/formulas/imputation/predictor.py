@@ -86,7 +86,7 @@ class ImputingPredictor(RegressionPredictor):
             # The arrays of a row without gaps do not change, whichever values it is given.
             x[DRAWN], draws = np.zeros(length(x), np.int32), draws | {DRAWN: cells}
             x[DRAWN][rows] = range(len(rows))
-        return super().mixture(fitted, draws, weights, x)
+        return super().mixture(fitted, draws, weights, tf.nest.map_structure(tf.constant, x))
 
     def left_out(self, fitted: Fitted, draws: Values, rows: Batch) -> Iterator[np.ndarray]:
         """With the posterior's own draw among the new ones, 1 over their mean has no bias."""

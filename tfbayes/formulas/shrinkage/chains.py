@@ -21,9 +21,8 @@ from tfbayes.results.posterior import Posterior
 from tfbayes.runtime.block import Records, State, Stepper, capacity_for
 from tfbayes.runtime.callbacks import OF_GIBBS_CHAINS
 
-_SWEEPS_A_STEP = 2
 # Starting a sweep's ops takes as long as this much work, so small problems get many chains.
-_OVERHEAD = 2**22
+_OVERHEAD = 2**24
 _REMEDY = (
     "Different sets of columns may explain the rows about equally well. Raise target_ess, which "
     "lets the chains run for longer."
@@ -36,11 +35,11 @@ class GibbsChains(Chains):
     def __init__(self, run: Run[FormulaModel], sampler: gibbs.Gibbs, count: int) -> None:
         super().__init__(run, count, run.num_replicas(count, _OVERHEAD))
         self.shared["rows"], width = sampler.data, count // self.replicas
-        self.work = _SWEEPS_A_STEP * (count * sampler.work + self.replicas * _OVERHEAD)
+        self.work = sampler.sweeps * (count * sampler.work + self.replicas * _OVERHEAD)
         layout, density, capacity = run.layout, run.density, capacity_for(width * run.dim, 64)
 
         def noise(seed: tf.Tensor, shared: Nest, _: tf.Tensor) -> tf.Tensor:
-            seeds = random.many_seeds(seed, capacity * (_SWEEPS_A_STEP + 1))
+            seeds = random.many_seeds(seed, capacity * (sampler.sweeps + 1))
             return tf.reshape(seeds, [capacity, -1, 2])
 
         def step(state: State, shared: Nest, seeds: tf.Tensor) -> tuple[State, Records]:
@@ -48,7 +47,7 @@ class GibbsChains(Chains):
             last = sampler.step(first, shared["rows"], seeds)
             points = layout.unconstrain(sampler.values_of(last))
             record = {"position": points, "lp": density.values(points, shared["data"])}
-            return {"position": points, "counts": state["counts"] + _SWEEPS_A_STEP}, record
+            return {"position": points, "counts": state["counts"] + sampler.sweeps}, record
 
         arguments = noise, step, capacity, self.work / self.replicas / 5, self.replicas
         self.stepper = Stepper(("horseshoe", width), *arguments, is_light=True)
@@ -133,7 +132,8 @@ def sample_shrunk(run: Run[FormulaModel], options: ChainOptions) -> Posterior:
     if not (is_free and run.split != "rows" and gibbs.suits(run.problem.structure)):
         return sample_by_gradients(run, options)
     sampler = run.problem.memo.get("gibbs", lambda: gibbs.Gibbs(run.problem.structure))
-    wanted = 32 if 16 * sampler.work < _OVERHEAD else 8
+    # Each more chain needs more draws in all before R-hat settles.
+    wanted = 32 if 64 * sampler.work < _OVERHEAD else 8 if 4 * sampler.work < _OVERHEAD else 4
     count = options.num_chains or default_num_chains(run, wanted)
     drawing.require_room(run, count, options.num_draws)
     run.runner.callbacks.watch(OF_GIBBS_CHAINS)

@@ -1,6 +1,6 @@
 """A sweep of the Gibbs sampler for a horseshoe, with a normal or a logistic likelihood."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 import numpy as np
@@ -19,9 +19,9 @@ from tfbayes.ops.random import Noise
 
 # Of rows or of columns, whichever are fewer. A sweep's work grows as the square of that.
 _MOST = 600
-_RENEWALS, _GLOBAL_STEPS = 2, 3
+_RENEWALS, _GLOBAL_STEPS, _SCALE_STEPS = 1, 3, 2
 # In standard errors: the range of the limit below which scales are drawn anew.
-_LOWEST_LIMIT, _HIGHEST_LIMIT = 0.4, 2.0
+_LOWEST_LIMIT, _LIMIT_RANGE = 0.5, 4.0
 _LONGEST_STEP = 2.0
 
 # By chain: the "local" scales, "global", "slab" and "noise", and the whitened coefficients, which
@@ -77,6 +77,11 @@ class Gibbs:
         kept, fewer = counts > 0, min(count, width)
         # Whether each sweep reduces the rows, under their new weights, to as many as the columns.
         self._is_compressed = not self._is_normal and kept.sum() > width
+        self._has_utilities = not (
+            self._is_normal or self._is_compressed or np.any(counts[kept] != 1)
+        )
+        # With utilities, the global scale is far the slowest, so most sweeps serve only that.
+        self.sweeps, self._flip_every = (6, 6) if self._has_utilities else (3, 1)
         self.work = fewer * width * (fewer + 30)
         if self._is_normal:
             roots = np.sqrt(weights) / x.get("known_sd", 1)
@@ -114,19 +119,19 @@ class Gibbs:
         return values | {name: values[name] + shift} if name else values
 
     def step(self, state: State, data: Nest, seeds: tf.Tensor) -> State:
-        """A sweep for each of the `seeds` but the last, and then moves given the coefficients."""
-        count, noise = seeds.shape[0] - 1, Noise(seeds[-1])
+        """Take so many `sweeps`, and then moves given the coefficients. Each has one of `seeds`."""
 
         def sweep(index: tf.Tensor, state: State) -> tuple:
-            return index + 1, self._sweep(dict(state), data, Noise(seeds[index]))
+            flips = index % self._flip_every == 0
+            return index + 1, self._sweep(dict(state), data, flips, Noise(seeds[index]))
 
         if not self._is_compressed:  # Sweeps keep this up to date, which saves them much work.
             shrunk = data["matrix"][:, : self._size]
             state = state | {"signal": wide.signal(shrunk, _variances(state))}
-        state = tf.while_loop(lambda index, _: index < count, sweep, (0, state))[1]
-        return self._stirred(state, noise)
+        state = tf.while_loop(lambda index, _: index < self.sweeps, sweep, (0, state))[1]
+        return self._stirred(state, Noise(seeds[-1]))
 
-    def _sweep(self, state: State, data: Nest, noise: Noise) -> State:
+    def _sweep(self, state: State, data: Nest, flips: tf.Tensor, noise: Noise) -> State:
         """Move the scales with the coefficients integrated out, and then draw those."""
         rows = self._rows(state, data, noise)
         of_others = tf.matmul(rows.others, rows.others, transpose_b=True)
@@ -134,12 +139,18 @@ class Gibbs:
         def of_noise(own: State) -> tf.Tensor:
             return rows.noise * tf.square(own["noise"])[:, None] if "noise" in own else rows.noise
 
+        def covariance_of(own: State, signal: tf.Tensor) -> tf.Tensor:
+            return signal + of_others + tf.linalg.diag(of_noise(own))
+
         def at(own: State, signal: tf.Tensor) -> list[tf.Tensor]:
-            """The log likelihood, the `signal`, and the response's covariance and density."""
-            covariance = signal + of_others + tf.linalg.diag(of_noise(own))
-            found = wide.log_density(covariance, rows.response)
+            """The log likelihood, the `signal`, and the response and its covariance."""
+            lower = wide.factor(covariance := covariance_of(own, signal))
+            if self._has_utilities:  # They grow with their sd, which keeps their signs.
+                response = rows.response * wide.typical_sd(lower) - data["offset"]
+                return [wide.log_kernel(lower, response), signal, response, covariance]
+            found = wide.log_density(lower, rows.response)
             spare = data["spare rows"] * tf.math.log(own["noise"]) if "noise" in own else 0.0
-            return [found - spare, signal, covariance, found]
+            return [found - spare, signal, rows.response, covariance]
 
         def anew(own: State) -> list[tf.Tensor]:
             return at(own, wide.signal(rows.shrunk, _variances(own)))
@@ -147,23 +158,31 @@ class Gibbs:
         def scaled(own: State) -> list[tf.Tensor]:
             return at(own, here[1] * (own["slab"] / state["slab"])[:, None, None])
 
+        if self._has_utilities:
+            sd = wide.typical_sd(wide.factor(covariance_of(state, state["signal"])))
+            rows = rows._replace(response=rows.response / sd)
         here = anew(state) if self._is_compressed else at(state, state["signal"])
         squares = tf.reduce_mean(tf.square(rows.shrunk), -1)
         for _ in range(_RENEWALS):
-            information = tf.reduce_sum(squares / of_noise(state), 1)
-            here = self._renewed(state, tf.math.rsqrt(information), anew, here, noise)
-            # The slab grows with the global scale, so that all variances keep their ratios.
+            error = tf.math.rsqrt(tf.reduce_sum(squares / of_noise(state), 1))
+            here = self._renewed(state, error, anew, here, noise)
+        if not self._is_normal:
+            here = self._walk(state, {"global": 1}, anew, here, noise, 0.8)
+        for _ in range(_SCALE_STEPS):  # With the slab, all variances keep their ratios.
             here = self._walk(state, {"global": 1, "slab": 2}, scaled, here, noise, 0.1)
             if "noise" in state:
                 here = self._walk(state, {"noise": 1}, scaled, here, noise)
-        rows, found = rows._replace(noise=of_noise(state)), [state["local"], _variances(state)]
-        if self._size > 1:
-            found = horseshoe.swap(
-                rows, found + here[2:], data["directions"], data["totals"], noise
-            )
-        covariance, variance_of = (found + here[2:])[2], partial(_variances, state)
-        state["local"], covariance, inverse = horseshoe.flip(
-            rows, covariance, found[0], variance_of, noise
+        rows, covariance = rows._replace(response=here[2], noise=of_noise(state)), here[3]
+
+        def flipped() -> Nest:
+            local, own = state["local"], covariance
+            if self._size > 1:
+                given = local, _variances(state), own, data["directions"], data["totals"]
+                local, own = horseshoe.swap(rows, *given, noise)
+            return horseshoe.flip(rows, own, local, partial(_variances, state), noise)
+
+        state["local"], covariance, inverse = tf.cond(
+            flips, flipped, lambda: (state["local"], covariance, wide.inverse_of(covariance))
         )
         if "signal" in state:
             state["signal"] = covariance - of_others - tf.linalg.diag(rows.noise)
@@ -180,7 +199,11 @@ class Gibbs:
         A product of a local and the global scale is small beside a coefficient's standard `error`.
         """
         count, offer = error.shape[0], dict(state)
-        limit = error * _LOWEST_LIMIT * (_HIGHEST_LIMIT / _LOWEST_LIMIT) ** noise.uniform(count)
+        limit = (
+            error
+            * _LOWEST_LIMIT
+            * _LIMIT_RANGE ** ((1 + self._has_utilities) * noise.uniform(count))
+        )
         products = state["local"] * state["global"][:, None]
         is_large = products > limit[:, None]
         large = tf.cast(is_large, tf.float64)
@@ -241,17 +264,17 @@ class Gibbs:
         new = {key: state[key] * tf.exp(power * steps) for key, power in powers.items()}
         there = at(state | new)
         gain = there[0] - here[0] + sum(powers.values()) * steps
-        gain += self._log_prior(state | new) - self._log_prior(state)
+        gain += self._log_prior(state | new, powers) - self._log_prior(state, powers)
         is_accepted = tf.math.log(noise.uniform(count)) < gain
         chosen, *found = select(is_accepted, [new, *there], [old, *here])
         state |= chosen
         return found
 
-    def _log_prior(self, state: State) -> tf.Tensor:
-        """Of the scales but the local ones."""
-        scales = {k: v for k, v in self._scales.items() if k != "local"}
-        values = {each.name: state[key] for key, each in scales.items()}
-        return sum(each.log_density(values) for each in scales.values() if each.fixed is None)
+    def _log_prior(self, state: State, keys: Collection[str]) -> tf.Tensor:
+        """The part that depends on these scales. The global scale's may depend on the noise."""
+        values = {each.name: state[key] for key, each in self._scales.items()}
+        scales = (self._scales[key] for key in sorted({*keys, *["global"] * ("noise" in keys)}))
+        return sum(each.log_density(values) for each in scales if each.fixed is None)
 
     def _rows(self, state: State, data: Nest, noise: Noise) -> wide.Rows:
         matrix, ones = data["matrix"], tf.ones_like(state["global"])[:, None]
@@ -261,7 +284,10 @@ class Gibbs:
         else:
             white = tf.concat([state["shrunk"], state["others"]], 1)
             logits = wide.times(matrix, white) + data["offset"]
-            weights = wide.polya_gamma(data.get("counts"), logits, noise) + 1e-100
+            if self._has_utilities:
+                response, variances = wide.utilities(2 * data["excess"], logits, noise)
+                return wide.Rows(*tf.split(matrix, [self._size, -1], 1), response, variances)
+            weights = wide.polya_gamma(data.get("counts", 1), logits, noise) + 1e-100
             response, variances = data["excess"] / weights - data["offset"], 1 / weights
             if self._is_compressed:
                 matrix, response = wide.as_few_rows(matrix, response, weights)

@@ -1,7 +1,7 @@
 """`JointPredictor`: predictions and pointwise likelihoods from a joint's draws."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,10 @@ class JointPredictor(Predictor):
     """Its encoded rows are an `Extension`, or else places among the training rows."""
 
     model: JointRows
+    has_seen_y: bool = field(default=True, kw_only=True)
+
+    def before_data(self) -> "JointPredictor":
+        return replace(self, has_seen_y=False)
 
     @property
     def has_pointwise(self) -> bool:
@@ -98,7 +102,7 @@ class JointPredictor(Predictor):
         outcomes = Outcomes((len(inputs.places), *model.y.shape[1:]), model.targets, weights)
         if not self.has_pointwise:
             return self._replicated(draws, inputs, outcomes)
-        draws, kept = self.continued(draws, inputs), self._kept
+        draws, kept = self.continued(draws, inputs), self._kept[: None if self.has_seen_y else 0]
         seen = np.broadcast_to(
             model.y.numpy()[kept], (length(draws), len(kept), *outcomes.shape[1:])
         )

@@ -131,7 +131,8 @@ class GaussianOutputs:
         for first in range(0, count, size):
             flat = np.hstack([step(block, first, size).reshape(size, -1) for block in fit.blocks])
             steps = whole.as_steps(flat)
-            yield np.concatenate([program(*k[:2], steps).numpy()[: k.size] for k in chunks])
+            found = [program(*k[:2], steps).numpy()[: k.size, : count - first] for k in chunks]
+            yield np.concatenate(found)
 
     def _blocks_and_inflation(self) -> tuple[list[Block], tf.Tensor]:
         fit, dtype = self.fit, self.network.dtype

@@ -91,13 +91,18 @@ def likeness_totals(directions: np.ndarray) -> np.ndarray:
 
 
 def swap(
-    rows: wide.Rows, state: list[tf.Tensor], directions: tf.Tensor, totals: tf.Tensor, noise: Noise
+    rows: wide.Rows,
+    local: tf.Tensor,
+    variance: tf.Tensor,
+    covariance: tf.Tensor,
+    directions: tf.Tensor,
+    totals: tf.Tensor,
+    noise: Noise,
 ) -> list[tf.Tensor]:
     """Offer a large scale to a column like its own, in exchange for that one's.
 
-    The `state` is the local scales, their variances, the response's covariance and its density.
+    Returns the local scales and the response's covariance.
     """
-    local, variance, covariance, log_density = state
     (count, size), pick = local.shape, lambda k, at: tf.gather(k, at, batch_dims=1)[:, None]
     one = _choose(variance, noise)
     first = tf.one_hot(one, size, dtype=local.dtype)
@@ -106,14 +111,14 @@ def swap(
     own, its = pick(variance, one), pick(variance, other)
     gaining, losing = (wide.outer(wide.column(rows.shrunk, at)) for at in (other, one))
     moved = covariance + (own - its)[..., None] * (gaining - losing)
-    exchanged = [
-        tf.where(signs == 0, each, tf.where(signs > 0, pick(each, other), pick(each, one)))
-        for each in (local, variance)
-    ]
-    offer = [*exchanged, moved, wide.log_density(moved, rows.response)]
+    exchanged = tf.where(
+        signs == 0, local, tf.where(signs > 0, pick(local, other), pick(local, one))
+    )
+    new, old = (wide.log_density(wide.factor(each), rows.response) for each in (moved, covariance))
     ours, theirs = (tf.gather(totals, at)[:, None] for at in (one, other))
     back = tf.math.log((its / ours + own / theirs) / (own / ours + its / theirs))[:, 0]
-    return select(tf.math.log(noise.uniform(count)) < offer[3] - log_density + back, offer, state)
+    is_accepted = tf.math.log(noise.uniform(count)) < new - old + back
+    return select(is_accepted, [exchanged, moved], [local, covariance])
 
 
 def _choose(weights: tf.Tensor, noise: Noise) -> tf.Tensor:
