@@ -1,6 +1,6 @@
 """Networks on the UCI regression sets, by the protocol of Hernández-Lobato and Adams (2015).
 
-    python -m benchmarks.uci FOLDER
+    python -m benchmarks.uci FOLDER [--data yacht] [--methods sample] [--splits 3]
 
 FOLDER is laid out like `UCI_Datasets` in github.com/yaringal/DropoutUncertaintyExps. Finished
 splits are kept in `benchmarks/out/uci/`, so the run can be done in parts; delete them to repeat it.
@@ -77,12 +77,12 @@ class Trial:
         rows = rng.integers(len(x), size=TRAINING_STEPS * BATCH_SIZE)
         network.fit(x[rows], y[rows], batch_size=BATCH_SIZE, shuffle=False, verbose=0)
 
-    def run(self, train, test, y_scale, seed):
+    def run(self, train, test, y_scale, seed, methods):
         seconds, _ = timed(self.train, *train, seed)
         errors = self.network(test[0]).numpy()[:, 0] - test[1]
         record = {"training": {"rmse": y_scale * np.sqrt(np.mean(errors**2)), "seconds": seconds}}
-        for name, method in METHODS.items():
-            seconds, scores = timed(self._score, method, train, test, y_scale, seed)
+        for name in methods:
+            seconds, scores = timed(self._score, METHODS[name], train, test, y_scale, seed)
             record[name] = {**scores, "seconds": seconds}
         return record
 
@@ -146,6 +146,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--data", nargs="+", choices=DATA_SETS, default=DATA_SETS)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--splits", type=int, choices=range(1, 21), default=20, metavar="1..20")
     arguments = parser.parse_args()
     for name in arguments.data:
@@ -156,14 +157,15 @@ def main():
     for split in range(arguments.splits):
         for name in arguments.data:
             path = OUT / f"{name}_{split}.json"
-            if not path.exists():
+            record = json.loads(path.read_text()) if path.exists() else {}
+            if missing := [method for method in arguments.methods if method not in record]:
                 train, test, y_scale = read_split(arguments.folder / name / "data", split)
                 trials[name] = trials.get(name) or Trial(train[0].shape[1])
-                record = trials[name].run(train, test, y_scale, split)
+                record |= trials[name].run(train, test, y_scale, split, missing)
                 path.with_suffix(".part").write_text(json.dumps(record, default=float))
                 path.with_suffix(".part").replace(path)
                 print(f"{name}, split {split}: done", file=sys.stderr)
-            records[name].append(json.loads(path.read_text()))
+            records[name].append({key: record[key] for key in ("training", *arguments.methods)})
     report(records)
 
 
