@@ -42,6 +42,23 @@ def test_one_dense_unit_matches_the_closed_form(method, linear, linreg):
         assert result.log_evidence.value == pytest.approx(exact, abs=1e-3)
 
 
+def test_chains_cross_the_directions_that_the_rows_leave_free():
+    rng, noise = np.random.default_rng(0), 0.02
+    x, x_new = rng.normal(size=(2, 40, 80))
+    y = x @ rng.normal(size=80)
+    network = keras.Sequential([keras.Input((80,)), keras.layers.Dense(1, use_bias=False)])
+    covariance = np.linalg.inv(x.T @ x / noise**2 + np.eye(80))
+    mean = covariance @ x.T @ y / noise**2
+    network.set_weights([mean[:, None]])
+    result = tb.sample(tb.neural_network(network, x, y, prior_scale=1, noise_scale=noise), seed=0)
+    assert result.info["method"] == "persistent" and result.info["num_gradients"] < 170_000
+    for rows in (x, x_new):
+        prediction = result.predict(rows)
+        variance = np.einsum("ni,ij,nj->n", rows, covariance, rows)
+        assert np.mean(np.square(prediction.mean() - rows @ mean) / variance) < 0.25**2
+        assert np.mean(prediction.epistemic_variance() / variance) == pytest.approx(1, abs=0.12)
+
+
 @pytest.mark.parametrize("batch_size", [7, 32, 100])
 def test_batches_of_any_size_give_the_same_posterior(batch_size, linear, linreg):
     dataset = tf.data.Dataset.from_tensor_slices((linreg.x, linreg.y)).batch(batch_size)

@@ -9,7 +9,7 @@ import tensorflow_probability as tfp
 from tfbayes import ops
 from tfbayes.models.densities.density import with_gradient
 from tfbayes.ops import random
-from tfbayes.ops.mcmc import chees, delayed, metropolis, nuts
+from tfbayes.ops.mcmc import chees, delayed, metropolis, nuts, persistent
 from tfbayes.ops.mcmc.hamiltonian import PhasePoint, Point
 from tfbayes.ops.mcmc.metric import DenseMetric, LowRankMetric, PairedMetric
 from tfbayes.ops.mcmc.reparameterisation import Curve, Reparameterisation, Shear
@@ -116,6 +116,26 @@ def test_a_delayed_move_that_does_not_check_the_way_back_is_caught(monkeypatch):
     honest = metropolis.step
     monkeypatch.setattr(metropolis, "step", lambda old, new, _, coin: honest(old, new, 0.0, coin))
     assert cdf_error_and_share_moved("delayed")[0] > BOUND
+
+
+@pytest.mark.parametrize("fault", [None, "keeps its course", "keeps its level"])
+def test_a_persistent_move_is_exact_only_with_all_of_its_memory(fault):
+    rng, density = np.random.default_rng(0), with_gradient(log_prob)
+    x = tf.constant(np.log(rng.gamma(SHAPES, size=(CHAINS, 2))))
+    point, size = Point(x, *density(x)), tf.fill([CHAINS], np.float64(1.0))
+    memory = persistent.Memory(rng.normal(size=x.shape), rng.uniform(-1, 1, CHAINS))
+    for _ in range(10):
+        noise = rng.normal(size=x.shape), tf.constant(rng.uniform(size=CHAINS))
+        old = persistent.refreshed(memory, np.float64(0.05), *noise)
+        point, _, memory = persistent.step(density, DENSE, point, old, size, tf.constant(1))
+        if fault == "keeps its course":
+            momentum = tf.where(memory.momentum == -old.momentum, old.momentum, memory.momentum)
+            memory = memory._replace(momentum=momentum)
+        elif fault:
+            memory = memory._replace(level=old.level)
+    levels = scipy.stats.gamma.cdf(np.exp(point.position), SHAPES)
+    assert (scipy.stats.kstest(levels, "uniform").statistic.max() < BOUND) == (fault is None)
+    assert np.mean(point.position != x) > 0.5
 
 
 def test_a_curve_without_its_jacobian_is_caught(monkeypatch):

@@ -52,6 +52,7 @@ class Goal:
     monitor: Quantities | None = None
     superchains: bool = False
     tail_ess: int = checks.MIN_ESS
+    most_growth: float = 4.0  # Of the draws, from one round to the next.
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ def draw(
         hopeless = count > 8 * goal.first_draws and count * need > 10 * most
         if count >= most or need <= 1 or should_stop(need, draws) or hopeless:
             return draws or _diagnose(run, kept, goal)
-        wanted = min(most, int(count * np.clip(1.07 * need, 1.1, 4)) + 1)
+        wanted = min(most, int(count * np.clip(1.07 * need, 1.1, goal.most_growth)) + 1)
 
 
 def _diagnose(run: Run, records: Records, goal: Goal | None) -> Draws:

@@ -1,6 +1,6 @@
 """Chains of HMC or NUTS. One program serves both warm-up and sampling."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
@@ -14,7 +14,7 @@ from tfbayes.inference.mcmc import compiling
 from tfbayes.inference.mcmc.chains import Chains, count_events
 from tfbayes.inference.mcmc.geometry.metric_fit import MetricFit, MetricFitter
 from tfbayes.inference.mcmc.moves import MOVES
-from tfbayes.inference.mcmc.moves.move import MAX_STEPS, AdaptationSettings, Inputs
+from tfbayes.inference.mcmc.moves.move import MAX_STEPS, AdaptationSettings, Inputs, Move
 from tfbayes.models.densities.for_chains import ChainDensity
 from tfbayes.ops import random
 from tfbayes.ops.batch import select
@@ -40,6 +40,7 @@ class GradientChains(Chains):
 
     COUNTED = ("acceptance", "gradients", "divergences", "invalid", "cut_off")
     TUNING_RECORDS = ("gradient", "log_length", "log_step")
+    moves: Mapping[str, Move] = MOVES
 
     def __init__(
         self,
@@ -215,7 +216,7 @@ def _stepper(chains: GradientChains, density: ChainDensity, is_shared: bool) -> 
     # The program outlives this run, so it must not close over the chains or the density's data.
     dim, dtype = chains.run.dim, chains.run.dtype
     width = chains.num_chains // chains.replicas
-    capacity, move = capacity_for(width * dim, 128), MOVES[chains.move]
+    capacity, move = capacity_for(width * dim, 128), chains.moves[chains.move]
     with_value, gradient_only = density.values_and_gradients, density.gradient_only
     is_summed, parts = density.is_summed, _parts_in_use(chains)
 
@@ -247,9 +248,10 @@ def _stepper(chains: GradientChains, density: ChainDensity, is_shared: bool) -> 
         start = change.straighten(before) if change else before
         tuning = {"metric": shared["metric"], "centre": shared["centre"], "settings": settings}
         tuning |= {"log_step": state["log_step"], "length": state["length"]}
+        tuning["memory"] = state.get("memory")
         cheaper = gradient_only and on_data(gradient_only)
         given = Inputs(on_data(with_value), point=start, gradient_only=cheaper, **tuning, **noise)
-        point, report, length, extras, step_size, count = move.transition(given)
+        point, report, length, extras, step_size, count, memory = move.transition(given)
         if change:  # A chain that stays must not drift by rounding.
             has_moved = tf.reduce_any(point.position != start.position, -1)
             point = select(has_moved, change.bend(point), before)
@@ -268,6 +270,7 @@ def _stepper(chains: GradientChains, density: ChainDensity, is_shared: bool) -> 
         log_step = _tuned_log_step(state["log_step"], rate, log_length, settings)
         counts = count_events(state["counts"], *events)
         state = {**point._asdict(), "log_step": log_step, "length": length, "counts": counts}
+        state |= {} if memory is None else {"memory": memory}
         return state, {**record, "log_length": log_length}
 
     key = chains.move, move, width, parts, density.key

@@ -1,6 +1,7 @@
 """`sample`'s policy for a network: the mass matrix, warm-up, gradient budget and verdict."""
 
 import math
+from collections import ChainMap
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,48 +11,31 @@ from tfbayes.inference.core.run import Run
 from tfbayes.inference.mcmc.chains import default_num_chains
 from tfbayes.inference.mcmc.drawing import Draws, Goal, require_room
 from tfbayes.inference.mcmc.driver import run_chains
-from tfbayes.inference.mcmc.geometry.metric_fit import MetricFit
 from tfbayes.inference.mcmc.gradient_chains import GradientChains
+from tfbayes.inference.mcmc.moves import MOVES, persistent
 from tfbayes.inference.mcmc.moves.move import MAX_STEPS
 from tfbayes.inference.mcmc.policy import ChainOptions, Findings, Ledger, Plan, Policy
 from tfbayes.inference.mcmc.schedule import QUARTER_ORBIT, centred
+from tfbayes.networks.fits.metric import StiffDirections, TensorScales
 from tfbayes.networks.fits.monitor import LEAST_DRAWS, PredictionMonitor, median_convergence
 from tfbayes.networks.fits.start import trained_start
 from tfbayes.networks.network import BayesianNetwork
 from tfbayes.networks.validation.calibrate import calibrated
-from tfbayes.ops.mcmc.metric import LowRankMetric, Metric
 from tfbayes.results.posterior import Posterior
 
-_NUM_CHAINS = 4
+_PERSISTENT = "persistent"
 
 
-@dataclass(frozen=True)
-class TensorScales:
-    """A diagonal mass matrix with one scale, the conditional sd, for each tensor of `sizes`.
+class NetworkChains(GradientChains):
+    """Gradient chains that can also carry their momentum from one draw to the next."""
 
-    Units swap roles as a chain moves, so a scale fitted to each weight soon goes stale.
-    """
+    moves = ChainMap(MOVES, {_PERSISTENT: persistent.MOVE})
 
-    sizes: tuple[int, ...]
-
-    def needs_many_draws(self, dim: int) -> bool:
-        return False
-
-    def diagonal(self, scale: np.ndarray) -> Metric:
-        return LowRankMetric(scale, np.zeros((len(scale), 0)), np.ones(0))
-
-    def fit(
-        self, draws: np.ndarray, gradients: np.ndarray, previous: np.ndarray, correlated: bool
-    ) -> MetricFit:
-        def by_tensor(rows: np.ndarray) -> np.ndarray:
-            starts = np.cumsum([0, *self.sizes[:-1]])
-            return np.add.reduceat(np.square(rows).mean(0), starts) / self.sizes
-
-        with np.errstate(all="ignore"):
-            scales = by_tensor(gradients) ** -0.5
-            spread = np.nan_to_num(np.max(np.sqrt(by_tensor(draws)) / scales), nan=1.0)
-        scale = np.repeat(scales, self.sizes) if np.isfinite(scales).all() else previous
-        return MetricFit(self.diagonal(scale), scale, float(spread))
+    def place(self, positions: np.ndarray) -> None:
+        super().place(positions)
+        if self.move == _PERSISTENT:
+            memory = persistent.first_memory(self.run.rng, *positions.shape)
+            self.state["memory"] = self.run.cast(memory)
 
 
 @dataclass(frozen=True)
@@ -84,6 +68,10 @@ class NetworkSchedule:
     least_steps: float = 2.0
     # The first part of a window, in which the step is still moving, is left out.
     unsettled_parts: int = 3
+
+    @property
+    def longest_trajectory(self) -> float:
+        return self.affordable_steps
 
     def begin(
         self, chains: GradientChains, num_warmup: int | None, positions: np.ndarray | None
@@ -120,10 +108,28 @@ class NetworkSchedule:
             if index == 0:
                 chains.set_step_size(self.second_step * chains.run.dim**-0.5)
         steps = QUARTER_ORBIT * fit.spread / chains.step_size * (1 if is_last else self.exploration)
-        steps = np.clip(steps, self.least_steps, self.affordable_steps)
+        steps = np.clip(steps, self.least_steps, self.longest_trajectory)
         chains.set_length(chains.step_size * steps)
         chains.set_adaptation()
         return None if is_last else plan | {"index": index + 1}
+
+
+@dataclass(frozen=True)
+class PersistentSchedule(NetworkSchedule):
+    """For a move that cuts a trajectory into draws of `affordable_steps` each.
+
+    The weights have far to go in the directions that the data leave free, and a chain gets there
+    sooner the longer it keeps its course.
+    """
+
+    # A high target for the acceptance rate lets the step grow only slowly, so it starts higher.
+    second_step: float = 1.5
+    step_rates: tuple[float, ...] = (0.8, 0.8, 0.4, 0.4, 0.3, 0.2)
+    draws_a_trajectory: int = 18
+
+    @property
+    def longest_trajectory(self) -> float:
+        return self.draws_a_trajectory * self.affordable_steps
 
 
 @dataclass(frozen=True)
@@ -133,6 +139,7 @@ class GradientBudget:
     A chain can wander to where its step is too long. The draws so far then count as warm-up.
     """
 
+    num_chains: int = 4
     # The usual budget of all chains: this many gradients, or numbers computed if that comes first.
     usual_gradients: int = 400_000
     usual_numbers: float = 1.1e11
@@ -148,26 +155,30 @@ class GradientBudget:
     max_first_draws: int = 800
     # A chain whose acceptance rate is under this is stuck, and has its step halved.
     stuck_rate: float = 0.5
+    # The most by which a round multiplies the draws.
+    growth: float = 4.0
 
     def affordable_steps(self, run: Run) -> float:
-        gradients = min(self.usual_gradients, self.usual_numbers / run.problem.cost) / _NUM_CHAINS
-        steps = gradients / (NetworkSchedule.default_steps + self.usual_draws)
+        gradients = min(self.usual_gradients, self.usual_numbers / run.problem.cost)
+        steps = gradients / self.num_chains / (NetworkSchedule.default_steps + self.usual_draws)
         most = MAX_STEPS / NetworkSchedule.longest_over_mean
         return float(np.clip(steps, self.least_affordable_steps, most))
 
     def open(self, chains: GradientChains, options: ChainOptions) -> Ledger:
         """Start a ledger, in draws a chain: the `usual` number, and those `left` to the limit."""
         affordable = self.affordable_steps(chains.run)
-        steps = max(chains.length / chains.step_size, self.least_counted_steps) * options.thin
+        steps = min(chains.length / chains.step_size, affordable)
+        steps = max(steps, self.least_counted_steps) * options.thin
         usual = max(round(self.usual_draws * affordable / steps), LEAST_DRAWS)
-        limit = self.max_numbers / (chains.run.problem.cost + self.overhead) / _NUM_CHAINS
+        limit = self.max_numbers / (chains.run.problem.cost + self.overhead) / self.num_chains
         limit -= NetworkSchedule.default_steps * affordable
         return {"usual": usual, "left": max(usual, int(limit / steps))}
 
     def goal(self, chains: GradientChains, options: ChainOptions, ledger: Ledger) -> Goal:
         first, left = min(ledger["usual"], self.max_first_draws), ledger["left"]
         monitor = PredictionMonitor(chains.run.problem.structure)
-        return Goal(options.num_draws, options.thin, options.target_ess, first, left, monitor)
+        wanted = options.num_draws, options.thin, options.target_ess
+        return Goal(*wanted, first, left, monitor, most_growth=self.growth)
 
     def should_stop(
         self,
@@ -199,15 +210,35 @@ class GradientBudget:
         return chains.counts("acceptance") / chains.counted_steps < self.stuck_rate
 
 
+# What chains still disagree on is averaged out by more of them sooner than by longer ones.
+_PERSISTENT_BUDGET = GradientBudget(
+    num_chains=6, usual_gradients=150_000, usual_numbers=4e10, max_numbers=1.6e11, growth=1.5
+)
+# Each rejection turns a persistent chain back.
+_PERSISTENT_ACCEPT = 0.88
+
+
+def _persists(run: Run, options: ChainOptions) -> bool:
+    """It is the default, but a checkpoint goes on with the move that began it."""
+    if run.resumed:
+        return run.resumed.schedule.startswith(PersistentSchedule.__name__)
+    return options.method == "auto"
+
+
 def network_sample(run: Run[BayesianNetwork], options: ChainOptions) -> Posterior:
-    budget, count = GradientBudget(), options.num_chains or default_num_chains(run, _NUM_CHAINS)
+    move, accept = options.method, options.target_accept
+    budget, schedule, fitter = GradientBudget(), NetworkSchedule, TensorScales
+    if _persists(run, options):
+        move, accept = _PERSISTENT, accept or _PERSISTENT_ACCEPT
+        budget, schedule, fitter = _PERSISTENT_BUDGET, PersistentSchedule, StiffDirections
+    count = options.num_chains or default_num_chains(run, budget.num_chains)
     require_room(run, count, options.num_draws or budget.usual_draws)
-    metric = TensorScales(tuple(map(math.prod, run.layout.free.shapes.values())))
-    policy = Policy(NetworkSchedule(budget.affordable_steps(run)), budget, _judge, metric)
+    metric = fitter(tuple(map(math.prod, run.layout.free.shapes.values())))
+    policy = Policy(schedule(budget.affordable_steps(run)), budget, _judge, metric)
     # XLA's batched matrix products are slow on a CPU, so give each of a few chains a thread.
     threaded = run.num_replicas(count, 4 * run.problem.cost) > run.num_parts and count <= 8
     replicas = count if threaded else None
-    chains = GradientChains(run, options.method, count, metric, options.target_accept, replicas)
+    chains = NetworkChains(run, move, count, metric, accept, replicas)
     return calibrated(run_chains(chains, policy, options), run.problem.structure)
 
 

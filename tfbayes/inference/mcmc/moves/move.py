@@ -43,6 +43,7 @@ class Inputs(NamedTuple):
         momentum: Standard normal, [chain, dim].
         choice: One row of what the move's `draw_choices` gave.
         gradient_only: A cheaper `density`, if any, for leapfrog steps that use only the gradient.
+        memory: What the last step left for this one, by chain, if the move keeps anything.
     """
 
     density: ValueAndGradient
@@ -56,6 +57,7 @@ class Inputs(NamedTuple):
     momentum: tf.Tensor
     choice: tf.Tensor
     gradient_only: ValueAndGradient | None = None
+    memory: tf.Tensor | None = None
 
 
 class Outputs(NamedTuple):
@@ -66,6 +68,7 @@ class Outputs(NamedTuple):
         extras: More statistics for the result's `sample_stats`.
         step_size: The step that each chain took, if that is not the tuned one.
         num_steps: The steps in the trajectory, if the report counts other gradients too.
+        memory: The next step's `Inputs.memory`.
     """
 
     point: Point
@@ -74,6 +77,7 @@ class Outputs(NamedTuple):
     extras: Records
     step_size: tf.Tensor | None = None
     num_steps: tf.Tensor | None = None
+    memory: tf.Tensor | None = None
 
 
 @dataclass(frozen=True)
