@@ -74,7 +74,7 @@ def test_the_density_sums_the_categories_out():
         terms.append(np.where(table["g"] == "ba"[is_b], -np.inf, total))
     stand_in = problem.structure.by_column[1].imputed.log_prior(values)
     found = np.sum(problem.observed.likelihood.log_prob(values, problem.data)) + stand_in
-    assert found == pytest.approx(np.logaddexp(*terms).sum())
+    assert float(found) == pytest.approx(np.logaddexp(*terms).sum())
 
 
 @pytest.fixture(scope="module")

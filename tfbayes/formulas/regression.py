@@ -235,7 +235,8 @@ def _problem(
     encodings, priors = encoder.training.encodings, model.priors.defaults
     learned = {"encodings": encodings, "priors": priors, "pilot": estimates}
     start, kind = np.zeros(layout.size), _kind(model)
-    parameters = Parameters(layout, start, model.log_prior, model.sample_prior)
+    priors_of = model.log_prior, model.sample_prior
+    parameters = Parameters(layout, start, *priors_of, may_swap=not model.spec.nonlinear)
     if model.feature and rivals:
         others = (model.layout(each).constrain(tf.constant(start)) for each in rivals)
         parameters = replace(parameters, guesses=[layout.unconstrain(k).numpy() for k in others])

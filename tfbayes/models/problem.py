@@ -47,6 +47,7 @@ class Parameters:
         explain_start: Says why the density is not finite at given values, and what to do.
         judge_prior: For a prior that is an earlier result, gives a verdict from posterior draws.
         guesses: Flat points that may lie near other modes.
+        may_swap: Whether a mode in which parameters have swapped values is a mere relabelling.
     """
 
     layout: Layout
@@ -57,6 +58,7 @@ class Parameters:
     explain_start: Callable[[Values], str | None] = lambda values: None
     judge_prior: Callable[[Values], Diagnostics] | None = None
     guesses: Sequence[np.ndarray] = ()
+    may_swap: bool = True
 
     def near_start(self, distance: float = 0.0) -> Values:
         """Values at `distance` from the start, where a slope of zero would hide how x is used."""

@@ -1,5 +1,7 @@
 """`CurveDesign`: the columns that a curve reads."""
 
+from typing import NoReturn
+
 import numpy as np
 import pandas as pd
 import tensorflow as tf
@@ -9,7 +11,8 @@ from tfbayes.data import columns
 from tfbayes.data.table import require_columns
 from tfbayes.errors import ModelError
 from tfbayes.formulas.expressions.expression import Expression
-from tfbayes.formulas.expressions.syntax import Code, tree_of
+from tfbayes.formulas.expressions.functions import CONSTANTS
+from tfbayes.formulas.expressions.syntax import Code, names_in, tree_of
 from tfbayes.formulas.expressions.variable import Training, columns_of
 from tfbayes.formulas.nonlinear.curve import Curve
 from tfbayes.formulas.terms.columns import learn_variables
@@ -24,6 +27,10 @@ class CurveDesign(Design):
 
     def __init__(self, curve: Curve, response: str, training: Training) -> None:
         super().__init__(Parsed(response, [], [], []), training)
+        known = {*training.frame.columns, *training.scope, *CONSTANTS}
+        for name in (k for code in curve.parts for k in names_in(tree_of(code.text, known))):
+            if name not in known:
+                _refuse(name, training)
         by_row = [code for code in curve.parts if columns_of(code, training.frame.columns)]
         self.curve = curve
         self._variables = learn_variables([(code,) for code in by_row], training)
@@ -58,8 +65,12 @@ def _number(code: Code, training: Training) -> np.float64:
     try:
         value = Expression(tree_of(code.text, ()), training.scope, {}, None)(pd.DataFrame())
         return np.float64(float(value))
-    except (NameError, TypeError, ValueError, ArithmeticError) as error:
-        raise ModelError(
-            f"In the curve, {code.text} is no column, number or parameter. The columns are "
-            f'{[*training.unused][:20]}. A parameter needs a formula, such as "rate ~ 1".'
-        ) from error
+    except (TypeError, ValueError, ArithmeticError):
+        _refuse(code.text, training)
+
+
+def _refuse(text: str, training: Training) -> NoReturn:
+    raise ModelError(
+        f"In the curve, {text} is no column, number or parameter. The columns are "
+        f'{[*training.unused][:20]}. A parameter needs a formula, such as "rate ~ 1".'
+    )

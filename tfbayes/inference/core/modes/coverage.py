@@ -39,8 +39,9 @@ def check_coverage(run: Evaluator, modes: list[Mode], draws: np.ndarray) -> Cove
     summaries = [_summary(run, each, rng) for each in modes]
     # For each mode, the heaviest one that it merely relabels, which may be itself.
     originals: list[int] = []
+    may_swap = run.problem.parameters.may_swap
     for place, own in enumerate(summaries):
-        alike = (k for k in originals if _is_relabelling(summaries[k], own))
+        alike = (k for k in originals if may_swap and _is_relabelling(summaries[k], own))
         originals.append(next(alike, place))
     distinct = sorted(set(originals))
     shares = scipy.special.softmax([modes[k].log_mass for k in distinct])
