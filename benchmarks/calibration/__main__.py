@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 
-from benchmarks.calibration import outcomes, ranks, terms
+from benchmarks.calibration import formulas, outcomes, ranks
 from benchmarks.harness import print_table
 
 
@@ -36,7 +36,7 @@ def report_outcomes(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", default=["ranks", "terms", "outcomes"])
+    parser.add_argument("--parts", nargs="+", default=["ranks", "terms", "families", "outcomes"])
     parser.add_argument("--data-sets", type=int, default=200)
     parser.add_argument("--seeds", type=int, default=4)
     parser.add_argument("--first-seed", type=int, default=100)
@@ -45,8 +45,9 @@ def main():
     options = parser.parse_args()
     if "outcomes" in options.parts:
         report_outcomes(options)
-    for name, part in {"ranks": ranks, "terms": terms}.items():
-        if name in options.parts and not report_ranks(part.run(options.data_sets)):
+    parts = {"ranks": ranks.run, "terms": formulas.terms, "families": formulas.families}
+    for name, run in parts.items():
+        if name in options.parts and not report_ranks(run(options.data_sets)):
             sys.exit("A sampler's ranks are not uniform, or the broken one's are.")
 
 

@@ -121,9 +121,8 @@ class RegressionPredictor(Predictor):
             moves, variances = unseen.moves_and_variances(model, draws, extended, x)
             at = partial(self._moved, extended, part)
             if variances.any():
-                predictor = sum(
-                    model.main[0].by_term(unstacked(model.stacks, extended), x).values()
-                )
+                terms = model.main[0].by_term(unstacked(model.stacks, extended), x)
+                predictor = np.sum([*terms.values()], 0)
                 yield unseen.averaged(model, at, part, predictor, moves, variances)
             else:
                 yield at(moves)

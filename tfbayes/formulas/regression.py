@@ -240,7 +240,7 @@ def _problem(
     if model.feature and rivals:
         others = (model.layout(each).constrain(tf.constant(start)) for each in rivals)
         parameters = replace(parameters, guesses=[layout.unconstrain(k).numpy() for k in others])
-    predictor = ImputingPredictor if isinstance(model, ImputingModel) else RegressionPredictor
+    predictor: type = ImputingPredictor if isinstance(model, ImputingModel) else RegressionPredictor
     return model_problem(
         parameters,
         predictor(observations, model, is_of_dataset),

@@ -98,14 +98,10 @@ def column_sums(rows: Rows, inverse: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def with_variance(
-    rows: Rows,
-    inverse: tf.Tensor,
-    lengths: tf.Tensor,
-    pulls: tf.Tensor,
-    x: tf.Tensor,
-    by: tf.Tensor,
+    rows: Rows, before: tuple[tf.Tensor, ...], x: tf.Tensor, by: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """The inverse and the `column_sums`, once the variance of column `x` has grown `by` so much."""
+    inverse, lengths, pulls = before
     solved = times(inverse, x)
     gain = (by / (1 + by * tf.reduce_sum(solved * x, 1)))[:, None]
     across, pull = left_times(solved, rows.shrunk), tf.reduce_sum(solved * rows.response, 1)

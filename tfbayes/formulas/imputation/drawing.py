@@ -1,10 +1,12 @@
 """Values for the gaps in some rows, one set for each draw of the parameters."""
 
+from collections.abc import Callable
+
 import numpy as np
 import scipy.special
 import tensorflow as tf
 
-from tfbayes.annotations import Values
+from tfbayes.annotations import Nest, Values
 from tfbayes.data.rows.nests import as_arrays, length, take
 from tfbayes.formulas.imputation import changes
 from tfbayes.formulas.imputation.encoder import KNOWN, NEW, PLACES, STAND_INS, STREAMS
@@ -15,10 +17,14 @@ from tfbayes.runtime.compiled.program import map_rows
 from tfbayes.runtime.memory import require_memory
 
 _HELD_NUMBERS = 2**20
+_FITTING_ROUNDS, _ROUNDS, _WIDENING = 2, 16, 1.1
 
 
-def cells(model: ImputingModel, draws: Values, x: Arrays, stream: int) -> np.ndarray:
-    """The gappy columns of rows that all have gaps, as [draw, row, column]."""
+def cells(model: ImputingModel, draws: Values, x: Arrays, noise: Nest = None) -> np.ndarray:
+    """The gappy columns of rows that all have gaps, as [draw, row, column].
+
+    Any standard normal `noise` has one more column, and takes the place of the rows' own streams.
+    """
     count, places = length(draws), x[PLACES]
     what = f"{count:,} draws of the gaps in {len(places):,} rows"
     require_memory(24.0 * count * places.size, what, "Lower num_draws, or take fewer rows.")
@@ -28,8 +34,15 @@ def cells(model: ImputingModel, draws: Values, x: Arrays, stream: int) -> np.nda
     for pattern in np.unique(places == NEW, axis=0):
         rows = np.flatnonzero(((places == NEW) == pattern).all(1) & pattern.any())
         for part in (rows[at : at + size] for at in range(0, len(rows), size)):
-            found[:, part] = _given_other_predictors(model, draws, take(x, part), pattern, stream)
+            own = take(x, part)
+            given = _noise_of(own, count) if noise is None else noise[:, part]
+            found[:, part] = _given_other_predictors(model, draws, own, pattern, given)
     return found
+
+
+def _noise_of(x: Arrays, count: int) -> np.ndarray:
+    shape = count, x[PLACES].shape[1] + 1
+    return np.stack([np.random.default_rng(each).standard_normal(shape) for each in x[STREAMS]], 1)
 
 
 def shares_of_copies(model: ImputingModel, draws: Values) -> np.ndarray:
@@ -61,14 +74,12 @@ def _as_in_training(
 
 
 def _given_other_predictors(
-    model: ImputingModel, draws: Values, x: Arrays, is_gap: np.ndarray, stream: int
+    model: ImputingModel, draws: Values, x: Arrays, is_gap: np.ndarray, noise: np.ndarray
 ) -> np.ndarray:
     """For rows with the same gaps. Given the categories, the numbers are jointly normal."""
     gappy, count, stand_ins = model.encoder.gappy, length(draws), x[STAND_INS]
     is_number = np.array([each.levels is None for each in gappy])
     numbers, categories = np.flatnonzero(is_gap & is_number), is_gap & ~is_number
-    generators = [np.random.default_rng([stream, each]) for each in x[STREAMS]]
-    noise = np.stack([k.standard_normal((count, len(numbers) + 1)) for k in generators], 1)
 
     def moved(values: np.ndarray, place: int, by: np.ndarray | float) -> np.ndarray:
         return gappy[place].from_normal(np.asarray(gappy[place].normal(values[..., place])) + by)
@@ -90,7 +101,7 @@ def _given_other_predictors(
     sums = scipy.special.softmax(log_shares, 0).cumsum(0)
     chosen = (sums < sums[-1] * scipy.special.ndtr(noise[..., -1])).sum(0)
     move = np.take_along_axis(np.array(moves), chosen[None, ..., None], 0)[0]
-    move += noise[..., :-1] @ np.linalg.cholesky(covariance).mT
+    move += noise[..., numbers] @ np.linalg.cholesky(covariance).mT
     found = np.where(categories, choices[chosen], stand_ins)
     for at, place in enumerate(numbers):
         found[..., place] = moved(found, place, move[..., at])
@@ -117,3 +128,26 @@ def _residuals(
 
 def rows_with_gaps(x: Arrays) -> np.ndarray:
     return np.flatnonzero((x[PLACES] != KNOWN).any(1)) if PLACES in x else np.zeros(0, int)
+
+
+def averaged(at: Callable[[np.ndarray], np.ndarray], shape: tuple[int, int, int]) -> np.ndarray:
+    """The log of the mean of exp(`at`) over standard normal noise of [draw, row, column].
+
+    It is importance sampling, from a normal for each row that the first rounds fit.
+    """
+    rng, identity, rounds = np.random.default_rng(0), np.eye(shape[2]), []
+    mean, root = np.zeros(shape[1:]), np.tile(identity, (shape[1], 1, 1))
+    for index in range(_FITTING_ROUNDS + _ROUNDS):
+        if index <= _FITTING_ROUNDS or (index - _FITTING_ROUNDS) % 2 == 0:
+            white = rng.standard_normal(shape)
+        white = -white  # Later rounds come in antithetic pairs.
+        noise = mean + np.matvec(root, white)
+        log_ratios = 0.5 * np.sum(white**2 - noise**2, -1) + np.linalg.slogdet(root)[1]
+        rounds.append(at(noise) + log_ratios)
+        if index < _FITTING_ROUNDS:
+            shares = scipy.special.softmax(rounds.pop(), 0)
+            mean = np.einsum("dr,drc->rc", shares, noise)
+            covariance = np.einsum("dr,drc,dre->rce", shares, noise - mean, noise - mean)
+            covariance += np.square(shares).sum(0)[:, None, None] * (root @ root.mT)
+            root = _WIDENING * np.linalg.cholesky(covariance)
+    return scipy.special.logsumexp(rounds, 0) - np.log(_ROUNDS)

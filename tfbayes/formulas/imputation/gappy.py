@@ -106,7 +106,9 @@ class Gappy:
         if self.levels:
             return pd.Series(self.levels).to_numpy()
         count = _SPLINE_NODES if self.degree is None else 1 + self.degree + self.is_log
-        return self.from_normal(np.linspace(*self._ends, count)).clip(self.low, self.high)
+        return self.from_normal(np.linspace(self._ends[0], self._ends[1], count)).clip(
+            self.low, self.high
+        )
 
     def weights(self, values: tf.Tensor) -> tf.Tensor:
         """Graph code for each value's weights on the nodes, along a new last axis."""

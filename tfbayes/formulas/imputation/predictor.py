@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import scipy.special
 import tensorflow as tf
 
 from tfbayes.annotations import Nest, Values
@@ -23,8 +22,7 @@ from tfbayes.formulas.terms.term import Arrays
 from tfbayes.prediction.forecast import DrawsForecast
 from tfbayes.prediction.predictor import Fitted
 
-# In leaving a row out, its likelihood is averaged over so many new draws of its gaps.
-_NEW_DRAWS = 15
+_ROWS_AT_ONCE = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +30,7 @@ class ImputingPredictor(RegressionPredictor):
     """The training rows' gaps take their posterior draws. Others follow the row's predictors."""
 
     model: ImputingModel
-    stream: int = 0
+    noise: np.ndarray | None = None
 
     def own_rows(self) -> pd.DataFrame:
         encoder = self.model.encoder
@@ -75,7 +73,7 @@ class ImputingPredictor(RegressionPredictor):
         rows = drawing.rows_with_gaps(x)
         if (x[PLACES] == NEW).any():
             draws = self._extended(draws, x, self._of_gaps)
-        return rows, drawing.cells(self.model, draws, take(x, rows), self.stream)
+        return rows, drawing.cells(self.model, draws, take(x, rows), self.noise)
 
     def mixture(
         self, fitted: Fitted, draws: Values, weights: np.ndarray | None, inputs: Nest
@@ -89,17 +87,22 @@ class ImputingPredictor(RegressionPredictor):
         return super().mixture(fitted, draws, weights, tf.nest.map_structure(tf.constant, x))
 
     def left_out(self, fitted: Fitted, draws: Values, rows: Batch) -> Iterator[np.ndarray]:
-        """With the posterior's own draw among the new ones, 1 over their mean has no bias."""
+        """A row's imputed values know its `y`, so its likelihood is averaged over new ones."""
         for _, part in self.parts(draws, rows):
             found = np.concatenate([*self.pointwise(fitted, draws, part)], 1)
-            if len(places := drawing.rows_with_gaps(as_arrays(part["x"]))):
-                own, terms = take(as_arrays(part), places), [found[:, places]]
-                own["x"][PLACES] = np.where(own["x"][PLACES] == KNOWN, KNOWN, NEW).astype(np.int32)
-                for stream in range(_NEW_DRAWS):
-                    again = replace(self, stream=stream).pointwise(fitted, draws, own)
-                    terms.append(np.concatenate([*again], 1))
-                found[:, places] = scipy.special.logsumexp(terms, 0) - np.log(len(terms))
+            places = drawing.rows_with_gaps(as_arrays(part["x"]))
+            for at in range(0, len(places), _ROWS_AT_ONCE):
+                own = places[at : at + _ROWS_AT_ONCE]
+                found[:, own] = self._averaged(fitted, draws, take(as_arrays(part), own))
             yield found
+
+    def _averaged(self, fitted: Fitted, draws: Values, rows: Batch) -> np.ndarray:
+        places = rows["x"][PLACES] = np.where(rows["x"][PLACES] == KNOWN, KNOWN, NEW)
+
+        def at(noise: np.ndarray) -> np.ndarray:
+            return np.concatenate([*replace(self, noise=noise).pointwise(fitted, draws, rows)], 1)
+
+        return drawing.averaged(at, (length(draws), len(places), places.shape[1] + 1))
 
     def components(self, fitted: Fitted, draws: Values, inputs: Nest) -> Values:
         found, x = super().components(fitted, draws, inputs), as_arrays(inputs)

@@ -28,7 +28,9 @@ class NonlinearModel(FormulaModel):
     def _main_roles(self) -> list[Role]:
         names = self.design.curve.names
         sizes = self.priors.defaults.get(KEY) or {name: self._of_prior(name) for name in names}
-        return [Role(f"{k} ", f"{k}_", f"{k}_", *map(float, sizes[k])) for k in names]
+        return [
+            Role(f"{k} ", f"{k}_", f"{k}_", float(sizes[k][0]), float(sizes[k][1])) for k in names
+        ]
 
     def _of_prior(self, name: str) -> tuple[float, float]:
         design = self.encoder.designs[f"{name} "]

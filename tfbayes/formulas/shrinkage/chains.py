@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfbayes.annotations import Nest
 from tfbayes.diagnostics import checks
 from tfbayes.formulas.model import FormulaModel
-from tfbayes.formulas.shrinkage import gibbs
+from tfbayes.formulas.shrinkage import gibbs, linear_form
 from tfbayes.inference.core.run import Run
 from tfbayes.inference.mcmc import drawing
 from tfbayes.inference.mcmc.chains import Chains, default_num_chains
@@ -34,8 +34,8 @@ class GibbsChains(Chains):
 
     def __init__(self, run: Run[FormulaModel], sampler: gibbs.Gibbs, count: int) -> None:
         super().__init__(run, count, run.num_replicas(count, _OVERHEAD))
-        self.shared["rows"], width = sampler.data, count // self.replicas
-        self.work = sampler.sweeps * (count * sampler.work + self.replicas * _OVERHEAD)
+        self.shared["rows"], width = sampler.form.data, count // self.replicas
+        self.work = sampler.sweeps * (count * sampler.form.work + self.replicas * _OVERHEAD)
         layout, density, capacity = run.layout, run.density, capacity_for(width * run.dim, 64)
 
         def noise(seed: tf.Tensor, shared: Nest, _: tf.Tensor) -> tf.Tensor:
@@ -43,9 +43,9 @@ class GibbsChains(Chains):
             return tf.reshape(seeds, [capacity, -1, 2])
 
         def step(state: State, shared: Nest, seeds: tf.Tensor) -> tuple[State, Records]:
-            first = sampler.state_of(layout.constrain(state["position"]))
+            first = sampler.form.state_of(layout.constrain(state["position"]))
             last = sampler.step(first, shared["rows"], seeds)
-            points = layout.unconstrain(sampler.values_of(last))
+            points = layout.unconstrain(sampler.form.values_of(last))
             record = {"position": points, "lp": density.values(points, shared["data"])}
             return {"position": points, "counts": state["counts"] + sampler.sweeps}, record
 
@@ -129,13 +129,15 @@ def _judge(chains: GibbsChains, draws: Draws, goal: Goal) -> Findings:
 def sample_shrunk(run: Run[FormulaModel], options: ChainOptions) -> Posterior:
     """By Gibbs sampling where that applies, and otherwise by gradients."""
     is_free = options.method == "auto" and not (options.target_accept or run.jit_compile)
-    if not (is_free and run.split != "rows" and gibbs.suits(run.problem.structure)):
+    if not (is_free and run.split != "rows" and linear_form.suits(run.problem.structure)):
         return sample_by_gradients(run, options)
-    sampler = run.problem.memo.get("gibbs", lambda: gibbs.Gibbs(run.problem.structure))
+    form = run.problem.memo.get(
+        "linear form", lambda: linear_form.LinearForm(run.problem.structure)
+    )
     # Each more chain needs more draws in all before R-hat settles.
-    wanted = 32 if 64 * sampler.work < _OVERHEAD else 8 if 4 * sampler.work < _OVERHEAD else 4
+    wanted = 32 if 64 * form.work < _OVERHEAD else 8 if 4 * form.work < _OVERHEAD else 4
     count = options.num_chains or default_num_chains(run, wanted)
     drawing.require_room(run, count, options.num_draws)
     run.runner.callbacks.watch(OF_GIBBS_CHAINS)
     policy = Policy(Settling(), WorkBudget(), _judge)
-    return run_chains(GibbsChains(run, sampler, count), policy, options)
+    return run_chains(GibbsChains(run, gibbs.Gibbs(form), count), policy, options)

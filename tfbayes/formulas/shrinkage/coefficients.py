@@ -135,7 +135,7 @@ class GlobalScale(Positive):
 def horseshoe_scales(
     asked: Horseshoe, role: Role, labels: list[str], rows: float, of: Priors
 ) -> list[Positive]:
-    """The local scales, the global scale and the slab's variance. None is judged as a default is."""
+    """The local and global scales and the slab's variance. None is judged as a default is."""
     expected = asked.expected or min(len(labels), rows) / 10
     if expected >= len(labels):
         raise ModelError(

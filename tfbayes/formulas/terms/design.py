@@ -40,8 +40,8 @@ class Design:
         fixed = np.concatenate([self._fixed.read(training.frame), *lines], 1)
         mean = np.average(fixed, 0, training.weights) if self.labels else np.zeros(0)
         key = f"centre of {parsed.response}"
-        self.centre = training.encodings.setdefault(key, mean * self.has_intercept)
-        self.origins = self.centre * ((fixed > 0).all(0) | (fixed < 0).all(0))
+        self.centre: np.ndarray = training.encodings.setdefault(key, mean * self.has_intercept)
+        self.origins: np.ndarray = self.centre * ((fixed > 0).all(0) | (fixed < 0).all(0))
 
     def arrays(self, frame: pd.DataFrame, groups: Groups) -> Arrays:
         fixed, offsets = [self._fixed.read(frame)], []

@@ -65,7 +65,7 @@ def flip(
         column = wide.column(rows.shrunk, tf.minimum(at, size - 1))
         change = tf.reduce_sum(own * changes, 1)
         covariance += tf.matmul((change[:, None] * column)[..., None], column[:, None])
-        inverse, *sums = wide.with_variance(rows, *others, column, change)
+        inverse, *sums = wide.with_variance(rows, others, column, change)
         return next_accepted(at, *sums), taken + own, covariance, inverse, *sums
 
     sums = wide.column_sums(rows, inverse := wide.inverse_of(covariance))
