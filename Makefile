@@ -68,6 +68,7 @@ reference: $(VENV)/.installed
 bench: $(VENV)/.installed $(PEERS)/.installed
 	$(BIN)/python -m benchmarks.first_calls $(if $(POSTERIORDB),--posteriordb $(POSTERIORDB))
 	$(BIN)/python -m benchmarks.dependent_rows $(if $(POSTERIORDB),--posteriordb $(POSTERIORDB))
+	$(BIN)/python -m benchmarks.families
 	$(BIN)/python -m benchmarks.core
 ifeq ($(POSTERIORDB),)
 	@echo "Skipped the posteriordb comparison. To run it: make $@ POSTERIORDB=path"

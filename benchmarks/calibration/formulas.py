@@ -47,7 +47,7 @@ def _terms():
 
 
 def _families():
-    """The quantile's likelihood is not meant to have made the rows, so it has a test of coverage."""
+    """The quantile's likelihood is not meant to have made the rows, so a test covers it."""
     table = pd.concat([TABLE] * 3, ignore_index=True)
     for name, family in FAMILIES.items():
         if not family.suits_formulas or name == "quantile":

@@ -3,9 +3,10 @@
 import math
 from functools import partial
 
+import numpy as np
 import stanli
 
-from benchmarks import posteriordb
+from benchmarks import family_cases, posteriordb
 from benchmarks.formula_cases import CASES
 from benchmarks.harness import timed
 from benchmarks.jobs import stan_programs
@@ -48,4 +49,27 @@ def series(name, target_ess=4000):
     yield {
         "seconds": min(next(_settings(*k, target_ess))["seconds"] for k in forms),
         "ess": target_ess,
+    }
+
+
+def family(name, target_ess):
+    yield from _settings(*stan_programs.program(*family_cases.SMALL[name]().stan), target_ess)
+
+
+def sparse(name, draws):
+    """One long run of two chains, whose ESS is the least among the coefficients."""
+    parameters, model, data = family_cases.SPARSE[name]().stan
+    code = stan_programs.program(parameters, model, data)[0]
+    start = code.index("vector[cols(x)] s =")
+    shrunk = code[start : code.index("slab);", start) + len("slab);")]
+    sampler = stanli.Model(stan_code=f"{code} generated quantities {{ {shrunk} }}", data=data)
+    options = {"chains": 2, "warmup": WARM_UP, "samples": draws, "delta": 0.9, "refresh": 0}
+    seconds, fit = timed(partial(sampler.sample, **options))
+    values, ess = fit.draws("b"), min(fit.summary().ess_bulk[-data["x"].shape[1] :])
+    divergent = np.sum(fit.divergences) / (2 * draws)
+    yield {
+        "seconds": seconds,
+        "ess": ess,
+        "divergent": divergent,
+        "means": values.mean((0, 1)).tolist(),
     }

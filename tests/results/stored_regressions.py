@@ -101,20 +101,20 @@ def readings(name, result):
     return {"labels": list(summary.index)} | {k: np.ravel(v).tolist() for k, v in found.items()}
 
 
-def write(folder):
+def write(folder, results=RESULTS, unfinished=UNFINISHED, read=readings):
     from tfbayes.runtime.progress import Progress
     from tfbayes.runtime.runner import Runner
 
     folder.mkdir()
     found = {}
-    for name, (build, method, options) in RESULTS.items():
+    for name, (build, method, options) in results.items():
         (result := call(build(), method, options)).save(folder / f"{name}.npz")
-        found[name] = readings(name, result)
+        found[name] = read(name, result)
     lines = (f" {json.dumps(name)}: {json.dumps(each)}" for name, each in found.items())
     (folder / "readings.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
     advance, Runner._affordable_steps = Progress.advance, lambda *_: 10
-    for name, (build, method, options, (phase, steps)) in UNFINISHED.items():
+    for name, (build, method, options, (phase, steps)) in unfinished.items():
 
         def interrupt(self, count, phase=phase, steps=steps):
             advance(self, count)

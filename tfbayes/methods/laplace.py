@@ -65,8 +65,11 @@ def fit_laplace(
     if problem.kind == "network" and not folds.was_trained_on_likelihood(problem.structure):
         problem = folds.trained_again(problem, seed)
     jit_compile = jit_compile if engines.laplace_options else False
-    if problem.kind == "network" and not problem.structure.is_linear:  # It only probes the density.
-        jit_compile = jit_compile or False
+    if problem.kind == "network":
+        # A nonlinear one only probes the density, and XLA is slow to compile correlated noise.
+        family = problem.structure.head.family
+        if not problem.structure.is_linear or (family and family.is_joint):
+            jit_compile = jit_compile or False
     split = "rows" if replicas.count > 1 and problem.is_separable else "chains"
     open_run = partial(Run, "fit_laplace", problem, seed, progress, jit_compile, streams=True)
     run = open_run(gradient=engines.laplace_gradient, replicas=replicas, split=split)
