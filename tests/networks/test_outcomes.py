@@ -139,3 +139,19 @@ def test_a_text_layer_is_fitted_without_a_warning():
         shares = tb.fit_laplace(model, seed=0).predict(texts[:2]).mean()
     np.testing.assert_allclose(shares, [y[::2].mean(), y[1::2].mean()], atol=0.03)
     assert not as_problem(model).density().in_python  # Which would leave it without a gradient.
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The fit does not match")
+def test_an_ordinal_laplace_fit_doubts_its_cutpoints_as_a_regression_does():
+    x = (rng := np.random.default_rng(0)).normal(size=(600, 1))
+    y = np.digitize(x[:, 0] + rng.logistic(size=600), [-0.7, 0.7])
+    network = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+    fit = tb.fit_laplace(tb.neural_network(network, x, y, likelihood="ordinal"), seed=0)
+    other = tb.fit_laplace(tb.regression("y ~ x", {"x": x[:, 0], "y": y}, family="ordinal"), seed=0)
+    found, exact = fit.predict([[0.0]]), other.predict({"x": [0.0]}).epistemic_variance() ** 0.5
+    # The fit leaves out the cutpoints' correlation, which widens the top class's share.
+    for sds in (found.epistemic_variance() ** 0.5, found.mean_draws(2000, seed=0).std(0)):
+        assert np.all((0.8 * exact < sds) & (sds < 1.5 * exact))
+    drawn = fit.to_keras(sample=3)(np.zeros((1, 1)))
+    np.testing.assert_allclose(drawn, found.mean_draws(1, seed=3)[0], atol=1e-5)

@@ -88,19 +88,21 @@ class NetworkPredictor(Predictor):
     def serve(self, fitted: Fitted, request: Serving) -> Any:
         if request.sample is None:
             return predictive_model(self.network, fitted, request)
-        served = predictive_model(self.network, _one_draw(fitted, request.sample), request)
+        served = predictive_model(
+            self.network, _one_draw(self.network, fitted, request.sample), request
+        )
         name = f"{self.network.weights.network.name}_drawn"
         return keras_for("to_keras").Model(served.input, served.outputs[0], name=name)
 
 
-def _one_draw(fitted: Fitted, seed: Any) -> Fitted:
+def _one_draw(network: BayesianNetwork, fitted: Fitted, seed: Any) -> Fitted:
     """The fit with all its mass at the draw that `mean_draws` takes for this seed."""
     try:
         rng = seeds.generator(seed)
     except ModelError:
         raise ModelError(f"sample must be a seed, such as 0, not {seed!r}.") from None
     if isinstance(fit := fitted.surrogate, Linearised):
-        return fitted._replace(surrogate=fit.drawn(rng))
+        return fitted._replace(surrogate=fit.drawn(rng, bool(network.head.num_levels)))
     draws, weights = fitted.draws(None)
     weights = np.full(length(draws), 1 / length(draws)) if weights is None else weights
     draw = take(draws, statistics.resample(weights, 1, rng.random()))

@@ -32,7 +32,7 @@ from tfbayes.runtime import seeds
 from tfbayes.runtime.compiled.program import ProgramCache
 from tfbayes.runtime.replicas import Replicas
 
-_JOINT_PAIRS = 128
+_JOINT_PAIRS, _CUTPOINTS = 128, "cutpoints"
 
 
 def linearised_forecast(
@@ -118,7 +118,7 @@ class LinearisedForecast:
         head, noise_rng, found = self._network.head, noise_generator(rng, part), []
         for outputs in self.outputs.moved(count, lambda block, _, n: draw_steps(block, n, rng)):
             flat = tf.reshape(outputs.swapaxes(0, 1), [-1, head.width])
-            distribution = head.distribution(flat, self._own, self._shape[1:], self._spread)
+            distribution = self._at_flat(flat, rng)
             drawn = distribution.sample(seed=seeds.next_seed(noise_rng))
             found.append(np.reshape(drawn, (-1, *self._shape)))
         return np.concatenate(found)[:count]
@@ -131,10 +131,26 @@ class LinearisedForecast:
         shape = (*self._shape, *[-1] * (self.outcome == "categorical"))
         for outputs in self.outputs.moved(count, lambda block, _, n: draw_steps(block, n, rng)):
             flat = tf.reshape(outputs.swapaxes(0, 1), [-1, head.width])
-            distribution = head.distribution(flat, self._own, self._shape[1:], self._spread)
+            distribution = self._at_flat(flat, rng)
             mean = moments_of(by_row(distribution, len(flat), self._shape[1:]), False, of_exp)[0]
             found.append(np.reshape(mean, (outputs.shape[1], *shape)))
         return np.concatenate(found)[:count]
+
+    def _at_flat(self, outputs: tf.Tensor, rng: np.random.Generator) -> Distribution:
+        """The likelihood at outputs of [draw × row, width]."""
+        head, own = self._network.head, dict(self._own)
+        for name, each in self._cutpoints(len(outputs) // self.num_rows, rng).items():
+            each = each.repeat(self.num_rows, 0)
+            own[name] = tf.constant(each.reshape(len(outputs), *[1] * len(head.shape), -1))
+        return head.distribution(outputs, own, self._shape[1:], self._spread)
+
+    def _cutpoints(self, count: int, rng: np.random.Generator) -> Values:
+        """Draws of any. They move the mean, so unlike a noise they cannot stay at an estimate."""
+        if not self._network.head.num_levels:
+            return {}
+        fit = self.outputs.fit
+        free = fit.loc[-fit.noise_sd.size :] + fit.own_steps(count, rng)
+        return {_CUTPOINTS: self._network.auxiliaries({_CUTPOINTS: free})[_CUTPOINTS].numpy()}
 
     def log_tail(self, y: np.ndarray, side: str) -> np.ndarray:
         y, found = for_each_value(y, self._shape), []
@@ -148,7 +164,6 @@ class LinearisedForecast:
         return self._at_outputs(self.outputs.at_draws(draws))
 
     def _at_outputs(self, outputs: np.ndarray) -> DrawsForecast:
-        # As in every other prediction, the family's own parameters stay at their estimates.
         places = {"draw": np.arange(outputs.shape[1])}
         return self._over("given", lambda at, x: tf.gather(x, at["draw"], axis=1), places, outputs)
 
@@ -183,7 +198,8 @@ class LinearisedForecast:
         head, shape = self._network.head, self._network.row_shape
 
         def distribution(draw: Values, x: Nest, constants: Nest) -> Distribution:
-            return head.distribution(outputs(draw, x), constants[0], shape, constants[1])
+            own = constants[0] | {name: draw[name] for name in draw if name == _CUTPOINTS}
+            return head.distribution(outputs(draw, x), own, shape, constants[1])
 
         # Masked steps are already NaN in `y`, so nothing more is masked.
         is_observed = (lambda x: np.ones((length(x), *shape), bool)) if head.is_masked else None
@@ -191,6 +207,7 @@ class LinearisedForecast:
         likelihood = Likelihood(
             distribution, shape, constants, tf.constant, cache, is_observed, is_of_network=True
         )
+        draws = draws | self._cutpoints(length(draws), seeds.generator(0))
         return DrawsForecast(likelihood, draws, None, tf.nest.map_structure(tf.constant, inputs))
 
 

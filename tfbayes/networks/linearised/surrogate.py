@@ -20,7 +20,7 @@ class Linearised(Surrogate):
 
     Attributes:
         joined: Whether one block holds all weights. Otherwise each tensor has its own.
-        noise_sd: The sds of the family's parameters. Predictions fix those at their estimates.
+        noise_sd: The sds of the family's parameters. Predictions fix all but cutpoints.
         shortcut: If predictions differentiate only some `tensors`: their places, and the
             `inflation` of their covariance that stands for the rest.
         num_output_draws: A reduced number of output draws to average, or None for the default.
@@ -46,12 +46,17 @@ class Linearised(Surrogate):
         omitted = ("centre", "errors") if is_plain else ()
         return {k: v for k, v in vars(self).items() if v is not None or k not in omitted}
 
-    def drawn(self, rng: np.random.Generator) -> "Linearised":
+    def drawn(self, rng: np.random.Generator, with_own: bool) -> "Linearised":
         """All the mass at one draw of the weights: that of a prediction with this generator."""
         step = np.concatenate([draw_steps(block, 1, rng).ravel() for block in self.blocks])
-        loc = self.loc + np.r_[step, np.zeros(self.noise_sd.size)]
+        loc = self.loc + np.r_[step, self.own_steps(1, rng)[0] * with_own]
         centre = self.loc if self.centre is None else self.centre
         return Linearised(loc, [], False, self.noise_sd, centre=centre)
+
+    def own_steps(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Draws of the family's parameters, less their estimates. They come in mirrored pairs."""
+        half = self.noise_sd * rng.standard_normal((-(-count // 2), self.noise_sd.size))
+        return np.stack([half, -half], 1).reshape(2 * len(half), self.noise_sd.size)[:count]
 
     @property
     def tensors(self) -> list[int] | None:
