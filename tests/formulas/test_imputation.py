@@ -174,6 +174,7 @@ def test_airquality_keeps_its_rows_and_takes_more():
         ("y ~ a", {"row_weights": 2}, "weight other than 0 or 1"),
         ("y ~ of_h + (1 | h)", {}, "never varies within a level of 'h'"),
         ("y ~ flag", {}, "fewer than two different values"),
+        ("y ~ I(a.fillna(0))", {}, "handles gaps by itself"),
         ("y ~ a + gp(z)", {}, "cannot go with"),
     ],
 )
@@ -182,3 +183,39 @@ def test_gaps_that_cannot_be_modelled_are_refused(formula, options, message):
     table = table.assign(of_h=table["h"] + 0 * table["a"], flag=1 + 0 * table["a"])
     with pytest.raises(tb.ModelError, match=message):
         tb.regression(formula, table, **{"missing": "impute"} | options)
+
+
+def curved_in_another(lacks_z):
+    z, a, noise, first, second = np.random.default_rng(seed_shift.shift).normal(size=(5, 400))
+    a = z**2 + a / 2
+    table = pd.DataFrame({"z": z, "a": a, "y": a + noise / 2})
+    return table.assign(a=table["a"].mask(first > 0.3), z=table["z"].mask(lacks_z & (second > 2)))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::tfbayes.InferenceWarning")
+@pytest.mark.parametrize("lacks_z", [False, True])
+def test_the_gaps_are_modelled_on_the_formulas_own_terms(lacks_z):
+    model = imputing("y ~ a + z + I(z^2)", curved_in_another(lacks_z))
+    fit = tb.sample(model, seed=0, num_draws=400, num_chains=8)
+    found = fit.summary("coefficients")
+    assert np.all(np.abs(found["mean"] - [1, 0, 0]) < 4 * found["sd"])
+    rows = pd.DataFrame({"z": [2.0, np.nan], "a": [np.nan, 3.0]})[: 1 + lacks_z]
+    terms = fit.components(rows)["mean"]
+    assert terms["a", 0] == pytest.approx(4 * found["mean"].iloc[0], abs=0.4)
+    if lacks_z:  # Where a is 3, z is near one of the roots of 3, and its square near 2.8.
+        assert terms["I(z^2)", 1] / found["mean"].iloc[2] + 1 == pytest.approx(2.8, abs=0.6)
+
+
+@pytest.mark.slow
+def test_skewed_counts_stay_in_range_and_leave_the_mean_finite():
+    rng = np.random.default_rng(seed_shift.shift)
+    count, size = rng.negative_binomial(1, 0.2, 300), rng.lognormal(0, 0.7, 300)
+    y = rng.poisson(np.exp(0.5 * np.log1p(count) + 0.2 * size))
+    table = pd.DataFrame({"count": count, "size": size}).mask(rng.random((300, 2)) < 0.1)
+    model = imputing("y ~ log1p(count) + size", table.assign(y=y), family="poisson")
+    fit = tb.sample(model, seed=0, target_ess=1000)
+    assert fit.draws["count_imputed"].min() > -1
+    means = fit.predict(pd.DataFrame({"count": 3, "size": [np.nan] * 5})).mean()
+    np.testing.assert_allclose(means, 2 * np.exp(0.2 * size).mean(), 0.2)
+    assert np.ptp(means) < 0.05 * means.mean()

@@ -138,3 +138,17 @@ def test_a_straight_curve_is_the_linear_formula(family):
 def test_what_is_no_curve_is_refused(formulas, options, message):
     with pytest.raises(tb.ModelError, match=message):
         tb.regression(formulas, TABLE, **{"nonlinear": True, "priors": PRIORS} | options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", [11, 62])
+def test_a_narrow_peak_is_found_beside_a_broad_bump(place):
+    x = np.linspace(0, 100, 1000)
+    y = 7 * np.exp(-(((x - place) / 0.2) ** 2)) + np.exp(-(((x - 35) / 6) ** 2))
+    priors = {"a": tfd.HalfNormal(5), "m": tfd.Uniform(0, 100), "w": tfd.LogNormal(0, 1.5)}
+    options = {"nonlinear": True, "priors": {f"{k}_intercept": v for k, v in priors.items()}}
+    table = {"x": x, "y": y + 0.3 * RNG.normal(size=1000)}
+    model = tb.regression(["y ~ a * exp(-((x - m) / w)^2)", "a + m + w ~ 1"], table, **options)
+    assert tb.sample(model, seed=0, target_ess=400).mean()["m_intercept"] == pytest.approx(
+        place, abs=0.1
+    )

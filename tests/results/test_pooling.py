@@ -54,6 +54,7 @@ def test_few_tables_that_differ_much_fail_the_verdict():
     [
         (lambda: fit(0), "at least two results"),
         (lambda: [fit(0), fit(0, "y ~ 1")], "differs in"),
+        (lambda: [fit(0), fit(0, "abs(y) ~ x")], "different responses"),
         (lambda: [fit(0, "y ~ scale(x)"), fit(1, "y ~ scale(x)")], "mean different things"),
     ],
 )

@@ -64,6 +64,10 @@ def _require_alike(first: Report, other: Report, place: int) -> None:
         raise ModelError(
             "The weights of networks cannot be pooled. Pool an answer of each, such as average(x)."
         )
+    problems = (each.problem for each in (first, other) if each.problem)
+    responses = {each.observations.names.response for each in problems if each.observations}
+    if len(responses) > 1:
+        raise ModelError(f"The results are of different responses, {sorted(responses)}.")
     if (ours := first.schema.labels()) != (theirs := other.schema.labels()):
         odd = sorted({*ours} ^ {*theirs})[:4] or "another order"
         raise ModelError(
@@ -85,9 +89,9 @@ def _require_one_meaning(first: Result, other: Result, draws: Values) -> None:
     tolerance = 1e-3 * np.sqrt(found[0].epistemic) + 1e-6 * np.abs(found[0].mean)
     if np.any(np.abs(found[0].mean - found[1].mean) > tolerance):
         raise ModelError(
-            "The parameters mean different things in these fits, as when scale(), poly() or a "
-            "spline learns from an imputed column. Write such terms with fixed numbers, as in "
-            "I((x - 50) / 10), or pool an answer of each fit, such as slope() or average(x)."
+            "The parameters mean different things in these fits, as under two links, or when "
+            "scale(), poly() or a spline learns from an imputed column. Write such terms with "
+            "fixed numbers, as in I((x - 50) / 10), or pool an answer of each fit, such as slope()."
         )
 
 

@@ -58,6 +58,13 @@ def parts(x: Arrays, gappy: Sequence[Gappy], values: Sequence[Nest]) -> Iterator
         yield name, x[key], functools.reduce(_product, map(weights, map(int, together.split(","))))
 
 
+def of_design(x: Arrays, key: str) -> Arrays:
+    """Only the changes of the arrays whose names start with `key`."""
+    return {
+        k: v for k, v in x.items() if k.startswith(_MARK) and k.split(" ", 2)[2].startswith(key)
+    }
+
+
 def _product(one: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
     return tf.reshape(one[..., None] * other[..., None, :], [*one.shape[:-1], -1])
 

@@ -11,12 +11,13 @@ from tfbayes.data.rows.nests import as_arrays, length, take
 from tfbayes.formulas.imputation import changes
 from tfbayes.formulas.imputation.encoder import KNOWN, NEW, PLACES, STAND_INS, STREAMS
 from tfbayes.formulas.imputation.model import ImputingModel, combinations
+from tfbayes.formulas.linear_predictor import LinearPredictor
 from tfbayes.formulas.terms.term import Arrays
 from tfbayes.runtime.compiled.batching import PointFunction
 from tfbayes.runtime.compiled.program import map_rows
 from tfbayes.runtime.memory import require_memory
 
-_HELD_NUMBERS = 2**20
+_HELD_NUMBERS, _CANDIDATES = 2**18, 32
 _FITTING_ROUNDS, _ROUNDS, _WIDENING = 2, 16, 1.1
 
 
@@ -29,6 +30,7 @@ def cells(model: ImputingModel, draws: Values, x: Arrays, noise: Nest = None) ->
     what = f"{count:,} draws of the gaps in {len(places):,} rows"
     require_memory(24.0 * count * places.size, what, "Lower num_draws, or take fewer rows.")
     found, size = np.tile(x[STAND_INS], (count, 1, 1)), max(_HELD_NUMBERS // count, 1)
+    conditional = _in_closed_form if model.encoder.is_linear else _by_resampling
     if (places >= 0).any():
         _as_in_training(model, draws, places, found)
     for pattern in np.unique(places == NEW, axis=0):
@@ -36,19 +38,26 @@ def cells(model: ImputingModel, draws: Values, x: Arrays, noise: Nest = None) ->
         for part in (rows[at : at + size] for at in range(0, len(rows), size)):
             own = take(x, part)
             given = _noise_of(own, count) if noise is None else noise[:, part]
-            found[:, part] = _given_other_predictors(model, draws, own, pattern, given)
+            found[:, part] = conditional(model, draws, own, pattern, given)
+    for place, each in enumerate(model.encoder.gappy):
+        # Behind a log link, a log-normal's far tail would leave the prediction without a mean.
+        if each.is_log and noise is None and (is_new := places[:, place] == NEW).any():
+            drawn = found[:, is_new, place]
+            found[:, is_new, place] = np.minimum(drawn, np.quantile(drawn, 0.95, 0).clip(each.high))
     return found
 
 
 def _noise_of(x: Arrays, count: int) -> np.ndarray:
-    shape = count, x[PLACES].shape[1] + 1
-    return np.stack([np.random.default_rng(each).standard_normal(shape) for each in x[STREAMS]], 1)
+    """Each row has the same evenly spread numbers, in an order of its own."""
+    even = scipy.special.ndtri((np.arange(count) + 0.5) / count)
+    even = np.tile(even[:, None], x[PLACES].shape[1] + 1)
+    return np.stack([np.random.default_rng(each).permuted(even, axis=0) for each in x[STREAMS]], 1)
 
 
 def shares_of_copies(model: ImputingModel, draws: Values) -> np.ndarray:
     """How probable each copy of each incomplete training row is, as [draw, row, copy]."""
     program = model.cache.program("copies", PointFunction(model.by_copy).__call__, "light")
-    size = int(np.clip(_HELD_NUMBERS // 16 // model.copies.size, 1, 256))
+    size = int(np.clip(_HELD_NUMBERS // 4 // model.copies.size, 1, 256))
     own = {name: draws[name] for each in model.components for name in each.shapes if name in draws}
     return scipy.special.softmax(
         map_rows(program, own | {k: draws[k] for k in model.stacks}, size), -1
@@ -73,7 +82,7 @@ def _as_in_training(
             found[:, is_gap, place] = stand_ins[chosen[:, rows], place]
 
 
-def _given_other_predictors(
+def _in_closed_form(
     model: ImputingModel, draws: Values, x: Arrays, is_gap: np.ndarray, noise: np.ndarray
 ) -> np.ndarray:
     """For rows with the same gaps. Given the categories, the numbers are jointly normal."""
@@ -106,6 +115,51 @@ def _given_other_predictors(
     for at, place in enumerate(numbers):
         found[..., place] = moved(found, place, move[..., at])
     return found
+
+
+def _by_resampling(
+    model: ImputingModel, draws: Values, x: Arrays, is_gap: np.ndarray, noise: np.ndarray
+) -> np.ndarray:
+    """For rows with the same gaps: draw those in order, and choose by the columns that are known."""
+    generators = [np.random.default_rng([each, 1]) for each in x[STREAMS]]
+    means = [[_mean_of(model, draws, x, k) for k in each.predictors] for each in model.by_column]
+    found, best = np.tile(x[STAND_INS], (len(noise), 1, 1)), np.full(noise.shape[:2], -np.inf)
+    first = is_gap.argmax()
+    for _ in range(1 if is_gap[first:].all() else _CANDIDATES):
+        values, score = found.copy(), np.zeros(best.shape)
+        for place, each in [*enumerate(model.by_column)][first:]:
+            channels = [mean(values) for mean in means[place]]
+            channels += [np.log(draws[each.noise.name])[:, None]] if each.noise else []
+            if not is_gap[place]:
+                given = [*map(tf.constant, channels)], tf.constant(values[..., place])
+                score += each.log_density(*given).numpy()
+            elif each.noise:
+                normal = channels[0] + np.exp(channels[1]) * noise[..., place]
+                values[..., place] = each.gappy.from_normal(normal)
+            else:
+                sums = scipy.special.softmax([0 * score, *channels], 0).cumsum(0)
+                values[..., place] = (sums[:-1] < scipy.special.ndtr(noise[..., place])).sum(0)
+        score += np.stack([each.gumbel(size=len(noise)) for each in generators], 1)
+        found, best = np.where((score > best)[..., None], values, found), np.fmax(score, best)
+        noise = np.stack([each.standard_normal(noise.shape[::2]) for each in generators], 1)
+    return found
+
+
+def _mean_of(model: ImputingModel, draws: Values, x: Arrays, of: LinearPredictor) -> Callable:
+    """A predictor as a function of the gappy columns, where each draw has its own values."""
+    base, gappy = sum(of.by_term(draws, x).values()), model.encoder.gappy
+    own = changes.of_design(x, of.role.key)
+    at_nodes = [
+        np.dstack([sum(of.by_term(draws, x | {name: x[name] + k}).values()) - base for k in moves])
+        for name, change, _ in changes.parts(own, gappy, tf.unstack(x[STAND_INS], axis=1))
+        for moves in [change.swapaxes(0, 1)]
+    ]
+
+    def mean(values: np.ndarray) -> np.ndarray:
+        pairs = zip(at_nodes, changes.parts(own, gappy, tf.unstack(values, axis=2)), strict=True)
+        return base + sum(np.vecdot(each, weights.numpy()) for each, (*_, weights) in pairs)
+
+    return mean
 
 
 def _residuals(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from functools import partial
 from typing import Any
 
@@ -16,8 +17,7 @@ from tfbayes.data.rows.rows import Given, Rows
 from tfbayes.data.table import require_columns
 from tfbayes.errors import ModelError
 from tfbayes.formulas.encoder import READING, TableEncoder
-from tfbayes.formulas.expressions.syntax import Code
-from tfbayes.formulas.imputation import changes
+from tfbayes.formulas.imputation import changes, predictors
 from tfbayes.formulas.imputation.filling import filled
 from tfbayes.formulas.imputation.gappy import Gappy
 from tfbayes.formulas.specification import Specification, as_table, terms_of
@@ -35,6 +35,7 @@ KNOWN, NEW = -1, -2
 # Each row's own random stream.
 STREAMS = "\nstreams"
 _ROWS_PROBED, _LEAST_AGREEING = 40, 10
+_OWN_FILLING = re.compile(r"\b(fillna|isna|isnull|notna|notnull|isnan|nan_to_num)(?=\()")
 
 
 def gaps_in(spec: Specification, frame: pd.DataFrame) -> dict[str, np.ndarray]:
@@ -54,11 +55,17 @@ class ImputingEncoder(TableEncoder):
     Attributes:
         gappy: The columns with gaps, with categories first.
         of_gaps: The design of each. It has the complete predictors, and the earlier of `gappy`.
+        is_linear: Whether the gappy numbers are jointly normal, given the categories.
         incomplete: The places of the training rows that have gaps.
         markers: Columns that make the training table's stand-ins count as its gaps.
     """
 
     def __init__(self, spec: Specification, rows: Rows, encodings: Stored = None) -> None:
+        if own := _OWN_FILLING.search(" ".join(spec.formulas)):
+            raise ModelError(
+                f'The formula handles gaps by itself, with {own[0]}, and missing="impute" would '
+                "fill them first. Work that term out as a column of the table."
+            )
         self._given, gaps = rows.sample.x, gaps_in(spec, rows.sample.x)
         super().__init__(spec, Rows(Given(filled(self._given, gaps))), encodings)
         frame, parsed = self.training.frame, spec.parsed()
@@ -71,19 +78,22 @@ class ImputingEncoder(TableEncoder):
         order = np.searchsorted(self.incomplete, range(len(frame)))
         self.markers = {marker(name): np.where(mask, order, KNOWN) for name, mask in gaps.items()}
 
-        complete = [name for name in spec.imputable(frame) if name not in gaps]
-        codes = [Code(name, True) for name in complete if frame[name].dtype.kind not in "mM"]
         shared = [k for k in factors if 2 * frame.duplicated([*k]).sum() >= len(frame)]
         groups = [GroupSyntax([()], factor, True) for factor in shared]
+        complete = [name for name in spec.imputable(frame) if name not in gaps]
         self.of_gaps: dict[str, Design] = {}
-        for each in self.gappy:
-            syntax = Parsed(f"gaps in {each.name}", [(), *((k,) for k in codes)], [], groups)
+        self.is_linear = True
+        for place, each in enumerate(self.gappy):
+            terms, calls, is_linear = predictors.of_gaps(
+                parsed, frame, complete, self.gappy[:place]
+            )
+            syntax = Parsed(f"gaps in {each.name}", terms, calls, groups)
             self.of_gaps[f"{syntax.response} "] = Design(syntax, self.training)
-            codes.append(_as_predictor(each, frame[each.name]))
+            self.is_linear &= is_linear
         names = [each.name for each in self.gappy]
-        terms = (term for each in parsed for formula in terms_of(each) for term in formula)
+        every = (term for each in parsed for formula in terms_of(each) for term in formula)
         sets = [
-            sorted(names.index(k) for k in columns_used([t], frame) if k in gaps) for t in terms
+            sorted(names.index(k) for k in columns_used([t], frame) if k in gaps) for t in every
         ]
         subsets = (itertools.combinations(k, size + 1) for k in sets for size in range(len(k)))
         self._together = sorted({*itertools.chain(*subsets)})
@@ -128,7 +138,8 @@ class ImputingEncoder(TableEncoder):
             places[:, place] = frame.get(marker(name), KNOWN)
             if (is_new := columns.is_missing(frame[name])).any():
                 values = frame[name].to_numpy(object, True)
-                values[is_new], places[is_new, place] = self.training.frame[name].iloc[0], NEW
+                like = self.training.frame[name].iloc[0] if is_new.all() else values[~is_new][0]
+                values[is_new], places[is_new, place] = like, NEW
                 frame = frame.assign(**{name: pd.Series(values).infer_objects().array})
         arrays, designs = super().inputs(frame, groups), dict(self.designs)
         if is_modelled.any():
@@ -151,13 +162,6 @@ def _numbers(designs: dict[str, Design], groups: Groups, frame: pd.DataFrame) ->
     """The designs' arrays, without the codes of groups. Those do not depend on any gap."""
     pairs = ((key, design.arrays(frame, groups)) for key, design in designs.items())
     return {key + k: v for key, own in pairs for k, v in own.items() if v.dtype.kind == "f"}
-
-
-def _as_predictor(gappy: Gappy, column: pd.Series) -> Code:
-    if gappy.is_log:
-        return Code(f"np.log(`{gappy.name}`)")
-    is_coded = len(gappy.levels or ()) > 2 and not columns.find_levels(column)
-    return Code(f"factor(`{gappy.name}`)") if is_coded else Code(gappy.name, True)
 
 
 def _refuse_fact_of_groups(observed: pd.DataFrame, name: str, factor: list[str]) -> None:

@@ -36,7 +36,7 @@ class Gappy:
 
     Attributes:
         levels: The categories, or None for numbers. A value is then the place of one.
-        is_log: Whether it is the numbers' logs that are normal.
+        is_log: Whether it is the numbers' logs that are normal, once `shift` is added.
         degree: Of the polynomial that interpolates, beside any log. None is a natural spline.
     """
 
@@ -46,6 +46,7 @@ class Gappy:
     degree: int | None = 1
     low: float = 0.0
     high: float = 1.0
+    shift: float = 0.0
 
     @classmethod
     def learned(cls, column: pd.Series, terms: Terms) -> "Gappy":
@@ -59,14 +60,10 @@ class Gappy:
             exact = terms(probes := low + (high - low) * np.linspace(0, 1, _PROBES) ** 1.1)
         except ModelError:  # The formula reads its numbers as labels.
             return cls._of_levels(column)
-        logs = [False]
-        if low > 0:
-            gain = len(values) * np.log(values.std() / np.log(values).std()) - np.log(values).sum()
-            logs = [True] if gain > _CLEAR_GAIN else [False, True]
-        sizes = np.ptp(exact, axis=0) + 1e-4 * np.abs(exact).max(0)
-        exactly = [(k, each) for k in range(4) for each in logs if k or each]
-        for degree, is_log in [*exactly, *((None, each) for each in (*logs, False))]:
-            found = cls(name, None, is_log, degree, low, high)
+        sizes, shifts = np.ptp(exact, axis=0) + 1e-4 * np.abs(exact).max(0), _shifts(values)
+        exactly = [(k, each) for k in range(4) for each in shifts if k or each is not None]
+        for degree, shift in [*exactly, *((None, each) for each in (*shifts, None))]:
+            found = cls(name, None, shift is not None, degree, low, high, shift or 0.0)
             errors = np.abs(found.weights(tf.constant(probes)).numpy() @ terms(found.nodes) - exact)
             if np.all(errors <= sizes * (_MOST_ERROR if degree is None else _ROUNDING)):
                 return found
@@ -84,12 +81,17 @@ class Gappy:
             )
         return cls(str(column.name), levels)
 
+    @property
+    def is_straight(self) -> bool:
+        """Whether every term is linear in the numbers, on the scale on which they are normal."""
+        return self.degree == int(not self.is_log)
+
     def normal(self, values: Nest) -> Nest:
         """Numbers on the scale on which they are normal."""
-        return tf.math.log(values) if self.is_log else values
+        return tf.math.log(values + self.shift) if self.is_log else values
 
     def from_normal(self, values: np.ndarray) -> np.ndarray:
-        return np.exp(values) if self.is_log else values
+        return np.exp(values) - self.shift if self.is_log else values
 
     def read(self, column: pd.Series) -> np.ndarray:
         """A column without gaps, as values. A number that is none of the levels is -1."""
@@ -137,3 +139,16 @@ class Gappy:
         knots, each_alone = np.linspace(0, 1, _SPLINE_NODES), np.eye(_SPLINE_NODES)
         cubic, _, line, height = scipy.interpolate.CubicSpline(knots, each_alone, 0, "natural").c
         return np.r_[height[:1], line[:1], np.diff(cubic, axis=0, prepend=0, append=0)]
+
+
+def _shifts(values: np.ndarray) -> list[float | None]:
+    """What to add before taking logs, with the best first. None is to take no logs."""
+    if values.min() < 0:
+        return [None]
+    shifts = [0.0] if values.min() > 0 else []
+    if not shifts and np.any(values % 1):
+        shifts = [float(np.quantile(values[values > 0], 0.1))]
+    logs = np.log(values + [*shifts, 1.0][0])
+    gain = len(values) * np.log(values.std() / logs.std()) - logs.sum()
+    # With a 1, the terms may be exact that use log1p.
+    return [*[None] * int(gain < _CLEAR_GAIN), *shifts, 1.0]

@@ -134,8 +134,9 @@ class ImputingModel(FormulaModel):
         index = self.encoder.training.frame.index
         labels = [*map(text_of, index[is_gap] if index.is_unique else np.flatnonzero(is_gap))]
         wide = (tfd.LogNormal if gappy.is_log else tfd.Normal)(mean, 3 * sd)
-        link, imputed = "log" if gappy.is_log else "identity", f"{name}_imputed"
-        own = Imputed(imputed, self.priors.default(imputed, wide), False, labels, link)
+        wide = self.priors.default(imputed := f"{name}_imputed", wide)
+        wide = tfp.bijectors.Shift(np.float64(-gappy.shift))(wide) if gappy.shift else wide
+        own = Imputed(imputed, wide, False, labels, "identity")
         own.guessed(values[is_gap], sd / 2)
         return ColumnModel(
             gappy, [predictor(f"{name}_", mean, sd)], Positive(noise, prior, not given), own

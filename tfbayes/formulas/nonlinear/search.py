@@ -13,13 +13,18 @@ from tfbayes.formulas import pilot
 from tfbayes.formulas.nonlinear.model import KEY, NonlinearModel
 from tfbayes.formulas.parameters.component import Estimates, Positive
 from tfbayes.inference.core.evaluation import Evaluator
-from tfbayes.inference.core.modes.search import separate_summits
+from tfbayes.inference.core.modes.search import local_peaks, separate_summits
 from tfbayes.likelihoods.observations import Observations
 from tfbayes.models.problem import Parameters, Problem, model_problem
+from tfbayes.ops import random
 from tfbayes.prediction.predictor import Predictor
 from tfbayes.runtime.compiled.program import ProgramCache, to_numpy
 
 _CLIMBERS, _STEPS, _MOST_ROWS, _MOST_SUMMITS = 24, 150, 1000, 4
+# Draws of the prior, times rows, from which the climbers' starts are chosen; and the most draws.
+_SCREENED_NUMBERS, _MOST_SCREENED, _SHORTLIST = 2**23, 2**13, 256
+# A wider first Gaussian would smooth a narrow optimum away.
+_FIRST_LOG_SD = -6.0
 
 
 def fit(model: NonlinearModel) -> tuple[NonlinearModel, list[Estimates]]:
@@ -38,7 +43,8 @@ def _summits(model: NonlinearModel) -> list[Values]:
     places = np.sort(rng.permutation(length(rows))[:_MOST_ROWS])
     data = problem.observed.standing_for_all(take(rows, places))
     run = Evaluator(problem, data, None, True)
-    found = separate_summits(run, problem.start, _CLIMBERS, _STEPS, rng).centres[:_MOST_SUMMITS]
+    starts = _promising(run, min(_SCREENED_NUMBERS // len(places), _MOST_SCREENED))
+    found = separate_summits(run, starts, _STEPS, _FIRST_LOG_SD).centres[:_MOST_SUMMITS]
     if not len(found):
         raise ModelError(
             f"No values were found at which the curve {model.design.curve.text} and its slopes "
@@ -46,6 +52,18 @@ def _summits(model: NonlinearModel) -> list[Values]:
             "number, and give priors that keep to plausible values."
         )
     return [to_numpy(problem.layout.constrain(tf.constant(each))) | effects for each in found]
+
+
+@np.errstate(all="ignore")
+def _promising(run: Evaluator, count: int) -> np.ndarray:
+    """The start, the best of `count` draws of the prior in different places, and some others."""
+    points = run.layout.unconstrain(run.problem.sample_prior(count, tf.constant([0, 0]))).numpy()
+    points[::4] *= 0.1  # A vague prior's own draws overflow.
+    values = run.evaluate(points)
+    points, values = points[np.isfinite(values)], values[np.isfinite(values)]
+    best = np.argsort(-values)[:_SHORTLIST]
+    peaks = best[local_peaks(points[best], values[best])][: 2 * _CLIMBERS // 3]
+    return np.vstack([run.problem.start, points[peaks], points[: _CLIMBERS // 3]])
 
 
 def _without_effects(model: NonlinearModel) -> tuple[Problem, Values]:
@@ -65,9 +83,13 @@ def _without_effects(model: NonlinearModel) -> tuple[Problem, Values]:
         return sum(each.log_prior(values) for each in kept)
 
     def starts(count: int, seed: tf.Tensor, constants: Nest) -> Values:
-        """Beside an intercept, coefficients start at 0, since their default prior is wide."""
-        drawn, slopes = model.sample_prior(count, seed, ()), [k.name for k in fixed if all(k.names)]
-        return {name: drawn[name] * float(name not in slopes) for name in layout.schema.shapes}
+        """Only the curve's intercepts are drawn, or the coefficients of one that has none."""
+        values = layout.constrain(tf.zeros((count, layout.size), tf.float64))
+        for each, own in zip(model.main, random.split(seed, len(model.main)), strict=True):
+            if each.fixed:
+                name, drawn = each.fixed.names[0] or each.fixed.name, dict(values)
+                values[name] = each.fixed.sample_prior(count, own, drawn)[name]
+        return values
 
     def log_prob(values: Values, rows: Batch) -> tf.Tensor:
         assert whole.closed_form

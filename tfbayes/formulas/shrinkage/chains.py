@@ -94,7 +94,9 @@ class WorkBudget:
 
     def goal(self, chains: GibbsChains, options: ChainOptions, ledger: Ledger) -> Goal:
         most = (
-            self.most_draws_per_ess * max(options.target_ess, checks.MIN_ESS) // chains.num_chains
+            self.most_draws_per_ess
+            * max(options.target_ess, self.least_budgeted_ess)
+            // chains.num_chains
         )
         most = min(most, self._steps(chains, options, self.most_work) // options.thin)
         wanted = options.num_draws, options.thin, options.target_ess

@@ -17,7 +17,7 @@ from tfbayes.ops.mcmc import horseshoe
 from tfbayes.ops.random import Noise
 
 # Of rows or of columns, whichever are fewer. A sweep's work grows as the square of that.
-_MOST = 600
+_MOST, _MOST_LOGIT = 600, 5.0
 
 # By chain: the "local" scales, "global", "slab" and "noise", and the whitened coefficients, which
 # are "shrunk" and "others".
@@ -29,6 +29,8 @@ def suits(model: FormulaModel) -> bool:
     main, rows = model.main[0], model.rows.sample
     is_logistic = model.spec.family_name in ("bernoulli", "binomial")
     is_logistic &= model.family.link == "logit" and not {"above", "below"} & rows.keys()
+    # Polya-Gamma precisions overstate what rare events tell, and the chains then creep.
+    is_logistic &= abs(main.role.level) < _MOST_LOGIT
     return (
         type(model) is FormulaModel
         and len(model.predictors) == 1

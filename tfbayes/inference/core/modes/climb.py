@@ -14,7 +14,7 @@ import numpy as np
 Slopes = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 _MEMORY = 8
-_FIRST_LOG_SD, _MAX_LOG_SD, _MAX_LOG_SD_STEP = -3.0, 30.0, 2.0
+_MAX_LOG_SD, _MAX_LOG_SD_STEP = 30.0, 2.0
 # A climber stops once it gains less than this, in nats, in so many steps.
 _NEGLIGIBLE_GAIN, _PATIENCE = 0.02, 5
 # One that gained more than this in its last steps may be on a slope without end, and is no summit.
@@ -29,10 +29,10 @@ class Summits(NamedTuple):
     heights: np.ndarray
 
 
-def climb(slopes: Slopes, starts: np.ndarray, max_steps: int) -> Summits:
+def climb(slopes: Slopes, starts: np.ndarray, max_steps: int, first_log_sd: float) -> Summits:
     count, dim = starts.shape
     noise = _fixed_noise(dim)
-    states = np.concatenate([starts, np.full((count, dim), _FIRST_LOG_SD)], 1)
+    states = np.concatenate([starts, np.full((count, dim), first_log_sd)], 1)
     heights, gradients = _elbo(slopes, states, noise)
     moves, changes = np.zeros((2, _MEMORY, *states.shape))
     rates, history = np.ones(count), [heights.copy()]

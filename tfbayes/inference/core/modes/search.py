@@ -68,7 +68,9 @@ def find_modes(run: Evaluator, start: np.ndarray) -> list[Mode]:
     count = 6 if run.is_expensive or run.density.in_python else 16
     # Differences cost an evaluation for each dimension, so their climb is cut short sooner.
     steps = 100 if run.has_gradient else min(1000 // run.dim, 60)
-    centres, sds, _ = separate_summits(run, start, count, steps, rng)
+    with np.errstate(all="ignore"):
+        starts = np.vstack([_starts(terrain, start, count, rng), *run.problem.parameters.guesses])
+    centres, sds, _ = separate_summits(run, starts, steps)
     if len(centres) < 2:
         return []
     with np.errstate(all="ignore"):
@@ -79,12 +81,11 @@ def find_modes(run: Evaluator, start: np.ndarray) -> list[Mode]:
 
 @np.errstate(all="ignore")
 def separate_summits(
-    run: Evaluator, start: np.ndarray, count: int, steps: int, rng: np.random.Generator
+    run: Evaluator, starts: np.ndarray, steps: int, first_log_sd: float = -3.0
 ) -> Summits:
-    """Where `count` climbers end: the highest of each group that no valley divides."""
+    """Where climbers from these points end: the highest of each group that no valley divides."""
     terrain = _Terrain(run)
-    starts = np.vstack([_starts(terrain, start, count, rng), *run.problem.parameters.guesses])
-    summits = climb(terrain.slopes, starts, steps)
+    summits = climb(terrain.slopes, starts, steps, first_log_sd)
     places = _separate(terrain, summits)
     return Summits(*(each[places] for each in summits))
 
@@ -117,11 +118,11 @@ def _starts(
         points = start + reach * rng.uniform(-1, 1, reach.shape)
     values = terrain.values(points)
     points, values = points[np.isfinite(values)], values[np.isfinite(values)]
-    chosen = dict.fromkeys([*_local_peaks(points, values)[: count // 2], *range(len(points))])
+    chosen = dict.fromkeys([*local_peaks(points, values)[: count // 2], *range(len(points))])
     return np.concatenate([start[None], points[[*chosen][: count - 1]]]).astype(np.float64)
 
 
-def _local_peaks(points: np.ndarray, values: np.ndarray) -> np.ndarray:
+def local_peaks(points: np.ndarray, values: np.ndarray) -> np.ndarray:
     """The points in order of how many neighbours lie nearer than any more probable point does."""
     ranks = points.argsort(0).argsort(0)
     by_distance = scipy.spatial.distance.cdist(ranks, ranks).argsort(1)
