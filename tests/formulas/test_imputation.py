@@ -219,3 +219,11 @@ def test_skewed_counts_stay_in_range_and_leave_the_mean_finite():
     means = fit.predict(pd.DataFrame({"count": 3, "size": [np.nan] * 5})).mean()
     np.testing.assert_allclose(means, 2 * np.exp(0.2 * size).mean(), 0.2)
     assert np.ptp(means) < 0.05 * means.mean()
+
+
+def test_a_boolean_with_gaps_is_read_in_any_form():
+    table = simulated(60)[1]
+    model = imputing("y ~ z + b", table.assign(b=table["g"].map({"a": False, "b": True})))
+    forms = [None, True], [np.nan, 1], pd.array([None, 1], "Int64"), pd.array([None, True])
+    found = [model.prior_predictive({"z": [0, 0], "b": k}, seed=0, num_draws=8) for k in forms]
+    np.testing.assert_allclose([each.mean() for each in found[1:]], [found[0].mean()] * 3)

@@ -152,3 +152,14 @@ def test_a_narrow_peak_is_found_beside_a_broad_bump(place):
     assert tb.sample(model, seed=0, target_ess=400).mean()["m_intercept"] == pytest.approx(
         place, abs=0.1
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("frequency", [1.3, 3.1])
+def test_a_frequency_is_found_among_many_lesser_optima(frequency):
+    x = RNG.uniform(0, 100, 150)
+    table = {"x": x, "y": np.sin(frequency * x) + 0.5 * RNG.normal(size=150)}
+    priors = {"a_intercept": tfd.HalfNormal(2), "w_intercept": tfd.Uniform(0.5, 4)}
+    model = tb.regression(["y ~ a * sin(w * x)", "a + w ~ 1"], table, nonlinear=True, priors=priors)
+    fit = tb.sample(model, seed=0, target_ess=400)
+    assert fit.diagnostics.ok and fit.mean()["w_intercept"] == pytest.approx(frequency, abs=0.005)

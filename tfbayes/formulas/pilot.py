@@ -296,6 +296,8 @@ def fit_from(model: FormulaModel, starts: list[Values]) -> list[Estimates]:
         end = (_ends(blank) if blank.effects else blank.finished())[0]
         estimates, mass = end.estimates(), end.log_mass()
         for each in fixed:  # The sweeps know the user's priors only if they are normal.
+            # A curve's optimum can be far narrower than the range that a prior allows.
+            estimates[each.name]["is_narrow"] = True
             if not each.allows(estimates[each.name]["mean"]):
                 estimates[each.name]["mean"] = each.centred(start)
             mass += 0 if each.is_normal else float(each.log_prior(start))

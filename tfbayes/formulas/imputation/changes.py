@@ -37,7 +37,7 @@ def tabulated(
         nodes, values = np.tile(nodes.ravel(), len(rows)), table[each.name].to_numpy(object, True)
         is_node = nodes < len(each.nodes)
         values[is_node] = each.nodes[nodes[is_node]]
-        table[each.name] = pd.Series(values).infer_objects()
+        table[each.name] = values.astype(float if each.nodes.dtype.kind in "biuf" else object)
     found = {}
     for name, values in read(table).items():
         change = values.reshape(len(rows), *shape, *values.shape[1:])

@@ -120,7 +120,7 @@ def _in_closed_form(
 def _by_resampling(
     model: ImputingModel, draws: Values, x: Arrays, is_gap: np.ndarray, noise: np.ndarray
 ) -> np.ndarray:
-    """For rows with the same gaps: draw those in order, and choose by the columns that are known."""
+    """For rows with the same gaps: draw those in order, and choose by the known columns."""
     generators = [np.random.default_rng([each, 1]) for each in x[STREAMS]]
     means = [[_mean_of(model, draws, x, k) for k in each.predictors] for each in model.by_column]
     found, best = np.tile(x[STAND_INS], (len(noise), 1, 1)), np.full(noise.shape[:2], -np.inf)
@@ -155,7 +155,7 @@ def _mean_of(model: ImputingModel, draws: Values, x: Arrays, of: LinearPredictor
         for moves in [change.swapaxes(0, 1)]
     ]
 
-    def mean(values: np.ndarray) -> np.ndarray:
+    def mean(values: np.ndarray) -> Nest:
         pairs = zip(at_nodes, changes.parts(own, gappy, tf.unstack(values, axis=2)), strict=True)
         return base + sum(np.vecdot(each, weights.numpy()) for each, (*_, weights) in pairs)
 

@@ -97,6 +97,8 @@ class Gappy:
         """A column without gaps, as values. A number that is none of the levels is -1."""
         if self.levels is None:
             return columns.numbers(column).astype(float)
+        if self.nodes.dtype == bool:  # New rows may have them as 0 and 1.
+            column = pd.Series(columns.numbers(column.astype(object)) > 0)
         return pd.Index(self.levels, dtype=object).get_indexer(columns.labels(column)) * 1.0
 
     @cached_property

@@ -18,7 +18,7 @@ from tfbayes.formulas.terms.parsing import Parsed
 def of_gaps(
     parsed: list[Parsed], frame: pd.DataFrame, complete: list[str], earlier: Sequence[Gappy]
 ) -> tuple[Terms, list[str], bool]:
-    """The fixed terms, the calls, and whether those are linear in the `earlier` numbers' normals."""
+    """The fixed terms, the calls, and whether all are linear in the `earlier` numbers."""
     by_name = {each.name: each for each in earlier}
     calls = dict.fromkeys(call for each in parsed for call in each.calls)
     offsets = [call for call in calls if call.startswith("offset(")]

@@ -181,7 +181,9 @@ class Coefficients(Component):
         if "saturated" in own and not self.bounds:
             return blocks.Saturated(self.names, origin, root, [], **own["saturated"])
         for places, bijector in self.bounds:
-            root[places, places], origin[places] = 1, priors.inside(bijector, origin[places])
+            origin[places], sds = priors.inside(bijector, origin[places]), root[places, places]
+            slopes = np.exp(bijector.forward_log_det_jacobian(origin[places], 1) / len(places))
+            root[places, places] = np.minimum(sds / slopes, 1) if own.get("is_narrow") else 1
         return blocks.Affine(self.names, origin, root, self.bounds)
 
     def natural_block(self, estimates: Estimates) -> Block:

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from tfbayes.annotations import Nest
 from tfbayes.errors import warn_at_caller
 from tfbayes.formulas.expressions.variable import Training
 from tfbayes.formulas.terms import TERMS
@@ -40,7 +41,7 @@ class Design:
         fixed = np.concatenate([self._fixed.read(training.frame), *lines], 1)
         mean = np.average(fixed, 0, training.weights) if self.labels else np.zeros(0)
         key = f"centre of {parsed.response}"
-        self.centre: np.ndarray = training.encodings.setdefault(key, mean * self.has_intercept)
+        self.centre: Nest = training.encodings.setdefault(key, mean * self.has_intercept)
         self.origins: np.ndarray = self.centre * ((fixed > 0).all(0) | (fixed < 0).all(0))
 
     def arrays(self, frame: pd.DataFrame, groups: Groups) -> Arrays:
