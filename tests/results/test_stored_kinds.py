@@ -25,7 +25,7 @@ def test_a_stored_result_reports_what_it_did(name):
     found = stored.readings(name, tb.load(path, model))
     assert found.pop("labels") == expected.pop("labels")
     for key, values in expected.items():
-        np.testing.assert_allclose(found[key], values, rtol=1e-5, atol=1e-8, err_msg=key)
+        np.testing.assert_allclose(found[key], values, rtol=1e-5, atol=1e-8, equal_nan=False)
     alone = tb.load(path).summary()[["mean", "sd"]]
     np.testing.assert_allclose(np.ravel(alone), expected["summary"], rtol=1e-5, atol=1e-8)
 

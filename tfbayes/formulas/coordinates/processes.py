@@ -123,8 +123,8 @@ class Convolved(Spectral):
         return (tf.square(values[self.scale]) * (1 - values[self.share]))[..., None]
 
     def _gain(self, moved: tf.Tensor, values: Values) -> Nest:
-        extra = self._variance(values) - self.typical
-        return 1 / (1 / super()._gain(moved, values) + extra * self.saturation)
+        of_rows = (1 - self.typical * self.saturation) / super()._gain(moved, values)
+        return 1 / (of_rows + self._variance(values) * self.saturation)
 
     def _own(self, free: Values, values: Values) -> tuple[tf.Tensor, tf.Tensor]:
         own, moved = self._moves(free, values)

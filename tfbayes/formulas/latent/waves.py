@@ -72,7 +72,8 @@ def spectrum(process: Process, information: scipy.sparse.sparray, near: Neighbou
     known, gain_slope = np.maximum(by_wave(information), 0), near.gain_slope
     if typical:
         saturation = known / by_wave(scipy.sparse.eye_array(own.start))
-        gain_slope = gain_slope - np.outer(saturation, near.slope_of(process.own_variance))
+        gain_slope = np.outer(1 - typical * saturation, gain_slope)
+        gain_slope -= np.outer(saturation, near.slope_of(process.own_variance))
         found |= {"typical": typical, "saturation": saturation}
     mean, follows = (
         k[own] if inverse is None else inverse @ k[own] for k in (near.mode, near.follows)
