@@ -210,9 +210,9 @@ class GradientBudget:
         return chains.counts("acceptance") / chains.counted_steps < self.stuck_rate
 
 
-# What chains still disagree on is averaged out by more of them sooner than by longer ones.
+# Chains that still disagree by this limit are in different modes, and going on does not help.
 _PERSISTENT_BUDGET = GradientBudget(
-    num_chains=6, usual_gradients=150_000, usual_numbers=4e10, max_numbers=1.6e11, growth=1.5
+    num_chains=6, usual_gradients=150_000, usual_numbers=4e10, max_numbers=8e10, growth=1.5
 )
 # Each rejection turns a persistent chain back.
 _PERSISTENT_ACCEPT = 0.88
