@@ -54,7 +54,8 @@ class ImputingEncoder(TableEncoder):
 
     Attributes:
         gappy: The columns with gaps, with categories first.
-        of_gaps: The design of each. It has the complete predictors, and the earlier of `gappy`.
+        of_gaps: The design of each, from the complete predictors and the earlier of `gappy`, both
+            as they are and as the formulas' terms use them.
         is_linear: Whether the gappy numbers are jointly normal, given the categories.
         incomplete: The places of the training rows that have gaps.
         markers: Columns that make the training table's stand-ins count as its gaps.
@@ -117,10 +118,8 @@ class ImputingEncoder(TableEncoder):
     def encode(self, given: Given) -> Batch:
         assert given.x is self._given
         rows = super().encode(Given(self.training.frame))
-        is_whole = np.ones(len(given.x), bool)
-        return rows | {
-            "x": self._arrays(self.training.frame.assign(**self.markers), "seen", is_whole)
-        }
+        marked, every_row = self.training.frame.assign(**self.markers), np.ones(len(given.x), bool)
+        return rows | {"x": self._arrays(marked, "seen", every_row)}
 
     def inputs(self, x: Any, groups: Groups = "seen") -> Arrays:
         with READING:

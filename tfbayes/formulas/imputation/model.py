@@ -64,16 +64,17 @@ class ColumnModel(NamedTuple):
             return tf.reduce_sum(self.gappy.weights(values) * tf.nn.log_softmax(logits), -1)
         (mean, log_sd), normal = channels, self.gappy.normal(values)
         assert GAUSSIAN.log_density
-        return GAUSSIAN.log_density(normal, mean, tf.exp(log_sd)) - normal * float(
-            self.gappy.is_log
-        )
+        log_jacobian = -normal * float(self.gappy.is_log)
+        return GAUSSIAN.log_density(normal, mean, tf.exp(log_sd)) + log_jacobian
 
 
 class ImputingModel(FormulaModel):
-    """Attributes:
-    by_column: The regression of each of the encoder's `gappy` columns.
-    copies: For each incomplete row, the places of its copies. Past their end is their count.
-    copied: Those copies, as rows. Each has its own categories among the stand-ins.
+    """The joint model of the response and the gappy columns.
+
+    Attributes:
+        by_column: The regression of each of the encoder's `gappy` columns.
+        copies: For each incomplete row, the places of its copies. Past their end is their count.
+        copied: Those copies, as rows. Each has its own categories among the stand-ins.
     """
 
     feature = 'missing="impute"'
@@ -84,9 +85,8 @@ class ImputingModel(FormulaModel):
         rows = take(as_arrays(self.rows.sample), self.encoder.incomplete)
         is_gap, gappy = rows["x"][PLACES] != KNOWN, self.encoder.gappy
         lacks_number = is_gap[:, [each.levels is None for each in gappy]].any(1)
-        if not np.isin(
-            self.encoder.training.weights[self.encoder.incomplete][lacks_number], (0, 1)
-        ).all():
+        weights = self.encoder.training.weights[self.encoder.incomplete]
+        if not np.isin(weights[lacks_number], (0, 1)).all():
             raise ModelError(
                 "A row that lacks a number has a weight other than 0 or 1, so it is not clear how "
                 "many values are missing. Write such rows out, or leave out row_weights."
@@ -138,9 +138,8 @@ class ImputingModel(FormulaModel):
         wide = tfp.bijectors.Shift(np.float64(-gappy.shift))(wide) if gappy.shift else wide
         own = Imputed(imputed, wide, False, labels, "identity")
         own.guessed(values[is_gap], sd / 2)
-        return ColumnModel(
-            gappy, [predictor(f"{name}_", mean, sd)], Positive(noise, prior, not given), own
-        )
+        noise_scale = Positive(noise, prior, not given)
+        return ColumnModel(gappy, [predictor(f"{name}_", mean, sd)], noise_scale, own)
 
     def _of_columns(self, channels: Sequence[tf.Tensor], values: Sequence[Nest]) -> tf.Tensor:
         """Each row's log density of its gappy columns, from the channels of their regressions."""
