@@ -72,8 +72,15 @@ def test_counts_that_the_network_cannot_follow_fail_the_verdict():
     model = tb.neural_network(network, x[:300], y[:300], likelihood="poisson", weights="last_layer")
     first = tb.fit_laplace(model)
     assert update(first, x[300:], y[300:]).diagnostics.ok
-    found = update(first, x[300:], rng.poisson(rate * np.exp(2 * np.sin(9 * x[:, 0])))[300:])
+    wavy = rng.poisson(rate * np.exp(2 * np.sin(9 * x[:, 0])))
+    found = update(first, x[300:], wavy[300:])
     assert "cannot follow" in " ".join(found.diagnostics.problems)
+    assert "cannot follow" in " ".join(update(found, x[:1], y[:1]).diagnostics.problems)
+    options = {"likelihood": "poisson", "weights": "last_layer", "prior": first}
+    later = tb.neural_network(network, x[300:], rng.poisson(rate)[300:], **options)
+    assert tb.fit_laplace(later).diagnostics.ok
+    with pytest.warns(tb.InferenceWarning, match="cannot follow"):
+        found = tb.fit_laplace(later.with_data(x[300:], wavy[300:]))
     assert "cannot follow" in " ".join(update(found, x[:1], y[:1]).diagnostics.problems)
 
 

@@ -19,9 +19,7 @@ from tfbayes.inference.core.run import Run
 from tfbayes.networks.heads import NOISE
 from tfbayes.networks.laplace import drift
 from tfbayes.networks.laplace.advance import Advance, advance
-from tfbayes.networks.laplace.hyperparameters import (
-    prior_factor,
-)
+from tfbayes.networks.laplace.hyperparameters import prior_factor
 from tfbayes.networks.linearised.jacobian import Linearisation
 from tfbayes.networks.linearised.surrogate import Linearised
 from tfbayes.networks.model import open_both
@@ -77,8 +75,7 @@ def update_network_laplace(
     doubts = [each for each in earlier if each.code not in _JUDGED_ANEW]
     doubts += drift.doubts(problem.structure, found.fit, found.move, error)
     num_first = (problem.learned or {}).get("first_rows", problem.num_rows)
-    if not problem.structure.rows.source:
-        doubts += drift.of_errors(problem.structure, found.fit, num_first)
+    doubts += drift.of_errors(problem.structure, found.fit, num_first)
     notes = report.diagnostics.unchecked + drift.notes(problem.num_rows, info["num_rows"])
     verdict = Diagnostics(tuple(dict.fromkeys(doubts)), tuple(dict.fromkeys(notes)))
     assert report.log_evidence
@@ -104,6 +101,7 @@ def laplace_from_prior(
     found = advance(network, prior, _flat_scales(network, prior), False, network.rows)
     info = network.facts | {"curvature_rows": network.rows.count}
     doubts = drift.doubts(network, found.fit, found.move, 0.0)
+    doubts += drift.of_errors(network, found.fit, 0)
     notes = () if network.head.is_gaussian and found.fit.joined else (_UNCHECKED,)
     return _finished(run.report(doubts, info, (found.gain, math.nan), None, notes), found)
 

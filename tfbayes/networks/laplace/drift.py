@@ -116,25 +116,29 @@ def _of_noise(network: BayesianNetwork, fit: Linearised) -> list[Doubt]:
 def of_errors(network: BayesianNetwork, fit: Linearised, num_first: int) -> list[Doubt]:
     """Whether the rows after the first `num_first` lie further out than those, for their family.
 
-    A family such as the Poisson has no noise scale whose growth would show that.
+    A family such as the Poisson has no noise scale whose growth would show that. If an earlier fit
+    is the prior, its rows are not at hand, and all rows are held to the family's own spread.
     """
     head, count = network.head, network.rows.count
+    num_first = num_first if network.prior is None else 0
     is_numeric = head.family and not (head.is_gaussian or head.is_classifier)
-    if not is_numeric or fit.centre is None or count <= num_first:
+    if not is_numeric or fit.centre is None or count <= num_first or network.rows.source:
         return []
     before = _pearson_squares(network, fit.centre, fit, np.arange(num_first))
     now = _pearson_squares(network, fit.loc, fit, np.arange(num_first, count))
-    if min(len(before), len(now)) < _LEAST_ROWS:
+    if len(now) < _LEAST_ROWS or (num_first and len(before) < _LEAST_ROWS):
         return []
-    # The squares have a long tail, so compare how often they are large.
-    limit = _MAX_GROWTH * max(np.quantile(before, 1 - _TAIL), 1 / _TAIL**0.5)
+    # The squares have a long tail, so compare how often they are large. By Chebyshev's inequality,
+    # under a fifth of the family's own rows pass even the lowest limit.
+    usual = np.quantile(before, 1 - _TAIL) if num_first else 0
+    limit = _MAX_GROWTH * max(usual, 1 / _TAIL**0.5)
     num_large = np.sum(now > limit)
     if scipy.special.bdtrc(num_large - 1, len(now), 2 * _TAIL) > _CHANCE:
         return []
+    than = "the first rows had:" if num_first else "the likelihood allows. It is too narrow, or"
     sentence = (
-        f"{num_large / len(now):.0%} of the added rows have errors far larger than the first rows "
-        "had: the network, which stays linear about its trained weights, cannot follow them. "
-        f"{_AGAIN}"
+        f"{num_large / len(now):.0%} of the added rows have errors far larger than {than} the "
+        f"network, which stays linear about its trained weights, cannot follow them. {_AGAIN}"
     )
     return [Doubt("linearisation", sentence)]
 
