@@ -100,6 +100,6 @@ uci: $(VENV)/.installed
 calibration: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.calibration
 
-# It needs Rscript, with lme4, mgcv, survival, MASS and jsonlite.
+# It needs Rscript, with lme4, mgcv, survival, MASS, nlme, pscl, quantreg, metafor and jsonlite.
 crosscheck: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.crosscheck

@@ -15,6 +15,7 @@ import scipy.sparse
 import tensorflow as tf
 
 import tfbayes as tb
+from benchmarks.crosscheck import estimates as by_estimates
 from benchmarks.crosscheck.cases import CASES
 from benchmarks.harness import print_table
 from tfbayes.data.rows.nests import as_arrays
@@ -109,7 +110,11 @@ def compare(case, theirs):
 
 def main():
     """Any arguments choose the cases, by the names of R's functions."""
-    cases, rows = [k for k in CASES if k.fitter in sys.argv[1:] or not sys.argv[1:]], []
+    cases, peers = (
+        [k for k in every if k.fitter in sys.argv[1:] or not sys.argv[1:]]
+        for every in (CASES, by_estimates.PEERS)
+    )
+    rows = []
     for case, theirs in zip(cases, fits_in_r(cases), strict=True):
         found, verdict = compare(case, theirs)
         agrees = all(gap <= limit for gap, limit in found) and "prior_conflict" not in verdict.codes
@@ -117,6 +122,10 @@ def main():
         words = ", ".join(verdict.codes) or "ok", "yes" if agrees else "NO"
         rows.append([case.fitter, case.table, case.formula.replace("|", r"\|"), *gaps, *words])
         print(*rows[-1], flush=True)
+    for peer in peers:
+        gap, verdict = by_estimates.compare(peer)
+        words = ", ".join(verdict.codes) or "ok", "yes" if gap <= by_estimates.TOLERANCE else "NO"
+        rows.append([peer.fitter, peer.case, None, None, f"{gap:.2g}", None, *words])
     print_table(
         ["R", "Table", "Formula", "Space", "Estimates", "Scales", "Verdict", "Agrees"], rows
     )

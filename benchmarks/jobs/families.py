@@ -17,10 +17,14 @@ def _fit(case, priors, **options):
     return {"seconds": seconds, "ess": fit.info["ess"], "ok": fit.diagnostics.ok}, fit
 
 
-def first_call(name, target_ess):
-    case, wide = SMALL[name](), tfp.distributions.Normal(0, 3)
+def fit_small(case, **options):
+    wide = tfp.distributions.Normal(0, 3)
     priors = {f"{k}_intercept": wide for k in "eac"} if "nonlinear" in case.options else None
-    yield _fit(case, priors, target_ess=target_ess)[0]
+    return _fit(case, priors, **options)
+
+
+def first_call(name, target_ess):
+    yield fit_small(SMALL[name](), target_ess=target_ess)[0]
 
 
 def sparse(name):
