@@ -1,4 +1,4 @@
-"""`tfp.sts`'s own fits, each as one function under XLA."""
+"""`tfp.sts`'s own fits, under XLA."""
 
 import numpy as np
 import tensorflow as tf
@@ -21,15 +21,33 @@ def structure_of(own):
     return sts.Sum(parts, **seen)
 
 
+def fitted_surrogate(structure, y):
+    surrogate = sts.build_factored_surrogate_posterior(structure)
+    log_prob, optimizer = structure.joint_distribution(y).log_prob, tf_keras.optimizers.Adam(0.1)
+    tfp.vi.fit_surrogate_posterior(
+        log_prob, surrogate, optimizer, VARIATIONAL_STEPS, jit_compile=True
+    )
+    return surrogate
+
+
 def hmc(name):
+    """`fit_with_hmc` cannot make its variational start inside a function, so it is given one."""
     structure = structure_of(own := case(name))
+    names = [each.name for each in structure.parameters]
 
     @tf.function(jit_compile=True, autograph=False)
-    def run():
+    def chains(start, steps):
         settings = {"chain_batch_shape": [NUM_CHAINS], "seed": tf.constant([0, 1])}
+        settings |= {"initial_state": start, "initial_step_size": steps}
         return sts.fit_with_hmc(structure, own.y, NUM_DRAWS, **settings)[0]
 
-    seconds, draws = timed(lambda: [each.numpy() for each in run()])
+    def run():
+        surrogate = fitted_surrogate(structure, own.y)
+        start, normals = surrogate.sample(NUM_CHAINS), surrogate.distribution.sample_distributions()
+        found = chains([start[k] for k in names], [normals[0][k].stddev() for k in names])
+        return [each.numpy() for each in found]
+
+    seconds, draws = timed(run)
     columns = np.concatenate([each.reshape(NUM_DRAWS, NUM_CHAINS, -1) for each in draws], -1)
     ess = tfp.mcmc.effective_sample_size(
         columns, filter_beyond_positive_pairs=True, cross_chain_dims=1
@@ -39,14 +57,4 @@ def hmc(name):
 
 def variational(name):
     structure = structure_of(own := case(name))
-
-    def run():
-        surrogate = sts.build_factored_surrogate_posterior(structure)
-        log_prob = structure.joint_distribution(own.y).log_prob
-        optimizer = tf_keras.optimizers.Adam(0.1)
-        tfp.vi.fit_surrogate_posterior(
-            log_prob, surrogate, optimizer, VARIATIONAL_STEPS, jit_compile=True
-        )
-        return surrogate.sample(4000)
-
-    yield {"seconds": timed(run)[0]}
+    yield {"seconds": timed(lambda: fitted_surrogate(structure, own.y).sample(4000))[0]}

@@ -19,6 +19,7 @@ from tfbayes.methods.refitting import refittable
 from tfbayes.models.problem import Problem
 from tfbayes.models.target import as_problem
 from tfbayes.results.posterior import Posterior
+from tfbayes.runtime import blas
 from tfbayes.runtime.callbacks import (
     OF_GRADIENT_CHAINS,
     OF_METROPOLIS,
@@ -34,6 +35,7 @@ _ONE_BLOCK = "one block"
 
 @refittable
 @without_tf32
+@blas.one_thread()
 def sample(
     target: Any,
     *,
