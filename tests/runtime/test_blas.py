@@ -33,3 +33,9 @@ def test_runs_that_overlap_give_the_setting_back():
         assert threads() == {1}
         second.__exit__(None, None, None)
         assert threads() == {2}
+
+
+def test_a_warning_still_names_the_callers_line():
+    with pytest.warns(tb.InferenceWarning) as caught:
+        tb.sample(tb.Target(lambda x: -0.5 * x**2, 0.0), seed=0, num_draws=8)
+    assert caught.pop(tb.InferenceWarning).filename == __file__

@@ -35,7 +35,7 @@ _ONE_BLOCK = "one block"
 
 @refittable
 @without_tf32
-@blas.one_thread()
+@blas.on_one_thread
 def sample(
     target: Any,
     *,
