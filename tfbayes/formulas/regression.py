@@ -121,9 +121,18 @@ def regression(
     if not isinstance(covariances, Mapping | None):
         raise ModelError('covariances must be a dict by group, as in {"species": frame}.')
     spec = Specification(
-        [*formulas], family, priors, extra, missing, named, link=link, quantile=float(quantile)
-    )._replace(nonlinear=bool(nonlinear))
-    return Regression(spec._replace(covariances=copy.deepcopy(dict(covariances or {}))), data)
+        [*formulas],
+        family,
+        priors,
+        extra,
+        missing,
+        named,
+        covariances=copy.deepcopy(dict(covariances or {})),
+        link=link,
+        quantile=float(quantile),
+        nonlinear=bool(nonlinear),
+    )
+    return Regression(spec, data)
 
 
 def _check_family(name: Any, link: Any, extra: dict[str, Any]) -> None:

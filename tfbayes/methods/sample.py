@@ -28,6 +28,7 @@ from tfbayes.runtime.callbacks import (
 )
 from tfbayes.runtime.precision import without_tf32
 from tfbayes.runtime.replicas import replicas_of
+from tfbayes.runtime.within import within
 from tfbayes.storage.load import open_checkpoint
 
 _ONE_BLOCK = "one block"
@@ -35,7 +36,7 @@ _ONE_BLOCK = "one block"
 
 @refittable
 @without_tf32
-@blas.on_one_thread
+@within(blas.one_thread)
 def sample(
     target: Any,
     *,

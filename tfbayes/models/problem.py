@@ -60,6 +60,18 @@ class Parameters:
     guesses: Sequence[np.ndarray] = ()
     may_swap: bool = True
 
+    @classmethod
+    def of_prior(cls, prior: Any, layout: Layout, start: np.ndarray) -> "Parameters":
+        """Those of a prior that has `log_prob` and `sample`, and needs no constants."""
+        return cls(
+            layout,
+            start,
+            lambda values, _: prior.log_prob(values),
+            lambda count, seed, _: prior.sample(count, seed),
+            is_fixed=False,
+            judge_prior=getattr(prior, "judge_as_prior", None),
+        )
+
     def near_start(self, distance: float = 0.0) -> Values:
         """Values at `distance` from the start, where a slope of zero would hide how x is used."""
         point = self.start + distance * np.cos(np.arange(self.layout.size) + 0.5)

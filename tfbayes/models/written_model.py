@@ -176,14 +176,7 @@ def written_problem(
 ) -> Problem[WrittenModel]:
     named = as_named(prior, "prior")
     layout = named.layout()
-    parameters = Parameters(
-        layout,
-        typical_start(named, layout),
-        lambda values, _: named.log_prob(values),
-        lambda count, seed, _: named.sample(count, seed),
-        is_fixed=False,
-        judge_prior=getattr(named, "judge_as_prior", None),
-    )
+    parameters = Parameters.of_prior(named, layout, typical_start(named, layout))
     model, rows = read_for(name, function, parameters, given)
     if earlier := getattr(named, "encodings", None):
         rows = given.encoded((model := earlier.applied(model)).encode)

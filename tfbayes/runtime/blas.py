@@ -7,13 +7,9 @@ and spin while they wait: a run then takes twice as long, or seven times on a bu
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from typing import ParamSpec, TypeVar
+from collections.abc import Iterator
 
 import threadpoolctl
-
-Arguments = ParamSpec("Arguments")
-Value = TypeVar("Value")
 
 _LOCK = threading.Lock()
 # Runs may overlap in time. The last to end takes the first one's entry, with the user's setting.
@@ -30,14 +26,3 @@ def one_thread() -> Iterator[None]:
     finally:
         with _LOCK:
             _limits.pop().restore_original_limits()
-
-
-def on_one_thread(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
-    """With contextlib's own decorator, warnings would name its line and not the user's."""
-
-    @functools.wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
-        with one_thread():
-            return function(*args, **kwargs)
-
-    return call

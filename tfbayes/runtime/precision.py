@@ -2,15 +2,12 @@
 
 import contextlib
 import contextvars
-import functools
 import threading
-from collections.abc import Callable, Iterator
-from typing import ParamSpec, TypeVar
+from collections.abc import Iterator
 
 import tensorflow as tf
 
-Arguments = ParamSpec("Arguments")
-Value = TypeVar("Value")
+from tfbayes.runtime.within import within
 
 _keeps_tf32: contextvars.ContextVar[bool] = contextvars.ContextVar("keeps_tf32", default=False)
 # The setting is global to all threads. The last caller to leave restores what the first one found.
@@ -45,10 +42,4 @@ def _tf32_off() -> Iterator[None]:
             tf.config.experimental.enable_tensor_float_32_execution(_settings_found.pop())
 
 
-def without_tf32(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
-    @functools.wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
-        with contextlib.nullcontext() if _keeps_tf32.get() else _tf32_off():
-            return function(*args, **kwargs)
-
-    return call
+without_tf32 = within(lambda: contextlib.nullcontext() if _keeps_tf32.get() else _tf32_off())

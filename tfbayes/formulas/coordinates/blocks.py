@@ -37,6 +37,19 @@ def split_fixed(names: FixedNames, vector: tf.Tensor) -> Values:
     return {name: part for name, part in zip(names, parts, strict=True) if name}
 
 
+def at_centre(names: FixedNames, values: Values, centre: np.ndarray) -> Nest:
+    """What the coefficients add to the predictor at a `centre` of the columns."""
+    return tf.reduce_sum(values[names[1]] * centre, -1) if names[1] else 0.0
+
+
+def shifted(names: FixedNames, values: Values, centre: np.ndarray, sign: float) -> Values:
+    """The values with any intercept moved to that centre or, with a `sign` of -1, back."""
+    name = names[0]
+    return (
+        values | {name: values[name] + sign * at_centre(names, values, centre)} if name else values
+    )
+
+
 def with_entries(vector: tf.Tensor, places: np.ndarray, new: tf.Tensor) -> tf.Tensor:
     order = np.arange(size := vector.shape[-1])
     order[places] = size + np.arange(len(places))

@@ -6,7 +6,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfbayes.annotations import Nest, Values
-from tfbayes.formulas.coordinates.blocks import Affine, join_fixed, split_fixed, with_entries
+from tfbayes.formulas.coordinates.blocks import (
+    Affine,
+    join_fixed,
+    shifted,
+    split_fixed,
+    with_entries,
+)
 from tfbayes.ops.mcmc.horseshoe import variances
 
 
@@ -35,16 +41,13 @@ class Shrunk(Affine):
         own = shift + factor * tf.gather(vector, self.places, axis=-1)
         return split_fixed(self.names, with_entries(vector, self.places, own))
 
-    def _shifted(self, values: Values, sign: float) -> Values:
-        intercept, name = self.names
-        shift = sign * tf.reduce_sum(values[name or ""] * self.centre, -1)
-        return values | {intercept: values[intercept] + shift} if intercept else values
-
     def constrain(self, free: Values, earlier: Values) -> tuple[Values, Nest]:
         mean, sd = self._conditional(earlier)
         values, log_det = super().constrain(self._moved(free, mean, sd), earlier)
-        return self._shifted(values, -1), log_det + tf.reduce_sum(tf.math.log(sd), -1)
+        log_det = log_det + tf.reduce_sum(tf.math.log(sd), -1)
+        return shifted(self.names, values, self.centre, -1), log_det
 
     def unconstrain(self, values: Values) -> Values:
         mean, sd = self._conditional(values)
-        return self._moved(super().unconstrain(self._shifted(values, 1)), -mean / sd, 1 / sd)
+        centred = shifted(self.names, values, self.centre, 1)
+        return self._moved(super().unconstrain(centred), -mean / sd, 1 / sd)

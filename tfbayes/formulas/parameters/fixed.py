@@ -67,7 +67,7 @@ class Coefficients(Component):
 
     def at_centre(self, values: Values) -> Nest:
         """What the coefficients add to the predictor at the mean row."""
-        return tf.reduce_sum(values[self.names[1]] * self.centre, -1) if self.names[1] else 0.0
+        return blocks.at_centre(self.names, values, self.centre)
 
     def predictor(self, values: Values, centred_x: tf.Tensor) -> Nest:
         intercept, coefficients = self.names
@@ -75,8 +75,7 @@ class Coefficients(Component):
         return height + (tf.linalg.matvec(centred_x, values[coefficients]) if coefficients else 0.0)
 
     def _shifted(self, values: Values, sign: float) -> Values:
-        name = self.names[0]
-        return values | {name: values[name] + sign * self.at_centre(values)} if name else values
+        return blocks.shifted(self.names, values, self.centre, sign)
 
     def centred(self, values: Values) -> np.ndarray:
         return self.uncentring(-1) @ join_fixed(self.names, values).numpy()

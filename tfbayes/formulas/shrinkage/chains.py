@@ -15,7 +15,7 @@ from tfbayes.inference.mcmc.chains import Chains, default_num_chains
 from tfbayes.inference.mcmc.drawing import Draws, Goal
 from tfbayes.inference.mcmc.driver import run_chains
 from tfbayes.inference.mcmc.gradient_policy import sample_by_gradients
-from tfbayes.inference.mcmc.policy import ChainOptions, Findings, Ledger, Plan, Policy
+from tfbayes.inference.mcmc.policy import ChainOptions, Findings, Ledger, OneWindow, Plan, Policy
 from tfbayes.ops import random
 from tfbayes.results.posterior import Posterior
 from tfbayes.runtime.block import Records, State, Stepper, capacity_for
@@ -57,7 +57,7 @@ class GibbsChains(Chains):
 
 
 @dataclass(frozen=True)
-class Settling:
+class Settling(OneWindow):
     """There is nothing to tune, so warm-up only lets the chains forget where they began."""
 
     steps: int = 30
@@ -67,9 +67,6 @@ class Settling:
         spread = run.start + run.rng.uniform(-1, 1, (chains.num_chains, run.dim))
         chains.place(spread if positions is None else positions)
         return {"length": self.steps if num_warmup is None else num_warmup}
-
-    def run_window(self, chains: GibbsChains, plan: Plan) -> None:
-        chains.advance(plan["length"], thin=plan["length"] + 1)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import numpy as np
 
 from tfbayes.annotations import Stored
 from tfbayes.diagnostics.verdict import Doubt
+from tfbayes.inference.mcmc.chains import Chains
 from tfbayes.inference.mcmc.drawing import Draws, Goal
 from tfbayes.inference.mcmc.geometry.metric_fit import MetricFitter
 
@@ -43,6 +44,13 @@ class Schedule(Protocol[C]):
 
     def run_window(self, chains: C, plan: Plan) -> Plan | None:
         """Run and learn from the next window. None says that warm-up is over."""
+
+
+class OneWindow:
+    """The base of a schedule that tunes nothing, and only discards `plan["length"]` steps."""
+
+    def run_window(self, chains: Chains, plan: Plan) -> None:
+        chains.advance(plan["length"], thin=plan["length"] + 1)
 
 
 class Budget(Protocol[C]):

@@ -119,13 +119,7 @@ def _with_y(
     function: Any, prior: Prior, layout: Layout, source: Any, name: str, given: Rows
 ) -> JointRows:
     """The start is found among draws from `source`."""
-    parameters = Parameters(
-        layout,
-        typical_start(source, layout),
-        lambda values, _: prior.log_prob(values),
-        lambda count, seed, _: prior.sample(count, seed),
-        is_fixed=False,
-    )
+    parameters = Parameters.of_prior(prior, layout, typical_start(source, layout))
     reader = TargetReader.of(y := given.sample.y, layout.dtype)
     model = JointRows(function, prior, parameters, name, reader, reader.read(y), given)
     own = model.example

@@ -9,11 +9,11 @@ from tfbayes.inference.mcmc import drawing
 from tfbayes.inference.mcmc.drawing import Draws, Goal
 from tfbayes.inference.mcmc.metropolis.chains import MetropolisChains
 from tfbayes.inference.mcmc.metropolis.walk import WalkSchedule
-from tfbayes.inference.mcmc.policy import ChainOptions, Findings, Ledger, Plan, Policy
+from tfbayes.inference.mcmc.policy import ChainOptions, Findings, Ledger, OneWindow, Plan, Policy
 
 
 @dataclass(frozen=True)
-class BurnIn:
+class BurnIn(OneWindow):
     """The warm-up of a fixed proposal: steps that are discarded, with no tuning."""
 
     default_steps: int = 1000
@@ -23,9 +23,6 @@ class BurnIn:
     ) -> Plan:
         chains.place(chains.first_positions(num_warmup) if positions is None else positions)
         return {"length": self.default_steps if num_warmup is None else num_warmup}
-
-    def run_window(self, chains: MetropolisChains, plan: Plan) -> None:
-        chains.advance(plan["length"], thin=plan["length"] + 1)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tfbayes.inference.mcmc.drawing import Draws, Goal
 from tfbayes.inference.mcmc.driver import run_chains
 from tfbayes.inference.mcmc.one_block.collapsed import Collapsed
 from tfbayes.inference.mcmc.one_block.proposal import Proposal, mended, thinly_covered
-from tfbayes.inference.mcmc.policy import ChainOptions, Findings, Ledger, Plan, Policy
+from tfbayes.inference.mcmc.policy import ChainOptions, Findings, Ledger, OneWindow, Plan, Policy
 from tfbayes.ops import random
 from tfbayes.ops.batch import select
 from tfbayes.ops.mcmc import metropolis
@@ -89,7 +89,7 @@ class OneBlockChains(Chains):
 
 
 @dataclass(frozen=True)
-class Forgetting:
+class Forgetting(OneWindow):
     """The chains begin as draws of the proposal, which a few steps forget."""
 
     effective_draws: int = 8
@@ -98,9 +98,6 @@ class Forgetting:
         chains.place(np.tile(chains.run.start, (chains.num_chains, 1)))
         usual = math.ceil(self.effective_draws / chains.efficiency)
         return {"length": usual if num_warmup is None else num_warmup}
-
-    def run_window(self, chains: OneBlockChains, plan: Plan) -> None:
-        chains.advance(plan["length"], thin=plan["length"] + 1)
 
 
 @dataclass(frozen=True)

@@ -62,9 +62,8 @@ def fit_proposal(collapsed: Collapsed) -> Proposal | None:
 def thinly_covered(collapsed: Collapsed, proposal: Proposal, points: np.ndarray) -> np.ndarray:
     """Those of some outer points at which a chain would stick."""
     usual = proposal.mixture.sample(_TRIALS, np.random.default_rng(0))
-    ratios = collapsed.log_marginal(both := np.r_[points, usual]) - proposal.mixture.log_density(
-        both
-    )
+    both = np.r_[points, usual]
+    ratios = collapsed.log_marginal(both) - proposal.mixture.log_density(both)
     return points[ratios[: len(points)] > np.median(ratios[len(points) :]) + _STICKY]
 
 
